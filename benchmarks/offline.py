@@ -1,0 +1,151 @@
+"""Compiling the Triton kernels for a GPU that is not here, from the real launcher's arguments."""
+
+import itertools
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mf_triton.kernels.backend import TritonBackend
+from mf_triton.kernels.evaluate import evaluate_kernel
+from mf_triton.kernels.sgd import sgd_kernel
+from mf_triton.precision.formats import (
+    Adaptive,
+    Arithmetic,
+    FixedPoint,
+    Format,
+    LossScaled,
+    Plain,
+    Precision,
+)
+from mf_triton.precision.step import Step, Workload
+from mf_triton.precision.tables import FactorTable
+
+PRECISIONS = ("fp16", "fp16_sr", "bf16", "bf16_sr")
+FP32_ARITHMETICS: dict[str, Arithmetic] = {
+    "fp32": Plain(),
+    "mpt fp16": LossScaled(Format.FP16, 1000),
+    "mpt bf16": LossScaled(Format.BF16, 1000),
+    "muppet": FixedPoint(8, False),
+    "muppet sr": FixedPoint(8, True),
+    "afp": Adaptive(False, 0.0005, 0.04, 0.1, 0),
+    "afp sr": Adaptive(True, 0.0005, 0.04, 0.1, 0),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A state of training, which decides the kernels that the launcher asks for."""
+
+    name: str
+    promoted: tuple[bool, bool] = (True, True)
+    precision: str = "fp16"
+    arithmetic: Arithmetic = Plain()
+    index_cache: bool = True
+    sampled: bool = True
+    overwrite: bool = False
+    factors: int = 128
+    run_length: int = 8
+    groups: int = 2
+
+
+def every_case() -> Iterator[Case]:
+    """Every state that a method can be in at k = 128."""
+    for overwrite in (False, True):
+        for name, arithmetic in FP32_ARITHMETICS.items():
+            sampled = isinstance(arithmetic, Plain | FixedPoint)
+            yield Case(name, arithmetic=arithmetic, sampled=sampled, overwrite=overwrite)
+        for precision in PRECISIONS:
+            yield Case(precision, (False, False), precision, overwrite=overwrite)
+            for name, cached in (("mixed", True), ("naive", False)):
+                mixed = (False, True), precision, Plain(), cached
+                yield Case(f"{name} {precision}", *mixed, overwrite=overwrite)
+
+
+def compile_case(case: Case, capability: int) -> list[tuple[Any, Any]]:
+    """Each (variant, compiled kernel) that the launcher asks for; the evaluation's comes last."""
+    target = GPUTarget("cuda", capability, 32)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled, run = [], type(sgd_kernel).run
+
+    def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
+        assert kernel in (sgd_kernel, evaluate_kernel)
+        compiled.append((arguments[-1], run(kernel, *arguments, **options | {"warmup": True})))
+
+    step = Step(0.05, 0.04, arithmetic=case.arithmetic, sample_every=20 * case.sampled)
+    with patch.object(type(sgd_kernel), "run", compile_only):
+        _backend(case).compile(step)
+    return compiled
+
+
+def _backend(case: Case) -> TritonBackend:
+    ends = range(1, case.groups + 1)
+    promoted = list(itertools.islice(itertools.cycle(case.promoted), case.groups))
+    users, items = (
+        FactorTable(
+            ends, promoted, case.factors, Precision.parse(case.precision), torch.device("cpu")
+        )
+        for _ in range(2)
+    )
+    rows, counts = torch.arange(case.groups).int(), torch.full((case.groups,), case.run_length)
+    offsets = np.arange(case.groups + 1) * case.run_length
+    zeros = np.zeros(offsets[-1], np.int32)
+    work = Workload(offsets, zeros, zeros.astype(np.float32), rows, rows, counts, counts)
+    options = {"overwrite": case.overwrite, "index_cache": case.index_cache}
+    return TritonBackend(users, items, work, case.run_length, 0, **options)
+
+
+def inspect(variant: Any, kernel: Any) -> dict[str, Any]:
+    """What the machine code of a compiled kernel uses."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        tools = triton.knobs.nvidia
+        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        listing = subprocess.check_output([tools.nvdisasm.path, "-c", cubin.name], text=True)
+    resources = {name: int(value) for name, value in re.findall(r"(\w+):(\d+)", usage)}
+    code, loops = _parse(listing)
+    # The two longest loops are over chunks and, within it, over the steps of a run.
+    outer, inner = [*sorted(loops, key=len, reverse=True), range(0), range(0)][:2]
+    per_step = len(inner) + (len(outer) - len(inner)) / variant.steps
+    return {
+        "instructions": round(per_step * kernel.metadata.num_warps / variant.lanes, 1),
+        "registers": resources["REG"],
+        "spill_bytes": resources["STACK"] + resources["LOCAL"],
+        "shared_bytes": kernel.metadata.shared,
+        "compare_and_swap": sum(".CAS" in line for line in code),
+        "chunk_shared_loads": sum("LDS" in code[at] for at in outer if at not in inner),
+        "step_loads": sorted({op for at in inner for op in re.findall(r"LDG\S*", code[at])}),
+        "step_atomics": sorted(
+            {op for at in inner for op in re.findall(r"(?:RED|ATOM)G?\.\S*", code[at])}
+        ),
+    }
+
+
+def _parse(listing: str) -> tuple[list[str], list[range]]:
+    """A disassembly's instructions, and the stretch that each backward branch spans."""
+    code: list[str] = []
+    labels, loops = {}, []
+    for line in listing.splitlines():
+        if label := re.match(r"(\.L_x_\d+):", line):
+            labels[label[1]] = len(code)
+        elif instruction := re.match(r"\s*/\*[0-9a-f]{4,}\*/\s*(.*);", line):
+            code.append(instruction[1])
+            branch = re.search(r"@\S+ BRA.*(\.L_x_\d+)", instruction[1])
+            if branch and branch[1] in labels:
+                loops.append(range(labels[branch[1]], len(code)))
+    return code, loops

@@ -1,0 +1,1 @@
+"""The CPU back end: vectorised Numba kernels on conflict-free blocks."""

@@ -1,0 +1,68 @@
+"""The three operations that an arithmetic supplies to the SGD kernel, and their fp32 forms.
+
+An arithmetic is a named tuple, and its class picks the code at compile time. `totals` is the
+thread's `Tally.totals`, and `key` the step's rounding noise.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mf_triton.cpu.jit import by_kind, inlined
+from mf_triton.cpu.rows import dot, put, wide, zeros
+from mf_triton.cpu.vectors import total
+
+
+class Fp32(NamedTuple):
+    unused: int = 0  # Numba cannot pass an empty named tuple
+
+
+class Fp32Rule(NamedTuple):
+    e: Any
+    reg: Any
+
+
+@by_kind
+def residual(arithmetic: Any, p: Any, q: Any, rating: Any, key: Any, totals: Any) -> Any:
+    """The forward pass: rating - p.q."""
+    return rating - dot(p, q)
+
+
+@by_kind
+def backward(arithmetic: Any, p: Any, q: Any, e: Any, reg: Any, key: Any, totals: Any) -> Any:
+    """Prepare the backward pass: returns the rule that `gradients` applies to each vector."""
+    return Fp32Rule(e, reg)
+
+
+@by_kind
+def gradients(rule: Any, p: Any, q: Any) -> Any:
+    """g_p and g_q for one vector of each row."""
+    return rule.e * q - rule.reg * p, rule.e * p - rule.reg * q
+
+
+@by_kind
+def stepped(rule: Any, p: Any, q: Any, lr: Any) -> Any:
+    """One vector of each row after the step."""
+    g_p, g_q = gradients(rule, p, q)
+    return p + lr * g_p, q + lr * g_q
+
+
+@stepped.register(Fp32Rule)
+def _stepped_fp32(rule: Any, p: Any, q: Any, lr: Any) -> Any:
+    """The same step with the rate folded in: four operations in place of six."""
+    keep, pull = np.float32(1) - lr * rule.reg, lr * rule.e
+    return keep * p + pull * q, keep * q + pull * p
+
+
+@inlined
+def gather_statistics(rule: Any, p: Any, q: Any, user_sums: Any, item_sums: Any) -> None:
+    """Add a step's gradients, and last their squared norms, to its two groups' sums."""
+    s_p, s_q = wide(p, user_sums.ctypes.data), wide(p, item_sums.ctypes.data)
+    n_p = n_q = zeros(p)
+    for c in range(len(p)):
+        g_p, g_q = gradients(rule, p[c], q[c])
+        put(s_p, c, s_p[c] + g_p, 0)
+        put(s_q, c, s_q[c] + g_q, 0)
+        n_p, n_q = n_p + g_p * g_p, n_q + g_q * g_q
+    user_sums[-1] += total(n_p)
+    item_sums[-1] += total(n_q)

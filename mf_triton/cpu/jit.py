@@ -1,0 +1,35 @@
+"""How the CPU kernels are compiled, specialised and cached."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from numba import njit
+from numba.extending import overload
+
+# Numba's cache notices edits to a kernel's own file only. Every cached kernel closes over this
+# number, so that an edit to anything it inlines makes a new cache entry.
+_SOURCES = [*Path(__file__).parent.glob("*.py"), *Path(__file__).parent.glob("../precision/*.py")]
+SOURCE_HASH = int(
+    hashlib.sha1(b"".join(map(Path.read_bytes, sorted(_SOURCES)))).hexdigest()[:8], 16
+)
+
+# Without the runtime, arrays are not reference-counted, and nothing can be allocated.
+_BARE: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+_INLINED = _BARE | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+kernel: Callable[[Callable[..., Any]], Any] = njit(nogil=True, cache=True, **_BARE)
+inlined: Callable[[Callable[..., Any]], Any] = njit(**_INLINED)
+
+
+def by_kind(default: Any) -> Any:
+    """`functools.singledispatch` at compile time, on the class of a leading named tuple."""
+    kinds: dict[type, Callable[..., Any]] = {}
+
+    @overload(default, jit_options=_INLINED, strict=False)
+    def choose(kind: Any, *_: Any) -> Callable[..., Any]:
+        return kinds.get(kind.instance_class, default)
+
+    default.register = lambda kind: lambda function: kinds.setdefault(kind, function)
+    return default

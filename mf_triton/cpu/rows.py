@@ -1,0 +1,197 @@
+"""Row access. A `Row` is an address whose width, format and rounding are part of its type.
+
+`row[c]` loads its c-th vector as fp32, `len(row)` counts its vectors, and `put` stores one.
+"""
+
+import operator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from mf_triton.cpu.jit import inlined
+from mf_triton.cpu.rounding import I16, Converter
+from mf_triton.cpu.vectors import F32, I32, Vector, broadcast, call, constant, total
+from mf_triton.precision.formats import NOISE_PERIOD, NOISE_STRIDE, Format
+
+CACHE_LINE = 64
+FP32 = int(Format.FP32)
+NARROW = 1  # The low bit of a row's address is set if the row has 16 bits.
+I64 = ir.IntType(64)
+
+
+class Row(types.Type):
+    def __init__(self, width: int, format: int, stochastic: int) -> None:
+        self.width, self.format, self.stochastic = width, Format(format), bool(stochastic)
+        self.vector = Vector(8 if width % 16 else 16)
+        super().__init__(f"Row({width}, {self.format.name}, {self.stochastic})")
+
+    def pointer(self, builder: ir.IRBuilder, address: Any, index: Any) -> Any:
+        stored = ir.VectorType(F32 if self.format == FP32 else I16, self.vector.lanes)
+        return builder.gep(builder.inttoptr(address, stored.as_pointer()), [index])
+
+
+@register_model(Row)
+class _RowModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, row: Row) -> None:
+        super().__init__(manager, row, I64)
+
+
+@intrinsic(prefer_literal=True)
+def storage_of(_: Any, width: Any, format: Any, stochastic: Any) -> Any:
+    """A null row, whose type carries these constants to the functions that it is passed to.
+
+    The format is that of the 16-bit pool, or FP32 if no row has 16 bits.
+    """
+    row = Row(width.literal_value, format.literal_value, stochastic.literal_value)
+    return row(width, format, stochastic), lambda *_: I64(0)
+
+
+@intrinsic
+def is_narrow(_: Any, storage: Row, address: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        flag = builder.and_(arguments[1], I64(0 if storage.format == FP32 else NARROW))
+        return builder.icmp_unsigned("!=", flag, I64(0))
+
+    return types.boolean(storage, types.int64), lower
+
+
+@intrinsic
+def narrow(_: Any, storage: Row, address: Any) -> Any:
+    """The 16-bit row at an address."""
+    return storage(storage, types.int64), lambda _, b, __, args: b.sub(args[1], I64(NARROW))
+
+
+@intrinsic
+def wide(_: Any, storage: Row, address: Any) -> Any:
+    """The fp32 row at an address."""
+    return Row(storage.width, FP32, False)(storage, types.int64), lambda _, b, __, args: args[1]
+
+
+@type_callable(len)
+def _type_len(context: Any) -> Any:
+    return lambda row: types.int64 if isinstance(row, Row) else None
+
+
+@lower_builtin(len, Row)
+def _lower_len(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+    return I64(signature.args[0].width // signature.args[0].vector.lanes)
+
+
+@type_callable(operator.getitem)
+def _type_load(context: Any) -> Any:
+    return lambda row, index: row.vector if isinstance(row, Row) else None
+
+
+@lower_builtin(operator.getitem, Row, types.Integer)
+def _lower_load(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+    row = signature.args[0]
+    stored = builder.load(row.pointer(builder, *arguments), align=2)
+    if row.format == FP32:
+        return stored
+    return Converter(context, builder, row.vector.lanes).widen(stored, row.format)
+
+
+def _noise(builder: ir.IRBuilder, key: Any, lanes: int) -> Any:
+    strides = [lane % NOISE_PERIOD * NOISE_STRIDE % 2**32 for lane in range(lanes)]
+    return builder.add(broadcast(builder, key, lanes), ir.VectorType(I32, lanes)(strides))
+
+
+@intrinsic
+def put(_: Any, row: Row, index: Any, vector: Vector, key: Any) -> Any:
+    """Store a row's vector. Only stochastic rounding looks at the key."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        address, at, value, bits = arguments
+        convert = Converter(context, builder, vector.lanes)
+        if row.stochastic:
+            value = convert.stochastic(value, row.format, _noise(builder, bits, vector.lanes))
+        elif row.format != FP32:
+            value = convert.nearest(value, row.format)
+        builder.store(value, row.pointer(builder, address, at), align=2)
+
+    return types.void(row, types.int64, vector, types.uint32), lower
+
+
+@intrinsic
+def zeros(_: Any, row: Row) -> Any:
+    """A vector of zeros that fits the row."""
+    return row.vector(row), lambda *_: constant(F32, row.vector.lanes, 0.0)
+
+
+@intrinsic
+def uniform(_: Any, row: Row, key: Any) -> Any:
+    """The row's rounding noise as a vector of fractions."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        lanes = row.vector.lanes
+        return Converter(context, builder, lanes).uniform(_noise(builder, arguments[1], lanes))
+
+    return row.vector(row, types.uint32), lower
+
+
+@intrinsic(prefer_literal=True)
+def rounded(_: Any, vector: Vector, format: Any) -> Any:
+    """The nearest values of a constant 16-bit format, still as fp32."""
+    target = Format(format.literal_value)
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        convert = Converter(context, builder, vector.lanes)
+        return convert.widen(convert.nearest(arguments[0], target), target)
+
+    return vector(vector, format), lower
+
+
+@intrinsic
+def _prefetch(_: Any, row: Row) -> Any:
+    """Start to bring a row into the cache. Past 16 lines the hardware follows by itself."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        size = min(row.width * (4 if row.format == FP32 else 2), 16 * CACHE_LINE)
+        for offset in range(0, size, CACHE_LINE):
+            line = builder.add(arguments[0], I64(offset))
+            pointer = builder.inttoptr(line, ir.IntType(8).as_pointer())
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+    return types.void(row), lower
+
+
+@inlined
+def prefetch(storage: Any, address: Any) -> None:
+    if is_narrow(storage, address):
+        _prefetch(narrow(storage, address))
+    else:
+        _prefetch(wide(storage, address))
+
+
+@inlined
+def mix(key: Any, position: Any) -> Any:
+    """32 well-mixed bits from a key and a position; `kernels.rounding.mix` gives the same."""
+    bits = np.uint32(np.uint32(key ^ position) * np.uint32(0x85EBCA6B))
+    bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(15))) * np.uint32(0xC2B2AE35))
+    return np.uint32(bits ^ (bits >> np.uint32(13)))
+
+
+@inlined
+def copy(source: Any, target: Any, key: Any) -> None:
+    for c in range(len(source)):
+        put(target, c, source[c], key)
+
+
+@inlined
+def in_fp32(storage: Any, address: Any, spare: Any) -> Any:
+    """The address of a row as fp32: its own, or that of the spare array it was widened into."""
+    if not is_narrow(storage, address):
+        return address
+    copy(narrow(storage, address), wide(storage, spare.ctypes.data), 0)
+    return np.int64(spare.ctypes.data)
+
+
+@inlined
+def dot(p: Any, q: Any) -> Any:
+    products = p[0] * q[0]
+    for c in range(1, len(p)):
+        products = products + p[c] * q[c]
+    return total(products)

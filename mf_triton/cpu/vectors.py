@@ -1,0 +1,137 @@
+"""A SIMD vector type for Numba, so that kernels write `e * q - reg * p` and get vector code.
+
+LLVM splits a vector over as many registers as the processor needs. Scalars are broadcast.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+F32, I32 = ir.FloatType(), ir.IntType(32)
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int, dtype: Any = types.float32) -> None:
+        self.lanes, self.dtype = lanes, dtype
+        super().__init__(f"Vector({lanes}, {dtype})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def constant(element: ir.Type, lanes: int, value: float) -> ir.Constant:
+    return ir.Constant(ir.VectorType(element, lanes), [value] * lanes)
+
+
+def pick(builder: ir.IRBuilder, value: Any, lanes: Any, second: Any = None) -> Any:
+    """The given lanes of a vector, or of two laid end to end."""
+    mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+    return builder.shuffle_vector(value, second or value, mask)
+
+
+def broadcast(builder: ir.IRBuilder, scalar: Any, lanes: int) -> Any:
+    single = builder.insert_element(constant(scalar.type, 1, 0), scalar, I32(0))
+    return pick(builder, single, [0] * lanes)
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: Any) -> Any:
+    """Call an LLVM intrinsic."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def unary(builder: ir.IRBuilder, name: str, value: Any) -> Any:
+    return call(builder, f"llvm.{name}.v{value.type.count}f32", value.type, value)
+
+
+def larger(builder: ir.IRBuilder, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _smaller(builder: ir.IRBuilder, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+def _arithmetic(name: str) -> Callable[..., Any]:
+    def emit(builder: ir.IRBuilder, a: Any, b: Any) -> Any:
+        if a.type.element == I32:
+            return getattr(builder, name)(a, b)
+        return getattr(builder, "f" + name)(a, b, flags=["contract"])  # allows fused multiply-add
+
+    return emit
+
+
+def _elementwise(function: Any, emit: Callable[..., Any]) -> Any:
+    @type_callable(function)
+    def result_type(context: Any) -> Any:
+        return lambda a, b: next((x for x in (a, b) if isinstance(x, Vector)), None)
+
+    @lower_builtin(function, Vector, Vector)
+    @lower_builtin(function, Vector, types.Number)
+    @lower_builtin(function, types.Number, Vector)
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        vector = signature.return_type
+
+        def operand(value: Any, kind: Any) -> Any:
+            if kind == vector:
+                return value
+            return broadcast(
+                builder, context.cast(builder, value, kind, vector.dtype), vector.lanes
+            )
+
+        return emit(builder, *map(operand, arguments, signature.args))
+
+    return function
+
+
+def _reduction(emit: Callable[..., Any]) -> Any:
+    def reduce(_: Any, vector: Vector) -> Any:
+        def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+            value = arguments[0]
+            while (half := value.type.count // 2) > 0:
+                halves = range(half), range(half, 2 * half)
+                value = emit(builder, *(pick(builder, value, lanes) for lanes in halves))
+            return builder.extract_element(value, I32(0))
+
+        return vector.dtype(vector), lower
+
+    return intrinsic(reduce)
+
+
+_elementwise(operator.add, _arithmetic("add"))
+_elementwise(operator.sub, _arithmetic("sub"))
+_elementwise(operator.mul, _arithmetic("mul"))
+maximum = _elementwise(lambda a, b: None, larger)
+minimum = _elementwise(lambda a, b: None, _smaller)
+total = _reduction(_arithmetic("add"))
+highest = _reduction(larger)
+lowest = _reduction(_smaller)
+
+
+@intrinsic
+def floor(_: Any, vector: Vector) -> Any:
+    return vector(vector), lambda context, builder, _, args: unary(builder, "floor", args[0])
+
+
+@intrinsic
+def magnitude(_: Any, vector: Vector) -> Any:
+    return vector(vector), lambda context, builder, _, args: unary(builder, "fabs", args[0])
+
+
+@intrinsic
+def integers(_: Any, vector: Vector) -> Any:
+    """Whole fp32 numbers as int32."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        return builder.fptosi(arguments[0], ir.VectorType(I32, vector.lanes))
+
+    return Vector(vector.lanes, types.int32)(vector), lower

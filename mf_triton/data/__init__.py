@@ -1,0 +1,1 @@
+"""Ratings, ids, splits, synthetic data and readers."""

@@ -1,0 +1,95 @@
+"""A memory-mapped cache of assembled data sets, so that a sweep parses once."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from mf_triton.data.dataset import Dataset, Facts, HeldOut
+from mf_triton.data.ids import pack_ids, unpack_ids
+from mf_triton.errors import warn
+
+
+def cache_key(sources: list[Path], settings: dict[str, Any]) -> str:
+    """A digest of the source files' identities, the settings, and the code that reads them."""
+    files = [
+        file for path in sources for file in (sorted(path.rglob("*")) if path.is_dir() else [path])
+    ]
+    stats = [(file.absolute(), file.stat()) for file in files]
+    identities = [
+        (str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats
+    ]
+    digest = hashlib.sha256(json.dumps([identities, settings], sort_keys=True).encode())
+    for module in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(module.read_bytes())
+    return digest.hexdigest()[:20]
+
+
+def cached(entry: Path, build: Callable[[], Dataset]) -> Dataset:
+    """The data set in the folder `entry`. The first job to want it builds it; the others wait."""
+    with ExitStack() as stack:
+        try:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(f"{entry}.lock"))
+        except OSError as error:
+            _warn(entry, error)
+            return build()
+        try:
+            return _load(entry)
+        except (OSError, ValueError, KeyError, EOFError):  # absent or damaged
+            dataset = build()
+        unfinished = entry.with_name(entry.name + ".tmp")
+        try:
+            shutil.rmtree(entry, ignore_errors=True)
+            _store(dataset, unfinished)
+            unfinished.rename(entry)
+        except OSError as error:
+            shutil.rmtree(unfinished, ignore_errors=True)
+            _warn(entry, error)
+            return dataset
+        return _load(entry)
+
+
+def _warn(entry: Path, error: OSError) -> None:
+    warn(f"The data is not cached, since {entry.parent} cannot be written: {error}.")
+
+
+def _store(dataset: Dataset, folder: Path) -> None:
+    arrays = {"offsets": dataset.offsets, "items": dataset.items, "values": dataset.values}
+    arrays |= pack_ids("user_ids", dataset.user_ids) | pack_ids("item_ids", dataset.item_ids)
+    for name, part in dataset.held_out.items():
+        arrays |= {f"{name}.{column}": array for column, array in part._asdict().items()}
+    folder.mkdir(exist_ok=True)
+    for name, array in arrays.items():
+        np.save(folder / f"{name}.npy", array)
+    contents = {
+        "arrays": list(arrays),
+        "parts": list(dataset.held_out),
+        "facts": asdict(dataset.facts),
+    }
+    (folder / "contents.json").write_text(json.dumps(contents))
+
+
+def _load(folder: Path) -> Dataset:
+    contents = json.loads((folder / "contents.json").read_text())
+    # Copy-on-write maps are ordinary writable arrays to Numba and PyTorch.
+    arrays = {name: np.asarray(np.load(folder / f"{name}.npy", "c")) for name in contents["arrays"]}
+    return Dataset(
+        unpack_ids("user_ids", arrays),
+        unpack_ids("item_ids", arrays),
+        arrays["offsets"],
+        arrays["items"],
+        arrays["values"],
+        {
+            name: HeldOut(*(arrays[f"{name}.{column}"] for column in HeldOut._fields))
+            for name in contents["parts"]
+        },
+        Facts(**contents["facts"]),
+    )

@@ -1,0 +1,133 @@
+"""A data set ready to train on: training ratings grouped by user, and the held-out parts."""
+
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from mf_triton.data.ids import find
+from mf_triton.data.ordering import count, gather_by_user, locate_pairs, offsets_of, order_by
+from mf_triton.data.ratings import Ratings
+from mf_triton.errors import UserError
+
+STRETCH = 2**22  # values at a time, where a whole copy in float64 would be large
+
+
+class HeldOut(NamedTuple):
+    """Ratings with the training set's codes; -1 marks an id that it lacks."""
+
+    users: NDArray[np.int32]
+    items: NDArray[np.int32]
+    values: NDArray[np.float32]
+
+    @property
+    def seen(self) -> NDArray[np.bool_]:
+        return (self.users >= 0) & (self.items >= 0)
+
+
+@dataclass
+class Facts:
+    """What is known of a data set without another pass over it."""
+
+    mean: float
+    deviation: float
+    low: float
+    high: float
+    fingerprint: str  # of all the parts' codes and values
+    duplicates: int = 0
+    skipped: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Dataset:
+    user_ids: pa.Array  # only those with a training rating
+    item_ids: pa.Array
+    offsets: NDArray[np.int64]  # user u has ratings offsets[u] to offsets[u + 1]
+    items: NDArray[np.int32]
+    values: NDArray[np.float32]
+    held_out: dict[str, HeldOut]  # "valid" and "test", where they have ratings
+    facts: Facts
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {
+            "train": len(self.values),
+            "users": len(self.user_ids),
+            "items": len(self.item_ids),
+        }
+        for name in ("valid", "test"):
+            seen = self.held_out[name].seen if name in self.held_out else np.zeros(0, bool)
+            sizes |= {name: len(seen), f"unseen_{name}": int(np.count_nonzero(~seen))}
+        return sizes | {"duplicates": self.facts.duplicates, "skipped": self.facts.skipped}
+
+
+def assemble(
+    ratings: Ratings, training: NDArray[np.bool_] | None = None, **parts: Ratings | None
+) -> Dataset:
+    """A data set of the ratings in a mask (or all of them), and held-out parts by name."""
+    training = np.ones(len(ratings), bool) if training is None else training
+    user_counts = count(ratings.users, len(ratings.user_ids), training)
+    item_counts = count(ratings.items, len(ratings.item_ids), training)
+    starts = offsets_of(user_counts)
+    if starts[-1] == 0:
+        raise UserError(
+            f"The split leaves none of the {len(ratings):,} ratings to train on. "
+            "Lower dataset.test_fraction or dataset.valid_fraction."
+        )
+    item_codes = (np.cumsum(item_counts > 0) - 1).astype(np.int32)
+    columns = ratings.users, ratings.items, ratings.values
+    items, values = gather_by_user(*columns, training, starts, item_codes, starts[-1])
+    offsets = offsets_of(user_counts[user_counts > 0])
+    user_ids, item_ids = (
+        ratings.user_ids.filter(user_counts > 0),
+        ratings.item_ids.filter(item_counts > 0),
+    )
+    held_out = {
+        name: HeldOut(
+            find(part.user_ids, user_ids)[part.users],
+            find(part.item_ids, item_ids)[part.items],
+            part.values,
+        )
+        for name, part in parts.items()
+        if part is not None and len(part)
+    }
+    facts = _measure(values, [offsets, items, *(x for part in held_out.values() for x in part)])
+    facts.duplicates, facts.skipped = ratings.duplicates, ratings.skipped
+    dataset = Dataset(user_ids, item_ids, offsets, items, values, held_out, facts)
+    facts.warnings += [text for name in held_out for text in _doubts(dataset, name)]
+    return dataset
+
+
+def _measure(values: NDArray[np.float32], others: list[NDArray[Any]]) -> Facts:
+    mean = float(values.mean(dtype=np.float64))
+    stretches = (
+        values[at : at + STRETCH].astype(np.float64) for at in range(0, len(values), STRETCH)
+    )
+    deviation = (sum(float(np.square(x - mean).sum()) for x in stretches) / len(values)) ** 0.5
+    checksum = 0
+    for array in (values, *others):
+        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+    return Facts(mean, deviation, float(values.min()), float(values.max()), f"{checksum:08x}")
+
+
+def _doubts(dataset: Dataset, name: str) -> list[str]:
+    """What suggests that a held-out part does not belong with the training set."""
+    part, doubts = dataset.held_out[name], []
+    seen = part.seen
+    if seen.mean() < 0.5:
+        doubts.append(
+            f"{np.count_nonzero(~seen):,} of {len(seen):,} {name} ratings have a user or item that "
+            "is unknown in training. Check that both sets write ids and order columns alike."
+        )
+    wanted = order_by(part.users[seen], len(dataset.user_ids))
+    found = locate_pairs(
+        dataset.offsets, dataset.items, len(dataset.item_ids), wanted, part.items[seen]
+    )
+    if leaked := np.count_nonzero(found >= 0):
+        doubts.append(
+            f"{leaked:,} {name} pairs are also in training, which flatters the {name} RMSE."
+        )
+    return doubts

@@ -1,0 +1,94 @@
+"""Users' own ids, which are either text or integers. The integer 7 and the text `7` are one id."""
+
+from collections.abc import Set
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from mf_triton.errors import UserError
+
+TEXT = pa.large_string()
+EXACT_FLOAT_BITS = {16: 11, 32: 24, 64: 53}
+
+
+def as_column(values: Any, what: str) -> pa.Array:
+    """Any sequence, array or series as one Arrow array; a lone value becomes a column of one."""
+    if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
+        values = [values]
+    if hasattr(values, "to_arrow"):
+        values = values.to_arrow()
+    if isinstance(values, Set | range):
+        values = list(values)
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        if getattr(values, "ndim", 1) != 1:
+            raise UserError(f"The {what} must have one dimension, but the shape is {values.shape}.")
+        try:
+            values = pa.array(np.asarray(values) if hasattr(values, "detach") else values)
+        except (pa.ArrowException, OverflowError):  # mixed kinds, or integers past 64 bits
+            values = pa.array([None if x is None or x != x else str(x) for x in values], TEXT)
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+
+
+def as_ids(values: Any, what: str) -> pa.Array:
+    """Values as int64 or text ids. Missing ones stay null."""
+    column = as_column(values, what)
+    kind = column.type
+    if pa.types.is_floating(kind):
+        # A data frame turns integers into floats as soon as one is missing.
+        numbers = column.to_numpy(zero_copy_only=False)
+        exact = (numbers == np.floor(numbers)) & (
+            abs(numbers) < 2.0 ** EXACT_FLOAT_BITS[kind.bit_width]
+        )
+        if len(wrong := numbers[~exact & ~np.isnan(numbers)]):
+            raise UserError(
+                f"The {what} are floating-point numbers such as {wrong[0]}, which cannot name an "
+                "id exactly. Store ids as integers or text."
+            )
+        return pa.array(numbers, from_pandas=True).cast(pa.int64())
+    if pa.types.is_integer(kind) and (pc.max(column).as_py() or 0) < 2**63:
+        return column.cast(pa.int64())
+    try:
+        return column.cast(TEXT)
+    except pa.ArrowException as error:
+        raise UserError(f"The {what} are {kind}; ids must be integers or UTF-8 text.") from error
+
+
+def alike(*columns: pa.Array) -> list[pa.Array]:
+    """Id columns in one type: text, unless all are integers."""
+    same = len({column.type for column in columns}) == 1
+    return [column if same else column.cast(TEXT) for column in columns]
+
+
+def find(ids: pa.Array, among: pa.Array) -> NDArray[np.int32]:
+    """Each id's position among others, or -1."""
+    ids, among = alike(ids, among)
+    return pc.index_in(ids, among).fill_null(-1).to_numpy()
+
+
+def encode(ids: pa.Array) -> tuple[NDArray[np.int32], pa.Array]:
+    """Codes from 0, and the distinct ids in order of first appearance."""
+    encoded = ids.dictionary_encode()
+    return encoded.indices.to_numpy(), encoded.dictionary
+
+
+def pack_ids(name: str, ids: pa.Array) -> dict[str, NDArray[Any]]:
+    """Ids as plain arrays, for a file."""
+    if ids.type != TEXT:
+        return {name: ids.to_numpy()}
+    ends = np.frombuffer(ids.buffers()[1], np.int64)[ids.offset :][: len(ids) + 1]
+    text = np.frombuffer(ids.buffers()[2], np.uint8)[ends[0] : ends[-1]]
+    return {f"{name}.utf8": text, f"{name}.offsets": ends - ends[0]}
+
+
+def unpack_ids(name: str, arrays: dict[str, NDArray[Any]]) -> pa.Array:
+    if name in arrays:
+        return pa.array(arrays[name])
+    buffers = [pa.py_buffer(arrays[f"{name}.{part}"]) for part in ("offsets", "utf8")]
+    ids = pa.Array.from_buffers(TEXT, len(arrays[f"{name}.offsets"]) - 1, [None, *buffers])
+    ids.validate(full=True)
+    return ids

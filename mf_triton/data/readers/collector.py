@@ -1,0 +1,214 @@
+"""Where every reader's rows end up: checked, encoded, and joined into `Ratings`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mf_triton.data.ids import TEXT, alike, as_ids, encode
+from mf_triton.data.ratings import MOST_RATINGS, Ratings
+from mf_triton.data.readers.columns import PAIR
+from mf_triton.data.readers.numbers import as_numbers, as_times
+from mf_triton.data.readers.text import BLANKS, Place
+from mf_triton.errors import UserError, warn
+from mf_triton.machine import require_memory
+from mf_triton.settings import ReadSettings
+
+LONGEST_ID = 1024  # bytes
+LARGEST_RATING = 1e18  # its square still fits fp32
+ENCODED_TOGETHER = 2**22  # ids; the more, the fewer times each is hashed again
+SUSPICIOUS_RATING = 1000  # whole numbers past this look more like ids or times
+BYTES_TO_FINISH = 16  # a rating, on top of what is collected
+
+Fault = tuple[Any, Callable[[int], str]]  # a mask of rows, and what is wrong with one of them
+
+
+class _Ids:
+    """Encodes a column of ids in pieces, so that only the distinct ones are kept as written."""
+
+    def __init__(self) -> None:
+        self._waiting: list[pa.Array] = []
+        self._waiting_count = 0
+        self._pieces: list[tuple[Any, pa.Array]] = []
+
+    def add(self, ids: pa.Array) -> None:
+        self._waiting.append(ids)
+        self._waiting_count += len(ids)
+        if self._waiting_count >= ENCODED_TOGETHER:
+            self._encode()
+
+    def finish(self) -> tuple[Any, pa.Array]:
+        self._encode()
+        merged, ids = encode(pa.concat_arrays(alike(*(ids for _, ids in self._pieces))))
+        codes = np.empty(sum(len(local) for local, _ in self._pieces), np.int32)
+        at = 0
+        while self._pieces:
+            local, distinct = self._pieces.pop(0)
+            codes[at : at + len(local)] = merged[local]
+            at, merged = at + len(local), merged[len(distinct) :]
+        return codes, ids
+
+    def _encode(self) -> None:
+        if self._waiting:
+            self._pieces.append(encode(pa.concat_arrays(alike(*self._waiting))))
+            self._waiting, self._waiting_count = [], 0
+
+
+class Collector:
+    """Gathers the columns with the given roles. Those in `optional` may be absent."""
+
+    def __init__(
+        self, settings: ReadSettings, roles: tuple[str, ...], optional: tuple[str, ...] = ()
+    ) -> None:
+        self.settings, self.roles = settings, roles
+        self.required = [role for role in roles if role not in optional]
+        self.decimal_commas = False
+        self._ids = {role: _Ids() for role in PAIR}
+        self._numbers: dict[str, list[Any]] = {"rating": [], "time": []}
+        self._count = self._skipped = 0
+
+    def add_rows(
+        self,
+        rows: pa.Array,
+        columns: dict[str, int],
+        widths: tuple[int, int],
+        place: Place,
+        **given: pa.Array,
+    ) -> None:
+        """Add rows of text fields. A row must have between `widths` fields, or empty ones more."""
+        offsets, fields = rows.offsets.to_numpy(), rows.values
+        starts, sizes = offsets[:-1], np.diff(offsets)
+        misshapen = sizes < widths[0]
+        for extra in range(widths[1], sizes.max(initial=0)):
+            longer = np.flatnonzero(sizes > extra)
+            misshapen[longer] |= (
+                _lengths(pc.utf8_trim(fields.take(starts[longer] + extra), BLANKS)) > 0
+            )
+        for role in self.roles:
+            if role in columns:
+                picks = pa.array(starts + columns[role], mask=sizes <= columns[role])
+                given[role] = pc.utf8_trim(fields.take(picks), BLANKS)
+
+        def describe(row: int) -> str:
+            lost = [role for role in self.roles if columns.get(role, -1) >= sizes[row]]
+            missing = f", so the {lost[0]} field is missing" if lost else ""
+            return f"it has {sizes[row]} fields where the other rows have {widths[0]}{missing}"
+
+        self.add(given, place, (misshapen, describe))
+
+    def add(self, columns: dict[str, pa.Array], place: Place, *known_faults: Fault) -> None:
+        """Add a column for each role."""
+        ids = {role: as_ids(columns[role], f"{role} ids") for role in PAIR}
+        faults = [*known_faults, *(fault for role in PAIR for fault in _id_faults(role, ids[role]))]
+        numbers = {}
+        if "rating" in self.roles:
+            numbers["rating"] = as_numbers(columns["rating"], self.decimal_commas)
+            faults += self._rating_faults(numbers["rating"], columns["rating"])
+        if "time" in self.roles and "time" in columns:
+            numbers["time"] = as_times(columns["time"])
+            wanted = "a number or an ISO date"
+            faults.append(
+                (~np.isfinite(numbers["time"]), _unreadable("time", columns["time"], wanted))
+            )
+
+        bad = np.logical_or.reduce([mask for mask, _ in faults])
+        if bad.any():
+            if self.settings.bad_rows == "error":
+                row = int(bad.argmax())
+                cause = next(describe(row) for mask, describe in faults if mask[row])
+                raise UserError(f"{place(row)}: {cause}. Mend it, or set dataset.bad_rows=skip.")
+            self._skipped += int(bad.sum())
+            ids = {role: column.filter(~bad) for role, column in ids.items()}
+            numbers = {role: column[~bad] for role, column in numbers.items()}
+
+        self._count += len(ids["user"])
+        if self._count > MOST_RATINGS:
+            raise UserError(f"{place(0)}: past the limit of {MOST_RATINGS:,} ratings.")
+        if self._count > ENCODED_TOGETHER:
+            what = f"Preparing the {self._count:,} ratings read so far"
+            require_memory(self._count * BYTES_TO_FINISH, what, "Use fewer, or a larger machine.")
+        for role, column in ids.items():
+            self._ids[role].add(column)
+        for role, column in numbers.items():
+            self._numbers[role].append(column.astype(np.float32) if role == "rating" else column)
+
+    def finish(self, source: object) -> Ratings:
+        if not self._count:
+            bad = f" but {self._skipped:,} bad rows" if self._skipped else ""
+            raise UserError(
+                f"{source} has no {'ratings' if 'rating' in self.roles else 'pairs'}{bad}."
+            )
+        if self._skipped:
+            warn(f"Skipped {self._skipped:,} bad rows of {source}.")
+        (users, user_ids), (items, item_ids) = (self._ids[role].finish() for role in PAIR)
+        values, times = (
+            np.concatenate(parts) if parts else None for parts in self._numbers.values()
+        )
+        self._numbers.clear()
+        pa.default_memory_pool().release_unused()
+        if values is None:
+            return Ratings(users, items, np.zeros(len(users), np.float32), user_ids, item_ids)
+
+        from mf_triton.data.ordering import settle_repeats  # Pairs alone need not wait for Numba.
+
+        if self.settings.max_rating is None:
+            _doubt_ratings(values, source)
+        ratings = Ratings(users, items, values, user_ids, item_ids, times, skipped=self._skipped)
+        return settle_repeats(ratings, self.settings.duplicates)
+
+    def _rating_faults(self, values: Any, written: pa.Array) -> list[Fault]:
+        low, high = self.settings.min_rating, self.settings.max_rating
+        low, high = (
+            -LARGEST_RATING if low is None else low,
+            LARGEST_RATING if high is None else high,
+        )
+        if pa.types.is_float32(written.type):  # so that 0.1 in fp32 is within a bound of 0.1
+            low, high = float(np.float32(low)), float(np.float32(high))
+        return [
+            (~np.isfinite(values), _unreadable("rating", written, "a finite number such as 4.5")),
+            (
+                (values < low) | (values > high),
+                _unreadable("rating", written, f"within {low:g} to {high:g}"),
+            ),
+        ]
+
+
+def _lengths(text: pa.Array) -> Any:
+    return pc.binary_length(text).fill_null(0).to_numpy()
+
+
+def _id_faults(role: str, ids: pa.Array) -> list[Fault]:
+    lengths = _lengths(ids) if ids.type == TEXT else ids.is_valid().to_numpy(zero_copy_only=False)
+    return [
+        (lengths == 0, lambda row: f"the {role} field is empty"),
+        (
+            lengths > LONGEST_ID,
+            lambda row: (
+                f"the {role} id has {lengths[row]:,} bytes, past the limit of {LONGEST_ID:,}"
+            ),
+        ),
+    ]
+
+
+def _unreadable(role: str, written: pa.Array, wanted: str) -> Callable[[int], str]:
+    def describe(row: int) -> str:
+        value = written[row].as_py()
+        if value is None or value == "":
+            return f"the {role} field is empty"
+        return f"the {role} field is {str(value)[:60]!r}, which is not {wanted}"
+
+    return describe
+
+
+def _doubt_ratings(values: Any, source: object) -> None:
+    sample = values[:: len(values) // 100_000 + 1]
+    distinct = len(np.unique(sample))
+    if (sample == np.floor(sample)).all() and (
+        np.median(sample) > SUSPICIOUS_RATING or distinct > 200
+    ):
+        warn(
+            f"{source}: the ratings are whole numbers up to {sample.max():.0f}, which look like ids "
+            "or timestamps. Set dataset.rating_column, or dataset.max_rating if they are right."
+        )

@@ -1,0 +1,112 @@
+"""Telling which column is which."""
+
+import re
+from collections.abc import Sequence
+
+from mf_triton.errors import UserError
+from mf_triton.settings import ReadSettings
+
+PAIR = ("user", "item")
+RATED = (*PAIR, "rating")
+ROLES = (*RATED, "time")  # in the order of a file without a header
+
+
+def _with_ids(nouns: str) -> list[str]:
+    return [noun + ending for noun in nouns.split() for ending in ("id", "", "idx", "s")]
+
+
+# In order of preference, without case, spaces or punctuation.
+USUAL_NAMES = {
+    "user": [*_with_ids("user customer cust reviewer member visitor"), "uid", "username", "u"],
+    "item": [
+        *_with_ids(
+            "item movie product book anime joke song track artist business game recipe film"
+        ),
+        *("parentasin", "asin", "isbn", "iid", "i"),
+    ],
+    "rating": [
+        "rating",
+        "ratings",
+        "bookrating",
+        "userrating",
+        "overall",
+        "score",
+        "stars",
+        "value",
+        "r",
+    ],
+    "time": [
+        "timestamp",
+        "time",
+        "unixreviewtime",
+        "date",
+        "datetime",
+        "ts",
+        "createdat",
+        "ratedat",
+    ],
+}
+
+
+def _plain(name: str) -> str:
+    """A name without its case, its punctuation, or a type that RecBole has put after it."""
+    return re.sub(r":(token|float)\w*$|[\W_]", "", name.strip().lower())
+
+
+def chosen_column(settings: ReadSettings, role: str) -> str | None:
+    """The name, or the number from 1, that the user gave for a role's column."""
+    choice = getattr(settings, f"{role}_column")
+    return None if choice is None else str(choice)
+
+
+def by_name(names: Sequence[str], settings: ReadSettings) -> dict[str, int]:
+    """The columns of those roles that the names reveal."""
+    plain, found = [_plain(name) for name in names], {}
+    for role in ROLES:
+        if (choice := chosen_column(settings, role)) is not None:
+            if choice in names:
+                found[role] = names.index(choice)
+            elif _plain(choice) in plain and not choice.isdecimal():
+                found[role] = plain.index(_plain(choice))
+            continue
+        if name := next((name for name in USUAL_NAMES[role] if name in plain), None):
+            found[role] = plain.index(name)
+    return found
+
+
+def by_number(settings: ReadSettings) -> dict[str, int]:
+    choices = {role: chosen_column(settings, role) or "" for role in ROLES}
+    return {role: int(choice) - 1 for role, choice in choices.items() if choice.isdecimal()}
+
+
+def by_position(settings: ReadSettings) -> dict[str, int]:
+    """The columns of a file without a header: as the user numbered them, the rest in order."""
+    columns = by_number(settings)
+    free = (column for column in range(2 * len(ROLES)) if column not in columns.values())
+    return {role: columns[role] if role in columns else next(free) for role in ROLES}
+
+
+def from_header(
+    names: Sequence[str], settings: ReadSettings, required: Sequence[str], where: object
+) -> dict[str, int]:
+    """The columns under a header, which must reveal every required role once."""
+    named = by_name(names, settings)
+    columns = named | by_number(settings)
+    for role in required:
+        setting = f"dataset.{role}_column"
+        if not 0 <= columns.get(role, -1) < len(names):
+            raise UserError(
+                f"{where} has no {role} column {chosen_column(settings, role) or 'by a usual name'}; "
+                f"its columns are {', '.join(names[:20])}. Set {setting} to a name, or a number from 1."
+            )
+        name = names[columns[role]]
+        if (
+            chosen_column(settings, role) is None
+            and list(map(_plain, names)).count(_plain(name)) > 1
+        ):
+            raise UserError(f"{where} has two columns called {name}. Set {setting} to a number.")
+    if len({columns[role] for role in required}) < len(required):
+        raise UserError(
+            f"{where}: one column was chosen twice. Set dataset.*_column for each role."
+        )
+    return columns

@@ -1,0 +1,119 @@
+"""Delimited text, and Matrix Market, which is delimited text under a banner."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any, TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mf_triton.data.ids import TEXT
+from mf_triton.data.readers.collector import Collector
+from mf_triton.data.readers.columns import by_position
+from mf_triton.data.readers.dialect import Dialect, detect, records
+from mf_triton.data.readers.text import BLANKS, Source, line_blocks, lines_of, place_in
+from mf_triton.errors import UserError
+
+HEAD_LINES, HEAD_SIZE = 300, 2**18
+END = "\x1e"  # a line put after the last, which only an unclosed quote can swallow
+
+
+def read_delimited(source: Source, collector: Collector) -> None:
+    _read_rows(source, detect(_head(source, collector), source, collector), collector)
+
+
+def read_matrix_market(source: Source, collector: Collector) -> None:
+    head = _head(source, collector)
+    if not re.search(r"matrix\W+coordinate\W+(real|integer|double)\W+general", head[0].lower()):
+        raise UserError(
+            f"{source} is '{head[0]}'; ratings need a coordinate, real or integer, general matrix."
+        )
+    at = next((at for at, line in enumerate(head) if line.strip() and line.strip()[0] != "%"), 0)
+    if not (size := re.fullmatch(r"\s*\d+[\s,]+\d+[\s,]+(\d+)\s*", head[at])):
+        raise UserError(
+            f"{source}, line {at + 1}: expected the numbers of rows, columns and entries."
+        )
+    delimiter = "," if any("," in line for line in head[at + 1 : at + 3]) else " "
+    found = _read_rows(
+        source, Dialect(delimiter, at + 1, by_position(collector.settings), (3, 3)), collector
+    )
+    if found != int(size[1]) and collector.settings.bad_rows == "error":
+        raise UserError(
+            f"{source} promises {int(size[1]):,} entries but has {found:,}. Is it truncated?"
+        )
+
+
+def _head(source: Source, collector: Collector) -> list[str]:
+    with source.open(collector.settings.encoding) as stream:
+        text, _ = next(line_blocks(stream, source, size=HEAD_SIZE), ("", 1))
+    return text.split("\n")[:HEAD_LINES]
+
+
+def _read_rows(source: Source, dialect: Dialect, collector: Collector) -> int:
+    collector.decimal_commas, found = dialect.delimiter == ";", 0
+    with source.open(collector.settings.encoding) as stream:
+        for _ in islice(stream, dialect.skip):
+            pass
+        for rows, numbers in _row_blocks(stream, source, dialect):
+            collector.add_rows(rows, dialect.columns, dialect.widths, place_in(source, numbers))
+            found += len(rows)
+    return found
+
+
+def _row_blocks(stream: TextIO, source: Source, dialect: Dialect) -> Iterator[tuple[pa.Array, Any]]:
+    """Blocks of the rows that are not empty, as lists of fields, with their line numbers."""
+    delimiter, overrun = dialect.delimiter, 0
+    for text, first in line_blocks(stream, source, dialect.skip + 1):
+        padding = " \t" if delimiter == " " else " "
+        lines, numbers = lines_of(text, first + overrun, source, padding)
+        if '"' in text:
+            rows, numbers, extra = _quoted_rows(text, stream, first + overrun, delimiter, source)
+            overrun += extra
+            yield rows, numbers
+            continue
+        filled = pc.binary_length(pc.utf8_ltrim(lines, delimiter + BLANKS)).to_numpy() > 0
+        lines, numbers = lines.filter(filled), numbers[filled]
+        rows = (
+            pc.ascii_split_whitespace(lines)
+            if delimiter == " "
+            else pc.split_pattern(lines, delimiter)
+        )
+        yield rows, numbers
+
+
+def _quoted_rows(
+    text: str, stream: TextIO, first: int, delimiter: str, source: Source
+) -> tuple[pa.Array, Any, int]:
+    """A block with quotes, and how many more lines its last row took from the stream."""
+    count = text.count("\n") + (not text.endswith("\n"))
+    reader = records(chain(io.StringIO(text), stream, [END]), delimiter)
+    fields, offsets, numbers = [], [0], []
+    while (start := reader.line_num) < count:
+        try:
+            row = next(reader)
+        except csv.Error as error:
+            raise UserError(
+                f"{source}, line {first + start}: {error}. Is a quote left open?"
+            ) from error
+        if reader.line_num > start + 1 and _swallowed(row, delimiter):
+            raise UserError(f"{source}, line {first + start}: a quote is opened and not closed.")
+        if "".join(row).strip(BLANKS):
+            fields += row
+            offsets.append(len(fields))
+            numbers.append(first + start)
+    rows = pa.ListArray.from_arrays(np.array(offsets, np.int32), pa.array(fields, TEXT))
+    return rows, numbers, reader.line_num - count
+
+
+def _swallowed(row: list[str], delimiter: str) -> bool:
+    """Whether a field of several lines is really rows that a stray quote has run together."""
+    if delimiter == " " or row[-1].endswith(END):
+        return True
+    inner_lines = [line for field in row for line in field.split("\n")[1:]]
+    return all(
+        line.count(delimiter) >= len(row) - 1 and re.search(r"\d", line) for line in inner_lines
+    )

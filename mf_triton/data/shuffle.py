@@ -1,0 +1,28 @@
+"""Random numbers for compiled code, from a one-word state (SplitMix64) that the caller owns."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+
+@njit(nogil=True, cache=True)
+def draw(state: Any) -> Any:
+    """64 random bits. `state` is one uint64."""
+    state[0] += np.uint64(0x9E3779B97F4A7C15)
+    bits = (state[0] ^ (state[0] >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@njit(nogil=True, cache=True)
+def draw_below(bound: int, state: Any) -> Any:
+    """A random integer below a bound of at most 2^32."""
+    return np.int64(((draw(state) >> np.uint64(32)) * np.uint64(bound)) >> np.uint64(32))
+
+
+@njit(nogil=True, cache=True)
+def shuffle(values: Any, state: Any) -> None:
+    for last in range(len(values) - 1, 0, -1):
+        other = draw_below(last + 1, state)
+        values[last], values[other] = values[other], values[last]

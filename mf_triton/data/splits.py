@@ -1,0 +1,85 @@
+"""Choosing the test and validation ratings."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from mf_triton.data.ordering import order_by
+from mf_triton.data.ratings import Ratings
+from mf_triton.data.shuffle import draw_below
+from mf_triton.errors import UserError
+from mf_triton.settings import DatasetSettings
+
+TRAIN, VALID, TEST = range(3)
+
+
+def kind_of_split(settings: DatasetSettings) -> str:
+    """`dataset.split`, except that naming a fold is enough to cross-validate."""
+    if settings.fold is not None and settings.split not in ("random", "kfold"):
+        raise UserError(f"dataset.fold cannot be combined with dataset.split={settings.split}.")
+    if (settings.fold or 0) >= settings.folds:
+        raise UserError(
+            f"dataset.fold={settings.fold} is out of range: with dataset.folds={settings.folds} "
+            f"the folds are 0 to {settings.folds - 1}."
+        )
+    return settings.split if settings.fold is None else "kfold"
+
+
+def split(
+    ratings: Ratings, settings: DatasetSettings, seed: int, *, test: bool
+) -> NDArray[np.uint8]:
+    """TRAIN, VALID or TEST for each rating. Without `test`, the test set comes from elsewhere."""
+    kind, total = kind_of_split(settings), len(ratings)
+    tested, validated = (
+        int(total * settings.test_fraction) * test,
+        int(total * settings.valid_fraction),
+    )
+    parts = np.full(total, TRAIN, np.uint8)
+    test_state, valid_state = np.random.SeedSequence(seed).generate_state(2, np.uint64)[:, None]
+    if kind == "time":
+        assert ratings.times is not None
+        latest_first = np.argsort(ratings.times, kind="stable")[::-1]
+        parts[latest_first[:tested]] = TEST
+        parts[latest_first[tested : tested + validated]] = VALID
+        return parts
+    if kind == "last" and test:
+        parts[_last_of_each_user(ratings, settings.last)] = TEST
+    elif kind == "kfold" and test:
+        # Draw the folds in turn, from the same state whichever is wanted, so that they partition.
+        for fold in range((settings.fold or 0) + 1):
+            parts[parts == TEST] = VALID
+            _draw(parts, (total + fold) // settings.folds, TEST, test_state)
+        parts[parts == VALID] = TRAIN
+    else:
+        _draw(parts, tested, TEST, test_state)
+    _draw(parts, validated, VALID, valid_state)
+    return parts
+
+
+@njit(nogil=True, cache=True)
+def _draw(parts: Any, wanted: int, label: int, state: Any) -> None:
+    """Give a label to exactly so many of the training ratings, all choices equally likely."""
+    left = 0
+    for part in parts:
+        left += part == TRAIN
+    for at in range(len(parts) if wanted else 0):
+        if parts[at] == TRAIN:
+            if draw_below(left, state) < wanted:
+                parts[at] = label
+                wanted -= 1
+            left -= 1
+
+
+def _last_of_each_user(ratings: Ratings, last: int) -> Any:
+    """The positions of each user's latest ratings. Every user keeps one to train on."""
+    in_time = (
+        np.arange(len(ratings))
+        if ratings.times is None
+        else np.argsort(ratings.times, kind="stable")
+    )
+    order, offsets = order_by(ratings.users[in_time], len(ratings.user_ids))
+    counts = np.diff(offsets)
+    taken = [offsets[1:][counts > back] - back for back in range(1, min(last, counts.max()) + 1)]
+    return in_time[order[np.concatenate(taken)]]

@@ -1,0 +1,38 @@
+"""The errors and warnings that are meant for the user's eyes."""
+
+import difflib
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class UserError(ValueError):
+    """A fault that the user can mend. The message names the cause and the remedy."""
+
+
+class DivergedError(UserError):
+    """Training left the finite numbers."""
+
+
+class DataWarning(UserWarning):
+    """The data can be used, but is probably not what the user meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=3)
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known word closest to the typed one, if any is close."""
+    close = difflib.get_close_matches(typed, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Hold back the data warnings of a block, as a list that is filled when the block ends."""
+    messages: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DataWarning)
+        yield messages
+    messages += [str(warning.message) for warning in caught if warning.category is DataWarning]

@@ -1,0 +1,38 @@
+"""The compile-time choices of a kernel, passed to it as one constant."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+THREADS_PER_ROW = 8
+
+# Which pools hold rows. With both, a row's place comes from the index cache or from a search.
+NARROW, WIDE, CACHED, SEARCHED = map(tl.constexpr, range(4))
+PLAIN, LOSS_SCALED, FIXED_POINT, ADAPTIVE = map(tl.constexpr, range(4))
+
+
+@dataclass(frozen=True)
+class Variant:
+    width: int  # of a stored row
+    columns: int  # of a tile: the width, up to a power of two
+    lanes: int  # rows of a tile
+    steps: int = 8  # the longest run, up to a power of two
+    slots: int = 1  # entries of the group table, a power of two
+    pools: int = WIDE.value
+    arithmetic: int = PLAIN.value
+    bf16: bool = False  # the 16-bit format, of the storage or of the arithmetic
+    stochastic: bool = False  # the rounding, of the storage or of the quantiser
+    statistics: bool = False
+    overwrite: bool = False
+
+    @property
+    def vector(self) -> int:
+        """Values in a thread's 16-byte access to the widest format in use."""
+        return 8 if self.pools == NARROW.value and not self.statistics else 4
+
+    @property
+    def piece(self) -> int:
+        """Columns in each piece of a row; see `tiles`."""
+        return min(self.columns, THREADS_PER_ROW * self.vector)

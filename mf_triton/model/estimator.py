@@ -1,0 +1,236 @@
+"""`MatrixFactorization`: the library's one class."""
+
+import copy
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from mf_triton.data.ids import as_ids, find
+from mf_triton.data.ratings import Ratings
+from mf_triton.errors import UserError, warn
+from mf_triton.machine import usable_cores
+from mf_triton.model import export, metrics
+from mf_triton.model.factors import Factors
+from mf_triton.model.file import load_model, save_model
+from mf_triton.model.fold_in import fold_in
+from mf_triton.model.inputs import as_pairs, as_ratings, check_length, excluded_pairs, positions
+from mf_triton.model.params import Parameters
+from mf_triton.model.ranking import Ranker
+from mf_triton.settings import Settings, check_choice
+
+Callback = Callable[[dict[str, Any]], object]
+
+
+class NotFittedError(UserError, AttributeError):
+    """Also an AttributeError, as in scikit-learn, so that `hasattr` is false before `fit`."""
+
+
+class MatrixFactorization(Parameters):
+    """Biased matrix factorization of explicit ratings, trained by SGD.
+
+    The parameters are the settings of `docs/settings.md`. Those left as None come from the
+    `recipe`; `method_options` and `train_options` take any other `method.*` or `train.*` one.
+    Wherever ratings are taken, they may be anything that `read_ratings` reads, or pairs and
+    ratings (X, y), or three columns: users, items, ratings.
+
+    Attributes:
+        history_: the figures of each epoch of the latest `fit` or `partial_fit`.
+    """
+
+    history_: list[dict[str, Any]]
+    _factors: Factors | None = None
+
+    def fit(
+        self,
+        data: Any,
+        y: Any = None,
+        ratings: Any = None,
+        *,
+        valid: Any = None,
+        callback: Callback | None = None,
+    ) -> Self:
+        """Train from scratch. `callback` gets each epoch's figures, and returns False to stop."""
+        return self._train(self._settings(), as_ratings(data, y, ratings), valid, callback, None)
+
+    def partial_fit(
+        self,
+        data: Any,
+        y: Any = None,
+        ratings: Any = None,
+        *,
+        epochs: int | None = None,
+        callback: Callback | None = None,
+    ) -> Self:
+        """Train on with these ratings, adding any new users and items. Other rows stay as they are."""
+        changes = {} if epochs is None else {"epochs": epochs}
+        settings = copy.copy(self).set_params(**changes)._settings()
+        settings.train.patience = None
+        if self._factors is not None and self._factors.k != settings.train.factors:
+            raise UserError(f"The model has {self._factors.k} factors; to change that, call fit.")
+        return self._train(settings, as_ratings(data, y, ratings), None, callback, self._factors)
+
+    def fold_in(self, data: Any, y: Any = None, ratings: Any = None) -> Self:
+        """A new model of just these ratings' users, solved against this model's items."""
+        train, folded, given = self._settings().train, copy.copy(self), as_ratings(data, y, ratings)
+        folded._factors = fold_in(self._model, given, train.reg, train.biases)
+        if unused := len(given) - len(folded._factors.rated_items):
+            warn(
+                f"{unused:,} of the {len(given):,} ratings are of unknown items, and were left out."
+            )
+        return folded
+
+    def predict(self, users: Any, items: Any = None) -> NDArray[np.float32]:
+        """A score for each pair. An unknown id gives the mean plus the other id's bias."""
+        return self._model.predict(*self._positions(*as_pairs(users, items)))
+
+    def predict_table(self, users: Any, items: Any = None) -> pa.Table:
+        """`predict` as a table: user, item, score, known_user, known_item."""
+        users, items = as_pairs(users, items)
+        u, i = self._positions(users, items)
+        scores = self._model.predict(u, i)
+        return pa.table(
+            {
+                "user": users,
+                "item": items,
+                "score": scores,
+                "known_user": u >= 0,
+                "known_item": i >= 0,
+            }
+        )
+
+    def recommend(
+        self,
+        users: Any = None,
+        n: int = 10,
+        *,
+        exclude_rated: bool = True,
+        candidates: Any = None,
+        exclude: Any = None,
+    ) -> pa.Table:
+        """Up to n items for each user, or for all: user, item, score, rank, known_user.
+
+        Args:
+            candidates: the only items that may be recommended.
+            exclude: items to leave out for everyone, or a mapping from users to such items.
+        """
+        check_length(n)
+        model, pairs = self._model, None
+        users = model.users.ids if users is None else as_ids(users, "users")
+        found = positions(users, model.users.ids, "users")
+        allowed = np.arange(len(model.items.ids))
+        if candidates is not None:
+            allowed = np.intersect1d(
+                allowed, positions(as_ids(candidates, "candidates"), model.items.ids, "candidates")
+            )
+        if isinstance(exclude, Mapping):
+            pairs = excluded_pairs(exclude, users, model.items.ids)
+        elif exclude is not None:
+            allowed = np.setdiff1d(allowed, find(as_ids(exclude, "exclusions"), model.items.ids))
+        lists = self._ranker.recommend(found, n, allowed, pairs, exclude_rated=exclude_rated)
+        columns = {"user": users.take(lists.queries), "item": model.items.ids.take(lists.columns)}
+        return pa.table(
+            columns
+            | {"score": lists.scores, "rank": lists.ranks, "known_user": found[lists.queries] >= 0}
+        )
+
+    def similar_items(self, items: Any, n: int = 10) -> pa.Table:
+        """Up to n other items for each, by cosine: item, similar_item, score, rank."""
+        check_length(n)
+        ids, items = self._model.items.ids, as_ids(items, "items")
+        found = find(items, ids)
+        if len(unknown := items.filter(found < 0)):
+            raise UserError(
+                f"The item {unknown[0].as_py()!r} is unknown to the model, whose items look like {ids[0].as_py()!r}."
+            )
+        lists = self._ranker.similar(found, n)
+        columns = {"item": items.take(lists.queries), "similar_item": ids.take(lists.columns)}
+        return pa.table(columns | {"score": lists.scores, "rank": lists.ranks})
+
+    def evaluate(
+        self,
+        data: Any,
+        y: Any = None,
+        ratings: Any = None,
+        *,
+        n: int = 10,
+        relevant_from: float | None = None,
+    ) -> dict[str, Any]:
+        """RMSE, MAE, and precision, recall and NDCG at n, beside the mean and popularity baselines.
+
+        A rating is relevant if it is at least `relevant_from`, by default the training mean.
+        """
+        check_length(n)
+        given = as_ratings(data, y, ratings)
+        users, items = self._positions(given.user_ids, given.item_ids)
+        least = self._model.mean if relevant_from is None else relevant_from
+        return metrics.evaluate(
+            self._ranker, users[given.users], items[given.items], given.values, n, least
+        )
+
+    def score(self, data: Any, y: Any = None, ratings: Any = None) -> float:
+        """The RMSE, negated, since scikit-learn's searches take higher to be better."""
+        given = as_ratings(data, y, ratings)
+        return -float(
+            np.sqrt(np.mean(np.square(self.predict(given) - given.values, dtype=np.float64)))
+        )
+
+    def user_factors(self) -> pa.Table:
+        """user, bias and factors, in the ratings' units."""
+        return export.as_table(self._model, "user")
+
+    def item_factors(self) -> pa.Table:
+        """item, bias and factors, in the ratings' units."""
+        return export.as_table(self._model, "item")
+
+    def export(self, path: str | Path, format: str = "parquet") -> list[Path]:
+        """Write a folder of Parquet tables, or a LIBMF model. Returns the files written."""
+        check_choice("format", format, export.FORMATS)
+        return export.FORMATS[format](self._model, Path(path))
+
+    def save(self, path: str | Path) -> None:
+        save_model(path, self._model, self.get_params())
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Open a model file, or the one in a run's folder, on whatever devices this machine has."""
+        factors, params = load_model(path)
+        model = cls(**params | {"backend": Settings.backend, "threads": None})
+        model._factors = factors
+        return model
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._factors is not None
+
+    @property
+    def _model(self) -> Factors:
+        if self._factors is None:
+            raise NotFittedError("This model is not fitted yet. Call fit, or use load.")
+        return self._factors
+
+    @property
+    def _ranker(self) -> Ranker:
+        return Ranker(self._model, self.threads or usable_cores(), self.backend)
+
+    def _positions(self, users: pa.Array, items: pa.Array) -> tuple[Any, Any]:
+        model = self._model
+        return positions(users, model.users.ids, "users"), positions(
+            items, model.items.ids, "items"
+        )
+
+    def _train(
+        self,
+        settings: Settings,
+        ratings: Ratings,
+        valid: Any,
+        callback: Callback | None,
+        start: Factors | None,
+    ) -> Self:
+        from mf_triton.model.fitting import fit  # Only training needs PyTorch.
+
+        valid = None if valid is None else as_ratings(valid)
+        self._factors, self.history_ = fit(ratings, valid, settings, callback, start)
+        return self

@@ -1,0 +1,85 @@
+"""A model in other programs' formats."""
+
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from mf_triton.data.ids import TEXT
+from mf_triton.files import replacing
+from mf_triton.model.factors import Factors, Side
+
+MOST_LIBMF_GAPS = 10_000_000  # LIBMF has a line for every number up to the largest id
+
+
+def as_table(model: Factors, name: str) -> pa.Table:
+    """One side in the user's units, where a score is offset + both biases + the factors' product.
+
+    The offset, the mean and the clipping range are in the schema's metadata.
+    """
+    side = model.users if name == "user" else model.items
+    factors, biases = _in_units(model, side)
+    lists = pa.FixedSizeListArray.from_arrays(factors.ravel(), model.k)
+    metadata = {key: repr(getattr(model, key)) for key in ("offset", "mean", "low", "high")}
+    return pa.table({name: side.ids, "bias": biases, "factors": lists}, metadata=metadata)
+
+
+def export_parquet(model: Factors, folder: Path) -> list[Path]:
+    import pyarrow.parquet as pq
+
+    paths = {name: folder / f"{name}s.parquet" for name in ("user", "item")}
+    for name, path in paths.items():
+        with replacing(path) as temporary:
+            pq.write_table(as_table(model, name), temporary)
+    return list(paths.values())
+
+
+def _in_units(model: Factors, side: Side) -> tuple[Any, Any]:
+    """A side's factors and biases, scaled so that scores come out in the user's units."""
+    return side.factors * np.float32(model.unit**0.5), side.biases * np.float32(model.unit)
+
+
+def export_libmf(model: Factors, path: Path) -> list[Path]:
+    """LIBMF predicts p.q alone, so the biases become two more factors."""
+    (p, b_u), (q, b_i) = _in_units(model, model.users), _in_units(model, model.items)
+    rows = {
+        "p": np.column_stack([p, model.offset + b_u, np.ones(len(p), np.float32)]),
+        "q": np.column_stack([q, np.ones(len(q), np.float32), b_i]),
+    }
+    written, numbers = [path], {}
+    for letter, name, ids in (("p", "user", model.users.ids), ("q", "item", model.items.ids)):
+        numbers[letter] = _own_numbers(ids)
+        if numbers[letter] is None:
+            numbers[letter] = np.arange(len(ids))
+            written.append(path.with_name(f"{path.name}.{name}s.csv"))
+            with replacing(written[-1]) as temporary:
+                pyarrow.csv.write_csv(pa.table({name: ids, "index": numbers[letter]}), temporary)
+    with replacing(path) as temporary, temporary.open("w") as file:
+        file.write(
+            f"f 0\nm {numbers['p'].max() + 1}\nn {numbers['q'].max() + 1}\nk {model.k + 2}\nb {model.mean:.9g}\n"
+        )
+        for letter in "pq":
+            _write_rows(file, letter, numbers[letter], rows[letter])
+    return written
+
+
+def _own_numbers(ids: pa.Array) -> Any:
+    """The ids as numbers, if each is plainly a small integer: `7`, but not `007` or `-7`."""
+    if not pc.all(pc.match_substring_regex(ids.cast(TEXT), r"^(0|[1-9][0-9]{0,8})$")).as_py():
+        return None
+    numbers = ids.cast(pa.int64()).to_numpy()
+    return numbers if numbers.max() - len(numbers) < MOST_LIBMF_GAPS else None
+
+
+def _write_rows(file: TextIO, letter: str, numbers: Any, rows: Any) -> None:
+    row_of = np.full(numbers.max() + 1, -1)
+    row_of[numbers] = np.arange(len(numbers))
+    seen, unseen = "T" + " %.9g" * rows.shape[1], "F" + " 0" * rows.shape[1]
+    for number, row in enumerate(row_of):
+        file.write(f"{letter}{number} {seen % tuple(rows[row].tolist()) if row >= 0 else unseen}\n")
+
+
+FORMATS = {"parquet": export_parquet, "libmf": export_libmf}

@@ -1,0 +1,72 @@
+"""A trained model as plain arrays, and its predictions. Needs neither PyTorch nor Numba."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+PAIRS_AT_ONCE = 2**21  # values gathered from each side
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """The users or the items, in the order of their ids."""
+
+    ids: pa.Array
+    factors: NDArray[np.float32]  # (ids, k)
+    biases: NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """A known pair scores offset + unit (p.q + b_u + b_i), clipped to low..high.
+
+    Any other pair scores the mean plus unit times whichever bias is known.
+    """
+
+    users: Side
+    items: Side
+    rated_offsets: NDArray[np.int64]  # user u rated rated_items[offsets[u] : offsets[u + 1]]
+    rated_items: NDArray[np.int32]
+    offset: float
+    unit: float
+    mean: float
+    low: float
+    high: float
+
+    def predict(self, users: NDArray[np.int32], items: NDArray[np.int32]) -> NDArray[np.float32]:
+        """Scores for pairs of positions among the ids, where -1 is an unknown id."""
+        scores = np.full(len(users), self.fallback, np.float32)
+        known, stretch = np.flatnonzero((users >= 0) & (items >= 0)), PAIRS_AT_ONCE // self.k
+        for pairs in np.split(known, range(stretch, len(known), stretch)):
+            p, q = self.users.factors[users[pairs]], self.items.factors[items[pairs]]
+            scores[pairs] = np.einsum("ij,ij->i", p, q)
+        for side, positions in ((self.items, items), (self.users, users)):
+            scores += np.where(positions >= 0, side.biases[positions], 0)
+        return self.in_units(scores)
+
+    def in_units(self, scores: Any) -> NDArray[np.float32]:
+        """Scores as trained, in the user's units."""
+        return np.clip(
+            self.offset + self.unit * scores.astype(np.float64), self.low, self.high
+        ).astype(np.float32)
+
+    def rated_by(self, users: NDArray[np.int32]) -> tuple[Any, Any]:
+        """The pairs that these users have rated, as (position in `users`, item)."""
+        starts = self.rated_offsets[users]
+        counts = np.where(users >= 0, self.rated_offsets[users + 1] - starts, 0)
+        owners = np.repeat(np.arange(len(users)), counts)
+        return owners, self.rated_items[
+            np.arange(len(owners)) + (starts - counts.cumsum() + counts)[owners]
+        ]
+
+    @property
+    def k(self) -> int:
+        return self.items.factors.shape[1]
+
+    @property
+    def fallback(self) -> float:
+        """What stands in for p.q where an id is unknown."""
+        return (self.mean - self.offset) / self.unit

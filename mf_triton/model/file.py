@@ -1,0 +1,56 @@
+"""The model file. `docs/model.md` describes the format."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from mf_triton.data.ids import pack_ids, unpack_ids
+from mf_triton.errors import UserError
+from mf_triton.model.factors import Factors, Side
+from mf_triton.tensor_files import read_tensors, write_tensors
+
+FILE_NAME = "model.safetensors"
+FORMAT_VERSION = 1
+
+
+def save_model(path: str | Path, model: Factors, params: dict[str, Any]) -> None:
+    arrays = {"rated.offsets": model.rated_offsets, "rated.items": model.rated_items}
+    for name, side in (("user", model.users), ("item", model.items)):
+        arrays |= pack_ids(f"{name}.ids", side.ids)
+        arrays |= {f"{name}.factors": side.factors, f"{name}.biases": side.biases}
+    clip = [model.low, model.high] if math.isfinite(model.low) else None
+    header = {
+        "params": params,
+        "offset": model.offset,
+        "unit": model.unit,
+        "mean": model.mean,
+        "clip": clip,
+    }
+    write_tensors(_file(path), "model", FORMAT_VERSION, header, arrays)
+
+
+def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
+    """A model and the parameters of its estimator."""
+    header, arrays = read_tensors(_file(path), "model", FORMAT_VERSION)
+    try:
+        users, items = (
+            Side(
+                unpack_ids(f"{name}.ids", arrays),
+                arrays[f"{name}.factors"],
+                arrays[f"{name}.biases"],
+            )
+            for name in ("user", "item")
+        )
+        rated = arrays["rated.offsets"], arrays["rated.items"]
+        low, high = header["clip"] or (-math.inf, math.inf)
+        return Factors(
+            users, items, *rated, header["offset"], header["unit"], header["mean"], low, high
+        ), header["params"]
+    except (KeyError, ValueError) as error:
+        raise UserError(f"{path} is damaged: {error!r}. Copy or save it again.") from error
+
+
+def _file(path: str | Path) -> Path:
+    """A run's folder stands for the model in it."""
+    path = Path(path).expanduser()
+    return path / FILE_NAME if path.is_dir() else path

@@ -1,0 +1,123 @@
+"""From ratings to `Factors`, through the trainer. Importing this imports PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mf_triton.data.dataset import Dataset, assemble
+from mf_triton.data.ids import alike, find
+from mf_triton.data.ratings import Ratings
+from mf_triton.errors import warn
+from mf_triton.model.factors import Factors, Side
+from mf_triton.precision.step import Scale
+from mf_triton.settings import Settings
+from mf_triton.tensor_files import Arrays
+from mf_triton.training.backends import choose_backend
+from mf_triton.training.problem import Calibration, prepare
+from mf_triton.training.timers import Timer
+from mf_triton.training.trainer import Record, Trainer
+
+Callback = Callable[[Record], object]
+
+
+def fit(
+    ratings: Ratings,
+    valid: Ratings | None,
+    settings: Settings,
+    callback: Callback | None,
+    start: Factors | None = None,
+) -> tuple[Factors, list[Record]]:
+    """Train a model, or carry on training `start` with more ratings."""
+    device = choose_backend(settings.backend)[1]
+    timer, dataset = Timer(device), assemble(ratings, valid=valid)
+    for message in dataset.facts.warnings:
+        warn(message)
+    problem = prepare(dataset, settings, device, timer)
+    if start is not None:
+        problem.calibration = _continued(problem.calibration, start, dataset)
+    trainer = Trainer(problem, settings, timer)
+    if start is not None:
+        _copy_known_rows(trainer, dataset, start)
+    history = []
+    for record in trainer.epochs():
+        history.append(record)
+        if callback is not None and callback(dict(record)) is False:
+            break
+    rows = {side: rows.of_code.cpu().numpy() for side, rows in trainer.rows.items()}
+    model = as_factors(dataset, trainer.result(), rows, problem.calibration)
+    return model if start is None else _merge(start, model), history
+
+
+def as_factors(
+    dataset: Dataset, trained: Arrays, rows: Arrays, calibration: Calibration
+) -> Factors:
+    """A model from `Trainer.result` and, for each side, the row of each id."""
+    users, items = (
+        Side(ids, trained[side][rows[side], :-1], trained[side][rows[side], -1])
+        for side, ids in (("user", dataset.user_ids), ("item", dataset.item_ids))
+    )
+    offset, unit = calibration.scale
+    bounds = calibration.low, calibration.high
+    return Factors(
+        users, items, dataset.offsets, dataset.items, offset, unit, calibration.mean, *bounds
+    )
+
+
+def _continued(fresh: Calibration, model: Factors, dataset: Dataset) -> Calibration:
+    """The model's own scale, with a range that covers the new ratings too."""
+    rms = float(np.hypot(fresh.mean - model.offset, dataset.facts.deviation)) / model.unit
+    low, high = min(fresh.low, model.low), max(fresh.high, model.high)
+    return Calibration(Scale(model.offset, model.unit), model.mean, rms, low, high, model.unit)
+
+
+def _copy_known_rows(trainer: Trainer, dataset: Dataset, model: Factors) -> None:
+    for name, ids, side in (
+        ("user", dataset.user_ids, model.users),
+        ("item", dataset.item_ids, model.items),
+    ):
+        table, positions = trainer.tables[name], find(ids, side.ids)
+        known = positions >= 0
+        values = np.column_stack([side.factors[positions[known]], side.biases[positions[known]]])
+        table.write(
+            trainer.rows[name].of_code[np.flatnonzero(known)], table.biases.new_tensor(values)
+        )
+
+
+def _merge(old: Factors, new: Factors) -> Factors:
+    """`old` with the rows of `new` in place of its own, or after them."""
+    (users, user_at), (items, item_at) = (
+        _merge_side(old.users, new.users),
+        _merge_side(old.items, new.items),
+    )
+    old_users = np.repeat(np.arange(len(old.users.ids)), np.diff(old.rated_offsets))
+    new_users = np.repeat(user_at, np.diff(new.rated_offsets))
+    width = len(items.ids)
+    pairs = np.sort(
+        np.concatenate(
+            [old_users * width + old.rated_items, new_users * width + item_at[new.rated_items]]
+        )
+    )
+    pairs = pairs[np.diff(pairs, prepend=-1) != 0]
+    offsets = np.searchsorted(pairs, np.arange(len(users.ids) + 1) * width)
+    return replace(
+        new,
+        users=users,
+        items=items,
+        rated_offsets=offsets,
+        rated_items=(pairs % width).astype(np.int32),
+    )
+
+
+def _merge_side(old: Side, new: Side) -> tuple[Side, Any]:
+    positions = find(new.ids, old.ids).astype(np.int64)
+    added = positions < 0
+    positions[added] = len(old.ids) + np.arange(added.sum())
+    factors, biases = (
+        np.concatenate([old.factors, new.factors[added]]),
+        np.concatenate([old.biases, new.biases[added]]),
+    )
+    factors[positions], biases[positions] = new.factors, new.biases
+    return Side(pa.concat_arrays(alike(old.ids, new.ids.filter(added))), factors, biases), positions

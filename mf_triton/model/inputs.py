@@ -1,0 +1,68 @@
+"""What callers pass to the estimator, as ratings and as positions among a model's ids."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mf_triton.data.ids import TEXT, as_ids, find
+from mf_triton.data.ratings import Ratings
+from mf_triton.data.readers import read_ratings, read_roles
+from mf_triton.data.readers.columns import PAIR
+from mf_triton.errors import UserError, warn
+
+
+def as_ratings(data: Any, second: Any = None, third: Any = None) -> Ratings:
+    """From one source of ratings; or pairs and ratings, as scikit-learn has; or three columns."""
+    if third is not None:
+        return read_ratings((data, second, third))
+    if second is not None:
+        return read_ratings((*as_pairs(data), second))
+    return data if isinstance(data, Ratings) else read_ratings(data)
+
+
+def as_pairs(data: Any, items: Any = None) -> tuple[pa.Array, pa.Array]:
+    """User and item ids, from one source of pairs or two columns. A lone id pairs with all."""
+    if items is None:
+        pairs = data if isinstance(data, Ratings) else read_roles(data, PAIR)
+        return pairs.user_ids.take(pairs.users), pairs.item_ids.take(pairs.items)
+    users, items = as_ids(data, "users"), as_ids(items, "items")
+    if len(users) == 1 or len(items) == 1:
+        size = len(users) * len(items)
+        users, items = (
+            ids.take(np.zeros(size, int)) if len(ids) == 1 else ids for ids in (users, items)
+        )
+    if len(users) != len(items):
+        raise UserError(
+            f"There are {len(users):,} users but {len(items):,} items; they must pair up."
+        )
+    return users, items
+
+
+def positions(ids: pa.Array, among: pa.Array, what: str) -> Any:
+    """Each id's position in the model, or -1; with a warning if that is all there is."""
+    found = find(ids, among)
+    if len(found) and (found < 0).all():
+        warn(
+            f"All the {what} asked about are unknown to the model, such as {ids[0].as_py()!r}. "
+            f"Its own look like {among[0].as_py()!r}."
+        )
+    return found
+
+
+def excluded_pairs(exclude: Mapping[Any, Any], users: pa.Array, items: pa.Array) -> tuple[Any, Any]:
+    """A mapping from users to items as (position in `users`, position in `items`), by user."""
+    lists = [as_ids(ids, "exclusions").cast(TEXT) for ids in exclude.values()]
+    found = find(pa.chunked_array(lists, TEXT).combine_chunks(), items)
+    by_key = np.split(found, np.cumsum([len(ids) for ids in lists]))  # the last is empty, for -1
+    by_user = [by_key[key] for key in find(users, as_ids(list(exclude), "users"))]
+    owners = np.repeat(np.arange(len(users)), [len(ids) for ids in by_user])
+    flat = np.concatenate([found[:0], *by_user])
+    return owners[flat >= 0], flat[flat >= 0]
+
+
+def check_length(n: Any) -> None:
+    if not isinstance(n, Integral) or int(n) < 1:
+        raise UserError(f"n is the length of a list, and must be a whole number from 1, not {n!r}.")

@@ -1,0 +1,114 @@
+"""The estimator's parameters, and how they map to and from `Settings`."""
+
+import inspect
+from dataclasses import asdict, replace
+from typing import Any, Self
+
+from mf_triton.errors import UserError, suggestion
+from mf_triton.settings import (
+    RECIPES,
+    MethodSettings,
+    Settings,
+    TrainSettings,
+    check_choice,
+    check_names,
+    validate,
+)
+
+_SHARED = ("precision", "backend", "threads", "seed")
+_FROM_RECIPE = (
+    "factors",
+    "epochs",
+    "lr",
+    "decay",
+    "reg",
+    "biases",
+    "schedule",
+    "run_length",
+    "conflicts",
+    "patience",
+)
+
+
+class Parameters:
+    """The constructor, with scikit-learn's conventions: it only stores, and `fit` validates."""
+
+    def __init__(
+        self,
+        method: str = MethodSettings.name,
+        *,
+        precision: str = Settings.precision,
+        recipe: str = "default",
+        factors: int | None = None,
+        epochs: int | None = None,
+        lr: float | None = None,
+        decay: float | None = None,
+        reg: float | None = None,
+        biases: bool | None = None,
+        schedule: str | None = None,
+        run_length: int | None = None,
+        conflicts: str | None = None,
+        patience: int | None = None,
+        method_options: dict[str, Any] | None = None,
+        train_options: dict[str, Any] | None = None,
+        backend: str = Settings.backend,
+        threads: int | None = None,
+        seed: int = Settings.seed,
+    ) -> None:
+        self.method, self.precision, self.recipe = method, precision, recipe
+        self.factors, self.epochs, self.lr, self.decay, self.reg = factors, epochs, lr, decay, reg
+        self.biases, self.schedule, self.run_length = biases, schedule, run_length
+        self.conflicts, self.patience = conflicts, patience
+        self.method_options, self.train_options = method_options, train_options
+        self.backend, self.threads, self.seed = backend, threads, seed
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _DEFAULTS}
+
+    def set_params(self, **params: Any) -> Self:
+        for name in params.keys() - _DEFAULTS:
+            raise UserError(f"There is no parameter {name}.{suggestion(name, _DEFAULTS)}")
+        vars(self).update(params)
+        return self
+
+    def __repr__(self) -> str:
+        changed = (
+            f"{name}={value!r}"
+            for name, value in self.get_params().items()
+            if value != _DEFAULTS[name]
+        )
+        return f"{type(self).__name__}({', '.join(changed)})"
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import RegressorTags, Tags, TargetTags
+
+        return Tags("regressor", TargetTags(required=False), regressor_tags=RegressorTags())
+
+    def _settings(self) -> Settings:
+        check_choice("recipe", self.recipe, RECIPES)
+        given = {
+            name: getattr(self, name) for name in _FROM_RECIPE if getattr(self, name) is not None
+        }
+        method, train = self.method_options or {}, self.train_options or {}
+        check_names(MethodSettings, method, "method.")
+        check_names(TrainSettings, train, "train.")
+        settings = Settings(
+            method=MethodSettings(**method | {"name": self.method}),
+            train=replace(RECIPES[self.recipe], **train | given),
+            **{name: getattr(self, name) for name in _SHARED},
+        )
+        validate(settings)
+        return settings
+
+
+_DEFAULTS = {
+    name: parameter.default for name, parameter in inspect.signature(Parameters).parameters.items()
+}
+
+
+def params_of(settings: Settings) -> dict[str, Any]:
+    """The parameters of an estimator that would train as these settings do."""
+    method, train = asdict(settings.method), asdict(settings.train)
+    params = {"method": method.pop("name")} | {name: train.pop(name) for name in _FROM_RECIPE}
+    params |= {name: getattr(settings, name) for name in _SHARED}
+    return params | {"method_options": method, "train_options": train}

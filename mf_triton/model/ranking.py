@@ -1,0 +1,70 @@
+"""Recommendations and similar items, by position among the model's ids."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mf_triton.model.factors import Factors
+from mf_triton.model.top_n import Lists, scoring_device, top_n
+
+
+@dataclass(frozen=True)
+class Ranker:
+    model: Factors
+    threads: int
+    backend: str = "auto"
+
+    def recommend(
+        self,
+        users: Any,
+        n: int,
+        candidates: Any = None,
+        excluded: tuple[Any, Any] | None = None,
+        *,
+        exclude_rated: bool = True,
+    ) -> Lists:
+        """The best items for each user (-1 if unknown), ranked before scores are clipped.
+
+        `candidates` are distinct items, ascending. `excluded` is (position in `users`, item),
+        sorted by the first.
+        """
+        model, known = self.model, users >= 0
+        candidates = np.arange(len(model.items.ids)) if candidates is None else candidates
+        column_of = np.full(len(model.items.ids), -1)
+        column_of[candidates] = np.arange(len(candidates))
+
+        def exclusions(part: slice) -> tuple[Any, Any]:
+            rows, items = model.rated_by(users[part] if exclude_rated else users[:0])
+            if excluded is not None:
+                within = slice(*np.searchsorted(excluded[0], [part.start, part.stop]))
+                rows = np.concatenate([rows, excluded[0][within] - part.start])
+                items = np.concatenate([items, excluded[1][within]])
+            columns = column_of[items]
+            return rows[columns >= 0], columns[columns >= 0]
+
+        # With a last factor of 1 for users and the bias for items, a score is one inner product.
+        queries = np.ones((len(users), model.k + 1), np.float32)
+        queries[:, :-1] = model.users.factors[users]
+        queries[~known, :-1] = 0
+        columns = np.column_stack([model.items.factors[candidates], model.items.biases[candidates]])
+        lists = self._top(queries, columns, n, exclusions)
+        rest = np.where(known, model.users.biases[users], np.float32(model.fallback))
+        scores = model.in_units(lists.scores + rest[lists.queries])
+        return replace(lists, columns=candidates[lists.columns], scores=scores)
+
+    def similar(self, items: Any, n: int) -> Lists:
+        """The other items whose factors have the highest cosine with each item's."""
+        factors = self.model.items.factors
+        directions = factors / np.maximum(np.linalg.norm(factors, axis=1, keepdims=True), 1e-30)
+        lists = self._top(
+            directions[items],
+            directions,
+            n,
+            lambda part: (np.arange(len(items[part])), items[part]),
+        )
+        return replace(lists, scores=lists.scores.clip(-1, 1))
+
+    def _top(self, queries: Any, columns: Any, n: int, exclusions: Any) -> Lists:
+        device = scoring_device(self.backend, len(queries) * len(columns))
+        return top_n(queries, columns, n, exclusions, self.threads, device)

@@ -1,0 +1,98 @@
+"""The n highest inner products of each query, a bounded block of scores at a time."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+CPU_BLOCK, GPU_BLOCK = 2**23, 2**28  # scores at a time, for each thread or for the GPU
+MOST_QUERIES = 512  # in a block
+SLICES = 32  # A row of scores is folded so many times, to bound its n-th best cheaply.
+WORTH_A_GPU = 2**30  # scores; fewer are done before PyTorch has started
+
+Exclusions = Callable[[slice], tuple[Any, Any]]  # for some queries: (query among them, column)
+
+
+@dataclass(frozen=True)
+class Lists:
+    """Entries sorted by query, then by falling score, then by column."""
+
+    queries: Any
+    columns: Any
+    scores: Any
+    ranks: Any  # from 1
+
+
+def top_n(
+    queries: Any, columns: Any, n: int, excluded: Exclusions, threads: int, device: Any = None
+) -> Lists:
+    """For fp32 (queries, d) and (columns, d). With a PyTorch device, the scoring is done there."""
+    if device is None:
+        find, size = _Candidates(columns, n).on_cpu, CPU_BLOCK
+    else:
+        find, size, threads = _Candidates(columns, n, device).on_device, GPU_BLOCK, 1
+    step = max(1, min(size // max(len(columns), 1), MOST_QUERIES * size // CPU_BLOCK))
+
+    def block(first: int) -> tuple[Any, ...]:
+        part = slice(first, first + step)
+        rows, found, scores = find(queries[part], excluded(part))
+        order = np.lexsort((found, -scores, rows))
+        ranks = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+        kept = order[ranks < n]
+        return rows[kept] + first, found[kept], scores[kept], ranks[ranks < n] + 1
+
+    if not len(queries) or not len(columns):
+        nothing = np.zeros(0, np.int64)
+        return Lists(nothing, nothing, nothing.astype(np.float32), nothing)
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
+        blocks = list(pool.map(block, range(0, len(queries), step)))
+    return Lists(*map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def scoring_device(backend: str, scores: int) -> Any:
+    """The GPU, if there is one and the job is large enough to gain from it."""
+    if backend == "cpu" or scores < WORTH_A_GPU:
+        return None
+    import torch
+
+    return torch.device("cuda") if torch.cuda.is_available() else None
+
+
+class _Candidates:
+    """Finds, as (row, column, score), at least those scores that reach their row's n-th best."""
+
+    LOWEST = float(np.finfo(np.float32).min)  # above the -inf that marks an exclusion
+
+    def __init__(self, columns: Any, n: int, device: Any = None) -> None:
+        self.count, self.n = len(columns), min(n, len(columns))
+        self.slices = max(1, min(SLICES, self.count // (8 * n)))
+        if device is None:
+            self.columns = np.pad(columns, ((0, -self.count % self.slices), (0, 0)))
+        else:
+            import torch
+
+            self.columns = torch.tensor(columns, device=device)
+
+    def on_cpu(self, queries: Any, excluded: tuple[Any, Any]) -> tuple[Any, Any, Any]:
+        scores = queries @ self.columns.T
+        scores[:, self.count :] = scores[excluded] = -np.inf
+        # The n-th best of the maxima over the slices is at most the row's n-th best.
+        folded = scores.reshape(len(scores), self.slices, -1)
+        maxima = folded.max(axis=1)
+        bounds = np.maximum(np.partition(maxima, -self.n, axis=1)[:, -self.n, None], self.LOWEST)
+        rows, places = np.nonzero(maxima >= bounds)
+        close = folded[rows, :, places]
+        hits, slices = np.nonzero(close >= bounds[rows])
+        return rows[hits], slices * maxima.shape[1] + places[hits], close[hits, slices]
+
+    def on_device(self, queries: Any, excluded: tuple[Any, Any]) -> tuple[Any, Any, Any]:
+        import torch
+
+        scores = self.columns.new_tensor(queries) @ self.columns.T
+        scores[tuple(torch.tensor(x, device=scores.device) for x in excluded)] = -np.inf
+        bounds = scores.topk(self.n).values[:, -1:].clamp(min=self.LOWEST)
+        rows, columns = (scores >= bounds).nonzero(as_tuple=True)
+        return rows.cpu().numpy(), columns.cpu().numpy(), scores[rows, columns].cpu().numpy()

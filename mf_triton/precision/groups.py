@@ -1,0 +1,27 @@
+"""Renumbering rows by how often they are rated, and cutting them into groups."""
+
+import torch
+from torch import Tensor
+
+
+def sort_by_count(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each id's row when rows ascend by count (int32), and the counts in that order."""
+    ascending, order = torch.sort(counts, stable=True)
+    rows = torch.empty_like(order, dtype=torch.int32)
+    rows[order] = torch.arange(len(order), dtype=torch.int32, device=order.device)
+    return rows, ascending
+
+
+def group_ends(counts: Tensor, groups: int) -> list[int]:
+    """The row after each group's last, for `counts` in any order.
+
+    A group closes once it holds rows / groups. Rows with equal counts stay together, so there
+    may be fewer groups than were asked for.
+    """
+    rows = len(counts)
+    least = -(-rows // groups)
+    ends = [0]
+    for end in torch.unique(counts, return_counts=True)[1].cumsum(0).tolist():
+        if end - ends[-1] >= least or end == rows:
+            ends.append(end)
+    return ends[1:]

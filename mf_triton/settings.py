@@ -1,0 +1,218 @@
+"""Every setting, with its default and its range. The library and Hydra both start from here."""
+
+import math
+from dataclasses import dataclass, field, fields, is_dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from mf_triton.errors import UserError, suggestion
+
+METHODS = ("mascot", "mascot_naive", "fp32", "mem_quant", "switching", "mpt", "muppet", "afp")
+PRECISIONS = ("fp16", "fp16_sr", "bf16", "bf16_sr")
+MODES = ("none", "gasgd", "parameter_server", "model_average")
+
+
+def _one_of(*choices: Any) -> Any:
+    """A setting with a few values, of which the first is the default."""
+    return field(default=choices[0], metadata={"choices": choices})
+
+
+def _within(default: Any, low: float, high: float = math.inf, ends: str = "[]") -> Any:
+    """A number in an interval; a round bracket in `ends` leaves that end out."""
+    return field(default=default, metadata={"interval": (low, high, ends)})
+
+
+@dataclass
+class MethodSettings:
+    """A method reads the settings that concern it, so that one sweep can mix methods."""
+
+    name: str = _one_of(*METHODS)
+    sample: float = _within(0.05, 0, 1, "(]")
+    # mascot and switching
+    groups: int = _within(100, 1, 1024)
+    item_groups: int | None = _within(None, 1, 1024)
+    first_check: int = _within(6, 1)
+    interval: int | None = _within(None, 1)
+    threshold: float | None = _within(None, 0)
+    # mpt
+    loss_scale: float = _within(1000.0, 0, ends="(]")
+    # muppet
+    start_bits: int | None = _one_of(None, 8, 12, 14, 16, 32)
+    window: int = _within(3, 1)
+    violations: int = _within(1, 1)
+    margin: float = _within(1.5, 0)
+    margin_decay: float = _within(0.3, 0)
+    # afp
+    tolerance: float = _within(0.0005, 0)
+    momentum: float = _within(0.04, 0, 1)
+    check_scale: float = _within(0.1, 0, ends="(]")
+    eager_share: float = _within(0.1, 0, 1)
+
+
+@dataclass
+class TrainSettings:
+    factors: int = _within(128, 1, 1024)
+    epochs: int = _within(20, 1)
+    lr: float = _within(0.05, 0, ends="(]")
+    decay: float = _within(0.1, 0)
+    reg: float = _within(0.04, 0)
+    biases: bool = _one_of(True, False)
+    schedule: str = _one_of("decay", "constant", "bold_driver")
+    run_length: int = _within(8, 1, 64)
+    conflicts: str = _one_of("add", "overwrite")
+    scale: str = _one_of("standard", "raw", "published")
+    clip: bool = _one_of(True, False)
+    unseen: str = _one_of("baseline", "skip")
+    init: str = _one_of("normal", "uniform")
+    init_scale: float = _within(0.01, 0, ends="(]")
+    patience: int | None = _within(None, 1)
+    lanes: int | None = _within(None, 1, 2**20)
+    warps: int | None = _one_of(None, 1, 2, 4, 8, 16)
+
+
+_AS_PUBLISHED: dict[str, Any] = {"biases": False, "run_length": 1, "clip": False, "unseen": "skip"}
+RECIPES = {
+    "default": TrainSettings(),
+    "paper": TrainSettings(epochs=50, lr=0.01, reg=0.015, scale="published", **_AS_PUBLISHED),
+    "gasgd": TrainSettings(
+        factors=50,
+        epochs=30,
+        lr=0.004,
+        reg=0.05,
+        schedule="bold_driver",
+        scale="raw",
+        init="uniform",
+        init_scale=0.5,
+        **_AS_PUBLISHED,
+    ),
+}
+
+
+@dataclass
+class ReadSettings:
+    """How to read a file of ratings."""
+
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    user_column: str | None = None
+    item_column: str | None = None
+    rating_column: str | None = None
+    time_column: str | None = None
+    min_rating: float | None = _within(None, -math.inf)
+    max_rating: float | None = _within(None, -math.inf)
+    bad_rows: str = _one_of("error", "skip")
+    duplicates: str = _one_of("last", "first", "keep", "error")
+
+
+@dataclass
+class DatasetSettings(ReadSettings):
+    name: str = "synthetic"
+    path: str | None = None
+    test_path: str | None = None
+    split: str = _one_of("random", "last", "time", "kfold")
+    test_fraction: float = _within(0.1, 0, 1, "[)")
+    valid_fraction: float = _within(0.0, 0, 1, "[)")
+    last: int = _within(1, 1)
+    folds: int = _within(5, 2, 100)
+    fold: int | None = _within(None, 0)
+    seed: int | None = _within(None, 0, 2**32 - 1)
+    cache_dir: str | None = "outputs/cache"
+
+
+@dataclass
+class DistributedSettings:
+    mode: str = _one_of(*MODES)
+    workers: int = _within(2, 1, 255)
+    partition: str = _one_of("by_user", "by_item", "greedy")
+    syncs_per_epoch: int = _within(16, 1)
+    timeout_seconds: float = _within(300.0, 1)
+    # gasgd
+    merge: str = _one_of("damped", "mean")
+    # parameter_server
+    sync_period: int | None = _within(None, 1)
+    pipeline: bool = _one_of(True, False)
+    warmup: str = _one_of("none", "linear", "staircase")
+    warmup_start: float = _within(0.2, 0, 1, "(]")
+    warmup_syncs: int = _within(600, 1)
+
+
+@dataclass
+class CheckpointSettings:
+    every_seconds: float = _within(60.0, 0)
+
+
+@dataclass
+class TrackingSettings:
+    enabled: bool = _one_of(True, False)
+    uri: str | None = None
+    experiment: str = "mf_triton"
+    run_name: str | None = None
+
+
+@dataclass
+class Settings:
+    method: MethodSettings = field(default_factory=MethodSettings)
+    precision: str = _one_of(*PRECISIONS)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    dataset: DatasetSettings = field(default_factory=DatasetSettings)
+    distributed: DistributedSettings = field(default_factory=DistributedSettings)
+    backend: str = _one_of("auto", "triton", "cpu")
+    seed: int = _within(0, 0, 2**32 - 1)
+    threads: int | None = _within(None, 1, 1024)
+    data_dir: str = "data"
+    resume: str | None = None
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    tracking: TrackingSettings = field(default_factory=TrackingSettings)
+
+
+def check_choice(key: str, value: Any, choices: Any) -> None:
+    if value not in choices:
+        names = ["null" if choice is None else str(choice) for choice in choices]
+        hint = suggestion(str(value), names)
+        raise UserError(f"{key}={value} is not one of {', '.join(names)}.{hint}")
+
+
+def check_names(kind: type, options: dict[str, Any], prefix: str) -> None:
+    """Refuse options that a settings class does not have."""
+    names = [setting.name for setting in fields(kind)]
+    for name in options.keys() - names:
+        raise UserError(f"There is no setting {prefix}{name}.{suggestion(name, names)}")
+
+
+def validate(settings: Any, prefix: str = "") -> None:
+    """Refuse any value outside its range, naming it by its key."""
+    for setting in fields(settings):
+        key, value = prefix + setting.name, getattr(settings, setting.name)
+        if is_dataclass(value):
+            validate(value, key + ".")
+        elif "choices" in setting.metadata:
+            check_choice(key.removesuffix(".name"), value, setting.metadata["choices"])
+        elif "interval" in setting.metadata and not (value is None and setting.default is None):
+            _check_number(
+                key, value, setting.type in (int, int | None), *setting.metadata["interval"]
+            )
+
+
+def _check_number(key: str, value: Any, whole: bool, low: float, high: float, ends: str) -> None:
+    if isinstance(value, Integral if whole else Real) and math.isfinite(value):
+        number = float(value)
+        above = number > low if ends[0] == "(" else number >= low
+        below = number < high if ends[1] == ")" else number <= high
+        if above and below:
+            return
+    bounds = [f"{'above' if ends[0] == '(' else 'at least'} {low}"] * math.isfinite(low)
+    bounds += [f"{'below' if ends[1] == ')' else 'at most'} {high}"] * math.isfinite(high)
+    wanted = f"a {'whole' if whole else 'finite'} number {' and '.join(bounds)}".rstrip()
+    raise UserError(f"{key}={value} is out of range: it must be {wanted}.")
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= (
+            flatten(value, f"{prefix}{name}.")
+            if isinstance(value, dict)
+            else {prefix + name: value}
+        )
+    return flat

@@ -1,0 +1,62 @@
+"""The checkpoint file, and the test of whether a run may continue from it."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mf_triton.errors import UserError
+from mf_triton.settings import Settings, flatten
+from mf_triton.tensor_files import Arrays, read_tensors, write_tensors
+
+FILE_NAME = "checkpoint.safetensors"
+FORMAT_VERSION = 1
+
+# A change to these would make the rest of the run another experiment. The data has a fingerprint.
+_DECISIVE = ("method.", "precision", "train.", "seed", "distributed.mode")
+_FREE = ("train.epochs", "train.lanes", "train.warps")
+
+
+def write_checkpoint(folder: Path, header: dict[str, Any], arrays: Arrays) -> None:
+    write_tensors(folder / FILE_NAME, "checkpoint", FORMAT_VERSION, header, arrays)
+
+
+def read_checkpoint(
+    folder: str | Path, *, header_only: bool = False
+) -> tuple[dict[str, Any], Arrays]:
+    path = Path(folder).expanduser() / FILE_NAME
+    if not path.is_file():
+        finished = (
+            " The run there has finished." if path.with_name("model.safetensors").exists() else ""
+        )
+        raise UserError(f"Cannot resume: there is no {FILE_NAME} in {folder}.{finished}")
+    return read_tensors(path, "checkpoint", FORMAT_VERSION, header_only=header_only)
+
+
+def check_settings(header: dict[str, Any], settings: Settings) -> None:
+    before, now = flatten(header["settings"]), flatten(asdict(settings))
+    changes = [
+        f"{key.removesuffix('.name')} was {value} and is now {now[key]}"
+        for key, value in before.items()
+        if key.startswith(_DECISIVE) and key not in _FREE and now[key] != value
+    ]
+    done = len(header["trainer"]["history"]) if header["trainer"] else 0
+    if done > settings.train.epochs:
+        changes.append(f"train.epochs is {settings.train.epochs}, but {done} are done")
+    if changes:
+        raise UserError(
+            f"Cannot resume: {'; '.join(changes)}. Undo the change, or start a new run."
+        )
+
+
+def check_data(header: dict[str, Any], settings: Settings, data: dict[str, Any]) -> None:
+    """Compare a data set's sizes and fingerprint with those that the run started on."""
+    if header["data"]["fingerprint"] == data["fingerprint"]:
+        return
+    before = header["data"] | flatten(header["settings"]["dataset"], "dataset.")
+    now = data | flatten(asdict(settings.dataset), "dataset.")
+    changes = [
+        f"{key} was {value} and is now {now[key]}"
+        for key, value in before.items()
+        if now[key] != value
+    ]
+    raise UserError(f"Cannot resume: the data has changed ({'; '.join(changes)}). Start a new run.")
