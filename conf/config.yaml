@@ -1,0 +1,24 @@
+# Every setting's default is in mf_triton/settings.py; `mf-triton --cfg job` prints them all.
+defaults:
+  - schema
+  - dataset: synthetic
+  - method: mascot
+  - precision: fp16
+  - train: default
+  - distributed: none
+  - _self_
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+hydra:
+  job:
+    name: mf_triton
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}-sweep
+    subdir: ${hydra.job.num}
+  callbacks:
+    sweep:
+      _target_: mf_triton.experiment.sweep.SweepCallback

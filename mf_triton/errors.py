@@ -14,6 +14,14 @@ class DivergedError(UserError):
     """Training left the finite numbers."""
 
 
+class WorkerLostError(UserError):
+    """Another worker of a distributed job stopped answering."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run. The arguments are a message and the exit status."""
+
+
 class DataWarning(UserWarning):
     """The data can be used, but is probably not what the user meant."""
 

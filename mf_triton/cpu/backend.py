@@ -22,13 +22,16 @@ from mf_triton.precision.step import TOTALS, Pairs, Span, Step, Tally, Workload
 from mf_triton.precision.tables import FactorTable
 
 PAGE = 4096
-SMALLEST_BLOCK = 10_000  # ratings; with fewer, waking a thread costs more than it saves
+# A user who meets each hand of items all at once ends up fitted to the last: on Jester that cost
+# 0.03 RMSE. So an epoch passes over the blocks several times, taking a part of each.
+PASSES = 4
+SMALLEST_BLOCK = 40_000  # ratings; with fewer, waking a thread costs more than it saves
 
 Turn = tuple[int, Any, Any, Any]  # a hand of items, its chunks, which are sampled, a noise key
 
 
 class CpuBackend:
-    """Trains on T x T blocks in T rounds, so that no two threads ever share a row."""
+    """Trains on T x T blocks in rounds, so that no two threads ever share a row."""
 
     name = "cpu"
 
@@ -87,19 +90,22 @@ class CpuBackend:
 
     def _rounds(self, step: Step, span: Span) -> list[list[Turn]]:
         """For each round, what each thread does in it. The step's key decides everything."""
-        random, rounds = np.random.default_rng(step.key), []
-        for shift in random.permutation(self.threads):
-            turns = []
-            for thread, (_, blocks) in enumerate(self._layout):
-                hand = (thread + shift) % self.threads
-                order = random.permutation(len(blocks[hand]))
-                part, sampled = span.of(len(order)), np.zeros(len(order), bool)
-                if step.sample_every:
-                    sampled[:: step.sample_every] = True
-                turns.append(
-                    (hand, blocks[hand][order[part]], sampled[part], random.integers(2**32))
-                )
-            rounds.append(turns)
+        threads, random = self.threads, np.random.default_rng(step.key)
+        orders = [[random.permutation(block) for block in blocks] for _, blocks in self._layout]
+        passes = math.ceil(PASSES / span.count) if threads > 1 else 1
+        random, rounds = np.random.default_rng([step.key, span.index, 1]), []
+
+        def turn(thread: int, hand: int, portion: Span) -> Turn:
+            order = orders[thread][hand]
+            part = portion.of(len(order))
+            places = np.arange(part.start, part.stop)
+            sampled = places % step.sample_every == 0 if step.sample_every else places < 0
+            return hand, order[part], sampled, random.integers(2**32)
+
+        for index in range(span.index * passes, (span.index + 1) * passes):
+            portion = Span(index, span.count * passes)
+            for shift in random.permutation(threads):
+                rounds.append([turn(t, (t + shift) % threads, portion) for t in range(threads)])
         return rounds
 
     def _sweep(self, step: Step, span: Span, rounds: list[list[Turn]]) -> Tally:

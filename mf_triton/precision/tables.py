@@ -75,10 +75,13 @@ class FactorTable:
         values[:, -1] = self.biases[rows]
         return values
 
-    def write(self, rows: Tensor, values: Tensor) -> None:
-        """The reverse of `read`. 16-bit rows are rounded to nearest."""
+    def write(self, rows: Tensor, values: Tensor, random: torch.Generator | None = None) -> None:
+        """The reverse of `read`. Rounds to nearest, unless stochastic rounding has a generator."""
         for pool, chosen, indices in self._by_pool(rows):
-            pool[indices, : self.factors] = values[chosen, :-1].to(pool.dtype)
+            factors = values[chosen, :-1]
+            if random is not None and self.precision.stochastic and pool is self.narrow:
+                factors = _round_stochastically(factors, pool.dtype, random)
+            pool[indices, : self.factors] = factors.to(pool.dtype)
         self.biases[rows] = values[:, -1]
 
     def stretches(self) -> Iterator[Tensor]:
@@ -118,6 +121,17 @@ class FactorTable:
         """One integer a group, spread over the groups' rows: (rows,) int32."""
         sizes = torch.tensor([end - first for first, end in self.spans()], device=self.device)
         return torch.tensor(values, dtype=torch.int32, device=self.device).repeat_interleave(sizes)
+
+
+def _round_stochastically(values: Tensor, dtype: torch.dtype, random: torch.Generator) -> Tensor:
+    limits = torch.finfo(dtype)
+    power = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+    spacing = power.clamp(min=limits.smallest_normal) * limits.eps
+    steps = values / spacing
+    upwards = (
+        torch.rand(values.shape, generator=random, device=values.device) < steps - steps.floor()
+    )
+    return (steps.floor() + upwards) * spacing
 
 
 def _pool(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:

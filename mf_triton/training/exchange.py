@@ -1,15 +1,14 @@
 """Where the epoch loop meets other workers. This base class is the case of having none."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mf_triton.precision.step import Span, Step
 from mf_triton.precision.tables import FactorTable
-
-if TYPE_CHECKING:
-    from mf_triton.training.backends import Backend
+from mf_triton.training.backends import Backend
+from mf_triton.training.problem import Problem
 
 
 class Exchange:
@@ -18,7 +17,16 @@ class Exchange:
     spans = 1  # in an epoch
     reports_objective = False
 
-    def attach(self, tables: dict[str, FactorTable], backend: "Backend") -> None:
+    def share(self, problem: Problem | None) -> Problem:
+        """This worker's part of the problem, which only the first worker is given."""
+        assert problem is not None
+        return problem
+
+    def broadcast(self, value: Any) -> Any:
+        """The first worker's value."""
+        return value
+
+    def attach(self, tables: dict[str, FactorTable], backend: Backend) -> None:
         """Start from these tables, which all workers have filled alike."""
 
     def after_span(self, step: Step, span: Span) -> None:
@@ -27,13 +35,17 @@ class Exchange:
     def promote(self, side: str, groups: list[int]) -> None:
         """Follow a promotion in any copies of rows that are kept here."""
 
-    def figures(self) -> dict[str, float]:
-        """What the exchange did in the epoch just ended."""
+    def figures(self, seconds: dict[str, float]) -> dict[str, float]:
+        """What the exchange did in the epoch just ended, given its seconds by phase."""
         return {}
 
     def total(self, values: NDArray[Any]) -> NDArray[Any]:
         """The sum over all workers."""
         return values
+
+    def summary(self) -> dict[str, Any] | None:
+        """What describes the whole distributed run."""
+        return None
 
     def gather(self, side: str, table: FactorTable) -> NDArray[np.float32]:
         """On the first worker, every row of a side as `FactorTable.read` gives it."""

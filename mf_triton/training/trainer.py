@@ -112,7 +112,7 @@ class Trainer:
         spent = {phase: total - before.get(phase, 0) for phase, total in timer.seconds.items()}
         record |= {f"seconds/{phase}": seconds for phase, seconds in spent.items() if seconds}
         record["seconds/elapsed"] = timer.state_dict()["total"]
-        return record | self.storage() | exchange.figures() | verdict.story
+        return record | self.storage() | exchange.figures(spent) | verdict.story
 
     def _step(self, epoch: int) -> Step:
         train, sampled = self.settings.train, self.policy.samples(epoch)

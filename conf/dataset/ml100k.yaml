@@ -1,0 +1,2 @@
+# MovieLens 100K, from data_dir or downloaded to it.
+name: ml100k

@@ -1,0 +1,2 @@
+# MovieLens 10M, from data_dir or downloaded to it.
+name: ml10m

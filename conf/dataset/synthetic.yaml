@@ -1,0 +1,2 @@
+# A million synthetic ratings.
+name: synthetic

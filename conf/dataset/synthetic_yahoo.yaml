@@ -1,0 +1,2 @@
+# Synthetic ratings in the shape of Yahoo! Music.
+name: synthetic_yahoo

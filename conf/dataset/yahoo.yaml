@@ -1,0 +1,2 @@
+# Yahoo! Music (KDD Cup 2011, track 1), from data_dir/yahoo.
+name: yahoo

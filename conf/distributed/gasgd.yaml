@@ -1,0 +1,2 @@
+# Replicated rows, merged by their owners after each fold.
+mode: gasgd

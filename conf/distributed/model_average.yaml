@@ -1,0 +1,2 @@
+# Synchronous averaging of the workers' changes.
+mode: model_average

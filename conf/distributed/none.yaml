@@ -1,0 +1,2 @@
+# One process.
+mode: none

@@ -1,0 +1,2 @@
+# Asynchronous pushes and pulls, with a server in each worker.
+mode: parameter_server

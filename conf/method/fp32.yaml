@@ -1,0 +1,2 @@
+# Everything in fp32.
+name: fp32

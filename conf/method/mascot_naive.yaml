@@ -1,0 +1,2 @@
+# mascot without its index cache, to measure what the cache is worth.
+name: mascot_naive

@@ -1,0 +1,2 @@
+# 16-bit rows throughout, with fp32 arithmetic.
+name: mem_quant

@@ -1,0 +1,3 @@
+# Biases and standardised ratings: the recipe for an accurate model.
+defaults:
+  - /recipes/default@_here_

@@ -1,0 +1,3 @@
+# The set-up of the GASGD paper.
+defaults:
+  - /recipes/gasgd@_here_

@@ -1,0 +1,154 @@
+"""The commands that take ordinary flags. Each imports what it needs, so that all start quickly."""
+
+import csv
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+NAMES = ("predict", "recommend", "similar", "evaluate", "export", "report", "ui")
+READ_OPTIONS = ("encoding", "delimiter", "user_column", "item_column", "rating_column", "bad_rows")
+ROWS_AT_ONCE = 2**16
+
+
+def run(arguments: list[str]) -> None:
+    parsed = _parser().parse_args(arguments)
+    parsed.command(parsed)
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="mf-triton")
+    subparsers = parser.add_subparsers(required=True)
+
+    def add(
+        command: Callable[[Namespace], None], *, model: bool = True, lists: bool = False
+    ) -> ArgumentParser:
+        sub = subparsers.add_parser(command.__name__, description=command.__doc__)
+        sub.set_defaults(command=command)
+        if model:
+            sub.add_argument("model", metavar="MODEL", help="a model file, or a run's folder")
+        if lists:
+            sub.add_argument(
+                "-n", type=int, default=10, help="the length of each list (default 10)"
+            )
+        if command in (predict, recommend, similar):
+            sub.add_argument(
+                "--spreadsheet",
+                action="store_true",
+                help="put ' before each id, so that a spreadsheet keeps it as text",
+            )
+        return sub
+
+    for sub, what in ((add(predict), "PAIRS"), (judging := add(evaluate, lists=True), "RATINGS")):
+        sub.add_argument("data", metavar=what, help="a file in any format that training reads")
+        for option in READ_OPTIONS:
+            sub.add_argument("--" + option.replace("_", "-"), help=f"as dataset.{option}")
+    judging.add_argument(
+        "--relevant-from", type=float, help="the least relevant rating (default: the mean)"
+    )
+
+    sub = add(recommend, lists=True)
+    sub.add_argument("--user", action="append", metavar="ID", help="repeatable (default: all)")
+    sub.add_argument("--candidate", action="append", metavar="ID", help="choose only among these")
+    sub.add_argument("--exclude", action="append", metavar="ID", help="never recommend these")
+    sub.add_argument("--include-rated", action="store_true", help="allow items already rated")
+    sub.add_argument(
+        "--fold-in", metavar="RATINGS", help="for new users, given a file of their ratings"
+    )
+
+    add(similar, lists=True).add_argument("--item", action="append", metavar="ID", required=True)
+
+    sub = add(export)
+    sub.add_argument("out", metavar="OUT", help="a folder for parquet, a file for libmf")
+    sub.add_argument("--format", choices=("parquet", "libmf"), default="parquet")
+
+    sub = add(report, model=False)
+    sub.add_argument(
+        "runs",
+        nargs="*",
+        metavar="RUN",
+        help="run or sweep folders, or MLflow run ids (default: the latest)",
+    )
+    sub.add_argument("-o", "--output", type=Path, help="default: report.html in the first folder")
+
+    add(ui, model=False).add_argument("--port", type=int, default=5000)
+    return parser
+
+
+def predict(args: Namespace) -> None:
+    """Score (user, item) pairs."""
+    from mf_triton.data.readers import read_roles
+    from mf_triton.data.readers.columns import PAIR
+
+    _print_table(
+        _model(args).predict_table(read_roles(args.data, PAIR, **_read_options(args))), args
+    )
+
+
+def recommend(args: Namespace) -> None:
+    """List the best items for users."""
+    model = _model(args).fold_in(args.fold_in) if args.fold_in else _model(args)
+    choice = {
+        "exclude_rated": not args.include_rated,
+        "candidates": args.candidate,
+        "exclude": args.exclude,
+    }
+    _print_table(model.recommend(args.user, args.n, **choice), args)
+
+
+def similar(args: Namespace) -> None:
+    """List the items most like others."""
+    _print_table(_model(args).similar_items(args.item, args.n), args)
+
+
+def evaluate(args: Namespace) -> None:
+    """Judge a model on ratings, beside the mean and popularity baselines."""
+    from mf_triton import read_ratings
+
+    model, ratings = _model(args), read_ratings(args.data, **_read_options(args))
+    figures = model.evaluate(ratings, n=args.n, relevant_from=args.relevant_from)
+    _print_rows([("metric", "value"), *figures.items()])
+
+
+def export(args: Namespace) -> None:
+    """Write a model as Parquet tables, or as a LIBMF model."""
+    for path in _model(args).export(args.out, args.format):
+        print(f"Wrote {path}", file=sys.stderr)
+
+
+def report(args: Namespace) -> None:
+    """Compare runs on one self-contained HTML page."""
+    from mf_triton.experiment.report import write_report
+
+    print(write_report(args.runs, args.output))
+
+
+def ui(args: Namespace) -> None:
+    """Open the tracked runs in the MLflow UI, on this machine only."""
+    from mf_triton.experiment.store import serve_ui
+
+    serve_ui(args.port)
+
+
+def _model(args: Namespace) -> Any:
+    from mf_triton import MatrixFactorization
+
+    return MatrixFactorization.load(args.model)
+
+
+def _read_options(args: Namespace) -> dict[str, Any]:
+    return {name: value for name in READ_OPTIONS if (value := getattr(args, name)) is not None}
+
+
+def _print_table(table: Any, args: Namespace) -> None:
+    _print_rows([table.column_names])
+    for batch in table.to_batches(ROWS_AT_ONCE):
+        columns = [column.cast("large_string").to_pylist() for column in batch.columns]
+        if args.spreadsheet:  # Every table starts with its two columns of ids.
+            columns[:2] = [["'" + text for text in ids] for ids in columns[:2]]
+        _print_rows(zip(*columns, strict=True))
+
+
+def _print_rows(rows: Iterable[Iterable[Any]]) -> None:
+    csv.writer(sys.stdout, lineterminator="\n").writerows(rows)

@@ -1,0 +1,80 @@
+"""The entry point of `mf-triton` and `python -m mf_triton`."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+from mf_triton.cli import commands
+from mf_triton.errors import DataWarning, Interrupted, UserError, suggestion
+from mf_triton.settings import METHODS, MODES, PRECISIONS, RECIPES
+
+HELP = f"""\
+Matrix factorization for ratings, trained by SGD in mixed precision.
+
+Train:
+  mf-triton                                       built-in synthetic data
+  mf-triton dataset=file dataset.path=my.csv      your own ratings
+  mf-triton -m method=fp32,mascot seed=0,1,2      a sweep
+  mf-triton resume=RUN_FOLDER                     continue an interrupted run
+  mf-triton --cfg job                             print every setting
+
+  method       {", ".join(METHODS)}
+  precision    {", ".join(PRECISIONS)}
+  dataset      synthetic, file, ml100k, ml1m, ml10m, ml25m, netflix, yahoo,
+               synthetic_ml10m, synthetic_netflix, synthetic_yahoo
+  train        {", ".join(RECIPES)}; train.factors, train.epochs, train.lr, train.reg
+  distributed  {", ".join(MODES)}; distributed.workers
+  experiment   methods, ablation, lookup, sensitivity, tune
+  backend      auto, triton, cpu
+
+Use a model, or look at runs (each has its own --help):
+  mf-triton predict MODEL PAIRS                   mf-triton export MODEL OUT --format libmf
+  mf-triton recommend MODEL [--user ID]           mf-triton report [RUN_FOLDER ...]
+  mf-triton similar MODEL --item ID               mf-triton ui
+  mf-triton evaluate MODEL RATINGS"""
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    warnings.formatwarning = _format_warning
+    try:
+        _dispatch(arguments)
+    except BrokenPipeError:  # The reader, such as `head`, has all it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Interrupted as stop:
+        print(stop.args[0], file=sys.stderr)
+        return stop.args[1]
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    first = arguments[0] if arguments else "="
+    if first in commands.NAMES:
+        commands.run(arguments)
+    elif {"-h", "--help"} & set(arguments) or first == "help":
+        print(HELP)
+    elif "=" not in first and first[:1] not in "-~":
+        hint = suggestion(first, commands.NAMES)
+        raise UserError(
+            f"There is no command {first}.{hint} Settings are written KEY=VALUE; see --help."
+        )
+    else:
+        from mf_triton.experiment.app import train
+
+        train(arguments)
+
+
+_usual_format = warnings.formatwarning
+
+
+def _format_warning(message: Any, category: type[Warning], *where: Any, **more: Any) -> str:
+    if issubclass(category, DataWarning):
+        return f"Warning: {message}\n"
+    return _usual_format(message, category, *where, **more)

@@ -1,0 +1,1 @@
+"""Runs and sweeps: the only code that knows Hydra and MLflow."""

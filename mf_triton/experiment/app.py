@@ -1,0 +1,88 @@
+"""The Hydra application: from a command line to jobs."""
+
+import math
+import os
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import cast
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from mf_triton.errors import Interrupted, UserError
+from mf_triton.experiment import overrides, sweep, torchrun
+from mf_triton.experiment.run import Run
+from mf_triton.settings import RECIPES, Settings, validate
+from mf_triton.training.checkpoints import read_checkpoint
+
+# A wheel has `conf` inside the package; a checkout has it beside.
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def train(arguments: list[str]) -> None:
+    store = ConfigStore.instance()
+    store.store("schema", Settings)
+    for name, recipe in RECIPES.items():
+        store.store(name, asdict(recipe), group="recipes")
+    overrides.check_keys(arguments)
+    arguments = torchrun.adapt(arguments)
+    if (folder := overrides.given(arguments).get("resume", "null")) != "null":
+        saved = read_checkpoint(folder, header_only=True)[0]["settings"]
+        arguments = overrides.continuing(arguments, Path(folder).expanduser(), saved)
+    sys.argv[1:] = overrides.quote_text(
+        sorted(arguments, key=lambda text: text not in ("-m", "--multirun"))
+    )
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Errors are raised to us, to be put in plain words.
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        hydra.main(str(CONF), "config", version_base="1.3")(_job)()
+    except BaseException as error:
+        sweep.close(aborted="KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
+        if isinstance(error, HydraException | OmegaConfBaseException):
+            raise overrides.explain(error) from error
+        raise
+    sweep.close()
+
+
+def _terminate(number: int, _: object) -> None:
+    """Outside the epoch loop there is nothing to save, but a tracked run must not stay RUNNING."""
+    raise Interrupted("Terminated.", 128 + number)
+
+
+def _job(config: DictConfig) -> float:
+    """One job. Returns its validation RMSE, for a sweeper to minimise: NaN if it has none."""
+    settings, context = cast(Settings, OmegaConf.to_object(config)), HydraConfig.get()
+    run = Run(settings, Path(context.runtime.output_dir))
+    if context.mode != RunMode.MULTIRUN:
+        return _execute(run)
+    if "BasicSweeper" not in context.sweeper._target_ and not settings.dataset.valid_fraction:
+        raise UserError(
+            "Tuning minimises the validation RMSE, and never looks at the test set. "
+            "There is no validation part: set dataset.valid_fraction, say to 0.1."
+        )
+    run = sweep.as_child(run, context)
+    try:
+        return _execute(run)
+    except UserError as error:
+        sweep.record_failure(run, error)
+        return math.inf
+
+
+def _execute(run: Run) -> float:
+    validate(run.settings)
+    if run.settings.distributed.mode != "none" or torchrun.is_worker():
+        from mf_triton.experiment.workers import run_distributed
+
+        return run_distributed(run)
+
+    from mf_triton.experiment.job import run_job
+
+    return run_job(run)

@@ -1,0 +1,120 @@
+"""What a run tells the person watching, on standard error."""
+
+import sys
+from typing import Any
+
+from mf_triton.data.dataset import Dataset
+from mf_triton.experiment.run import Run, shown
+from mf_triton.machine import in_units
+
+Record = dict[str, Any]
+
+
+class Console:
+    """A progress bar on a terminal, and plain lines otherwise. `brief` suits a sweep's jobs."""
+
+    def __init__(self, *, quiet: bool = False, brief: bool = False) -> None:
+        self._quiet, self._brief = quiet, brief
+        self._bar: Any = None
+
+    def say(self, text: str) -> None:
+        if not self._quiet:
+            print(text, file=sys.stderr, flush=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}")
+
+    def begin(self, run: Run, dataset: Dataset) -> None:
+        for text in dataset.facts.warnings:
+            self.warn(text)
+        if not self._brief:
+            self.say(
+                f"Training {run.settings.method.name} on {len(dataset.values):,} ratings in {shown(run.folder)}"
+            )
+
+    def epoch(self, record: Record, epochs: int) -> None:
+        errors = {part: record.get(f"{part}_rmse") for part in ("train", "valid", "test")}
+        line = "  ".join(
+            f"{part} RMSE {rmse:.4f}" for part, rmse in errors.items() if rmse is not None
+        )
+        line += f"  fp32 rows {record['fp32_share']:.0%}"
+        if sys.stderr.isatty() and not self._quiet:
+            self._bar = self._bar or _progress_bar(epochs)
+            self._bar.update(self._bar.task_ids[0], completed=record["epoch"], description=line)
+        elif not self._brief:
+            self.say(f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}  {line}")
+
+    def summarise(self, run: Run, metrics: Record, *, tracked: bool) -> None:
+        self.close()
+        if self._brief:
+            self.say(f"{run.name}: {_accuracy(metrics)}; {_speed(metrics)}")
+            return
+        unused = (
+            f" (its {metrics['precision_unused']} unused)" if metrics["precision_unused"] else ""
+        )
+        lines = {
+            "Data": _data(run, metrics["data"]),
+            "Method": f"{metrics['method']}, precision {metrics['precision']}{unused}",
+            "Accuracy": _accuracy(metrics),
+            "Speed": f"{_speed(metrics)}, {metrics['seconds']['total']:.1f} s in all, on {_device(metrics)}",
+            "Memory": f"factors {in_units(metrics['factor_bytes'])} with {metrics['fp32_share']:.0%} "
+            f"of rows in fp32; process peak {in_units(metrics['peak_memory_bytes'])}",
+            "Results": f"{shown(run.folder)}"
+            + ("; `mf-triton ui` shows the curves" if tracked else ""),
+        }
+        self.say("\n" + "\n".join(f"{label:<9} {text}" for label, text in lines.items()))
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+
+def _progress_bar(epochs: int) -> Any:
+    import rich.console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
+    bar = Progress(
+        *columns, console=rich.console.Console(stderr=True), refresh_per_second=4, transient=True
+    )
+    bar.add_task("", total=epochs)
+    bar.start()
+    return bar
+
+
+def _data(run: Run, sizes: dict[str, int]) -> str:
+    counted = {
+        "train": "training ratings",
+        "users": "users",
+        "items": "items",
+        "valid": "validation ratings",
+        "test": "test ratings",
+        "unseen_test": "of them with an unseen id",
+        "duplicates": "repeated pairs",
+        "skipped": "bad rows skipped",
+    }
+    parts = [f"{sizes[key]:,} {what}" for key, what in counted.items() if sizes[key]]
+    return f"{run.settings.dataset.path or run.settings.dataset.name}: {', '.join(parts)}"
+
+
+def _accuracy(metrics: Record) -> str:
+    text = "no test ratings to score"
+    if metrics["test_rmse"] is not None:
+        text = f"test RMSE {metrics['test_rmse']:.4f} (predicting the mean: {metrics['baseline_rmse']:.4f})"
+    if metrics["valid_rmse"] is not None:
+        text += f", validation RMSE {metrics['valid_rmse']:.4f} at epoch {metrics['kept_epoch']}"
+    return text
+
+
+def _speed(metrics: Record) -> str:
+    if metrics["backend"] == "triton" and metrics["device"]["type"] == "cpu":
+        return "not measured in Triton's interpreter"
+    return f"{metrics['updates_per_second'] / 1e6:,.1f} million updates a second"
+
+
+def _device(metrics: Record) -> str:
+    device, team = metrics["device"], metrics["distributed"]
+    size = f"threads: {device['threads']}" if "threads" in device else f"lanes: {device['lanes']:,}"
+    workers = f"workers: {team['workers']}, " if team else ""
+    return f"{device['name']} ({workers}{size})"

@@ -1,0 +1,163 @@
+"""One job from start to finish, as one of its workers sees it. Only the first has any output."""
+
+import math
+import shlex
+import signal
+import time
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from mf_triton.data.catalogue import find_origin, load_dataset
+from mf_triton.data.dataset import Dataset
+from mf_triton.errors import Interrupted, UserError
+from mf_triton.experiment.console import Console
+from mf_triton.experiment.results import write_results
+from mf_triton.experiment.run import Run, shown
+from mf_triton.experiment.signals import StopRequest
+from mf_triton.experiment.tracking import Tracker
+from mf_triton.tensor_files import Arrays
+from mf_triton.training import checkpoints
+from mf_triton.training.backends import choose_backend
+from mf_triton.training.exchange import Exchange
+from mf_triton.training.problem import Problem, prepare
+from mf_triton.training.timers import Timer
+from mf_triton.training.trainer import Trainer
+
+
+def run_job(run: Run) -> float:
+    return Job(run, Exchange()).execute()
+
+
+class Job:
+    def __init__(self, run: Run, exchange: Exchange) -> None:
+        self.run, self.settings, self.exchange = run, run.settings, exchange
+        self.leads = exchange.rank == 0
+        self.device = choose_backend(run.settings.backend)[1]
+        self.timer = Timer(self.device)
+        self.console = Console(quiet=not self.leads, brief=bool(run.varied))
+        self.tracker = Tracker(run.settings.tracking, self.console.warn)
+        self._saved: dict[str, Any] = {"trainer": None, "run_id": None}  # a checkpoint's header
+
+    def execute(self) -> float:
+        """Train and write the results. Returns the validation RMSE, or NaN."""
+        try:
+            trainer = Trainer(
+                self.exchange.share(self._begin() if self.leads else None),
+                self.settings,
+                self.timer,
+                self.exchange,
+            )
+            self._restore(trainer)
+            with StopRequest(patient=self.exchange.workers > 1) as stop:
+                self._train(trainer, stop)
+                trained, baseline = trainer.result(), trainer.evaluator.baseline()
+                distributed = self.exchange.summary()
+                self.exchange.close()
+                if self.leads:
+                    self._finish(trainer, trained, baseline, distributed)
+        except KeyboardInterrupt:
+            self.tracker.end("KILLED")
+            raise
+        except Exception as error:
+            self.tracker.end("FAILED", reason=str(error))
+            raise
+        finally:
+            self.console.close()
+        rmse = trainer.kept().get("valid_rmse")
+        return math.nan if rmse is None else rmse
+
+    def _begin(self) -> Problem:
+        """Read the data, check it against any checkpoint, and open the tracked run."""
+        settings = self.settings
+        find_origin(settings.dataset, settings.data_dir)
+        if settings.resume:
+            self._saved = checkpoints.read_checkpoint(settings.resume, header_only=True)[0]
+            checkpoints.check_settings(self._saved, settings)
+        dataset = self._load()
+        data = dataset.sizes() | {"fingerprint": dataset.facts.fingerprint}
+        if settings.resume:
+            checkpoints.check_data(self._saved, settings, data)
+        self.console.begin(self.run, dataset)
+        problem = prepare(dataset, settings, self.device, self.timer)
+        self._rows = {
+            "user": problem.users.of_code.cpu().numpy(),
+            "item": problem.items.of_code.cpu().numpy(),
+        }
+        # A cached data set can be mapped again at the end; until then a worker needs only its part.
+        self._dataset = (
+            dataset if self.exchange.workers == 1 or not settings.dataset.cache_dir else None
+        )
+        self.tracker.start(self.run, self.device, self._saved["run_id"])
+        self._saved |= {
+            "settings": asdict(settings),
+            "data": data,
+            "run_id": self.tracker.run_id or self._saved["run_id"],
+        }
+        if not settings.resume:  # Even a run that is killed in its first epoch can be resumed.
+            checkpoints.write_checkpoint(self.run.folder, self._saved, {})
+        return problem
+
+    def _load(self) -> Dataset:
+        with self.timer("load"):
+            return load_dataset(self.settings.dataset, self.settings.data_dir, self.settings.seed)
+
+    def _restore(self, trainer: Trainer) -> None:
+        if state := self.exchange.broadcast(self._saved["trainer"]):
+            arrays = (
+                checkpoints.read_checkpoint(self.settings.resume or "")[1] if self.leads else {}
+            )
+            trainer.load_state_dict(state, arrays)
+            self.console.say(f"Resuming after epoch {len(trainer.history)}.")
+            for record in trainer.history:
+                self.tracker.log(record)
+
+    def _train(self, trainer: Trainer, stop: StopRequest) -> None:
+        last_saved, logged_initial = time.monotonic(), False
+        for record in trainer.epochs():
+            due = (
+                self.leads
+                and time.monotonic() - last_saved >= self.settings.checkpoint.every_seconds
+            )
+            asked = [due, stop.signal == signal.SIGINT, stop.signal == signal.SIGTERM]
+            due, interrupted, terminated = self.exchange.total(np.array(asked, float)) > 0
+            if due or interrupted or terminated:
+                self._checkpoint(trainer)
+                last_saved = time.monotonic()
+            if trainer.initial and not logged_initial:
+                self.tracker.log(trainer.initial)
+                logged_initial = True
+            self.tracker.log(record)
+            self.console.epoch(record, self.settings.train.epochs)
+            if interrupted or terminated:
+                command = f"python -m mf_triton {shlex.quote(f'resume={shown(self.run.folder)}')}"
+                message = f"Stopped after epoch {record['epoch']}, with a checkpoint. To continue:\n  {command}"
+                raise Interrupted(message, 128 + (signal.SIGINT if interrupted else signal.SIGTERM))
+
+    def _checkpoint(self, trainer: Trainer) -> None:
+        self._saved["trainer"], arrays = trainer.state_dict()
+        if self.leads:
+            checkpoints.write_checkpoint(self.run.folder, self._saved, arrays)
+
+    def _finish(
+        self,
+        trainer: Trainer,
+        trained: Arrays,
+        baseline: float | None,
+        distributed: dict[str, Any] | None,
+    ) -> None:
+        dataset = self._dataset or self._load()
+        if dataset.facts.fingerprint != self._saved["data"]["fingerprint"]:
+            raise UserError("The data changed during the run, so its ids no longer fit the model.")
+        extra = {
+            "baseline_rmse": baseline,
+            "distributed": distributed,
+            "run_id": self._saved["run_id"],
+        }
+        metrics, files = write_results(self.run, dataset, trainer, trained, self._rows, extra)
+        if self._saved["trainer"] is None:
+            (self.run.folder / checkpoints.FILE_NAME).unlink(missing_ok=True)
+        self.tracker.log_results(metrics, files)
+        self.tracker.end("FINISHED")
+        self.console.summarise(self.run, metrics, tracked=self.tracker.is_live)

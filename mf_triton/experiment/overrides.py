@@ -1,0 +1,97 @@
+"""Mending the command line before Hydra sees it, and explaining what Hydra then refuses."""
+
+import json
+import re
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import MissingConfigException, OverrideParseException
+
+from mf_triton.errors import UserError, suggestion
+from mf_triton.settings import Settings, flatten
+
+# Settings whose values are free text, which Hydra's grammar would choke on or turn into numbers.
+_TEXT = re.compile(r".*(path|dir|_column|delimiter)|resume|tracking\.(uri|experiment|run_name)")
+_KEYS = [*flatten(asdict(Settings())), "method", "dataset", "train", "distributed", "experiment"]
+
+
+def given(arguments: list[str]) -> dict[str, str]:
+    """The KEY=VALUE arguments, with any quotes taken off the values."""
+    pairs = (argument.lstrip("+").split("=", 1) for argument in arguments if "=" in argument)
+    return {key: value[1:-1] if _is_quoted(value) else value for key, value in pairs}
+
+
+def _is_quoted(value: str) -> bool:
+    return len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+
+
+def quoted(text: Any) -> str:
+    return QuotedString(str(text), Quote.single).with_quotes()
+
+
+def quote_text(arguments: list[str]) -> list[str]:
+    """Quote free text, so that it works as typed. In a sweep, commas still part its values."""
+    sweeping, mended = bool({"-m", "--multirun"} & set(arguments)), []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if (
+            equals
+            and key[:1] != "-"
+            and _TEXT.fullmatch(key)
+            and not _is_quoted(value)
+            and value != "null"
+        ):
+            is_list = sweeping and value != "," and not Path(value).exists() and "hydra." not in key
+            argument = f"{key}={','.join(map(quoted, value.split(',') if is_list else [value]))}"
+        mended.append(argument)
+    return mended
+
+
+def continuing(arguments: list[str], folder: Path, saved: dict[str, Any]) -> list[str]:
+    """Arguments that carry on the run in a folder: as it was, except for what is given anew."""
+    keys = given(arguments).keys() | {"resume"}
+    restored = [
+        f"{key}={quoted(value) if isinstance(value, str) else json.dumps(value)}"
+        for key, value in flatten(saved).items()
+        if key not in keys and key.partition(".")[0] not in keys
+    ]
+    place = (
+        []
+        if "hydra.run.dir" in keys
+        else [f"hydra.run.dir={quoted(folder)}", "hydra.output_subdir=null"]
+    )
+    return [*arguments, *restored, *place]
+
+
+def check_keys(arguments: list[str]) -> None:
+    for key in given(arguments):
+        if key not in _KEYS and not key.startswith(("hydra", "-", "~")):
+            by_ending = [known for known in _KEYS if known.endswith("." + key)]
+            hint = f" Did you mean {by_ending[0]}?" if by_ending else suggestion(key, _KEYS)
+            raise UserError(f"There is no setting {key}.{hint} `--cfg job` lists them all.")
+
+
+def explain(error: BaseException) -> UserError:
+    """One of Hydra's or OmegaConf's errors, in the user's terms."""
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        hint = suggestion(choice, error.options)
+        if group == "hydra/launcher" or choice == "optuna":
+            hint += " The joblib launcher is in the extra `parallel`, and Optuna in `tune`."
+        return UserError(f"{group}={choice} is not one of {', '.join(error.options)}.{hint}")
+    if isinstance(error, OverrideParseException):
+        key, equals, value = error.override.partition("=")
+        if not equals:
+            return UserError(
+                f"{key} is not of the form KEY=VALUE. Put a value with spaces in quotes."
+            )
+        return UserError(
+            f"Cannot parse {error.override}. Quote it: {shlex.quote(f'{key}={json.dumps(value, ensure_ascii=False)}')}"
+        )
+    if str(error).startswith("Ambiguous value"):
+        return UserError(f"{str(error).splitlines()[0]}. To sweep over several values, add -m.")
+    causes = [str(part).strip().partition("\n")[0] for part in (error, error.__cause__) if part]
+    return UserError(": ".join(causes))

@@ -1,0 +1,75 @@
+"""The files that a finished run leaves in its folder."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mf_triton.data.dataset import Dataset
+from mf_triton.experiment.charts import heat_map
+from mf_triton.experiment.run import METRICS_FILE, Run
+from mf_triton.files import write_text
+from mf_triton.machine import peak_memory, versions
+from mf_triton.model.file import FILE_NAME, save_model
+from mf_triton.model.fitting import as_factors
+from mf_triton.model.params import params_of
+from mf_triton.precision.methods import DEFINITIONS
+from mf_triton.tensor_files import Arrays
+from mf_triton.training.backends import device_name
+from mf_triton.training.trainer import Trainer
+
+FORMAT_VERSION = 1
+
+
+def write_results(
+    run: Run,
+    dataset: Dataset,
+    trainer: Trainer,
+    trained: Arrays,
+    rows: Arrays,
+    extra: dict[str, Any],
+) -> tuple[dict[str, Any], list[Path]]:
+    """Write the model, the metrics and any heat map. Returns the metrics and the files."""
+    files = [run.folder / FILE_NAME, run.folder / METRICS_FILE]
+    save_model(
+        files[0],
+        as_factors(dataset, trained, rows, trainer.problem.calibration),
+        params_of(run.settings),
+    )
+    metrics = _metrics(run, dataset, trainer) | extra | {"epochs": trainer.history}
+    write_text(files[1], json.dumps(metrics, indent=1, allow_nan=False) + "\n")
+    if chart := heat_map(trainer.history):
+        files.append(run.folder / "groups.svg")
+        write_text(files[-1], chart)
+    return metrics, files
+
+
+def _metrics(run: Run, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:
+    settings, kept, seconds = run.settings, trainer.kept(), trainer.timer.state_dict()
+    method, device = DEFINITIONS[settings.method.name], trainer.tables["user"].device
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": run.name,
+        "method": settings.method.name,
+        "precision": settings.precision,
+        "precision_unused": method.unused or None,
+        "backend": trainer.backend.name,
+        "device": {"name": device_name(device), "type": device.type, **trainer.backend.details},
+        "test_rmse": kept["test_rmse"],
+        "valid_rmse": kept.get("valid_rmse"),
+        "kept_epoch": kept["epoch"],
+        "updates_per_second": trainer.ratings * len(trainer.history) / seconds["update"],
+        "factor_bytes": kept["factor_bytes"],
+        "fp32_share": kept["fp32_share"],
+        "peak_memory_bytes": peak_memory(),
+        "peak_gpu_bytes": torch.cuda.max_memory_allocated(device)
+        if device.type == "cuda"
+        else None,
+        "data": dataset.sizes(),
+        "seconds": seconds,
+        "settings": asdict(settings),
+        "versions": versions(),
+        "initial": trainer.initial,
+    }

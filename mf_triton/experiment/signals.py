@@ -1,0 +1,34 @@
+"""Turning Ctrl-C and SIGTERM into a request to stop at the end of the epoch."""
+
+import os
+import signal
+import threading
+from typing import Any, Self
+
+
+class StopRequest:
+    """A second Ctrl-C stops at once, unless `patient`: a launcher repeats signals to workers."""
+
+    def __init__(self, *, patient: bool) -> None:
+        self.signal: int | None = None
+        self._patient = patient
+        self._before: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._before = {
+                number: signal.signal(number, self._note)
+                for number in (signal.SIGINT, signal.SIGTERM)
+            }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        if not self._patient and self.signal is None:
+            os.write(2, b"\nStopping at the end of this epoch. Ctrl-C again stops at once.\n")
+        elif not self._patient and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal = number

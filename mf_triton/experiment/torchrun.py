@@ -1,0 +1,37 @@
+"""Giving a torchrun job one run folder, and finding it again after a restart."""
+
+import hashlib
+import os
+from datetime import datetime
+from pathlib import Path
+
+import psutil
+
+from mf_triton.experiment.overrides import given
+from mf_triton.files import write_text
+from mf_triton.training.checkpoints import FILE_NAME
+
+POINTERS = Path("outputs/.torchrun")
+
+
+def is_worker() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def adapt(arguments: list[str]) -> list[str]:
+    """The arguments as this worker should take them. Only the first worker touches files."""
+    if not is_worker():
+        return arguments
+    keys = given(arguments)
+    others = [text for text in arguments if not text.startswith(("hydra.run.dir=", "resume="))]
+    if os.environ["RANK"] != "0":
+        return [*others, "hydra.run.dir=.", "hydra.output_subdir=null"]
+    # torchrun itself outlives its workers, so its start time tells this job from the next.
+    job = os.environ["TORCHELASTIC_RUN_ID"], psutil.Process().parent().create_time(), arguments
+    pointer = POINTERS / hashlib.sha256(repr(job).encode()).hexdigest()[:16]
+    if pointer.exists() and (Path(pointer.read_text()) / FILE_NAME).exists():
+        return [*others, f"resume={pointer.read_text()}"]
+    fresh = datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S-%f")
+    folder = keys.get("hydra.run.dir") or keys.get("resume") or fresh
+    write_text(pointer, folder)
+    return [*arguments, f"hydra.run.dir={fresh}"] if folder is fresh else arguments

@@ -1,0 +1,168 @@
+"""Logging to MLflow, in such a way that its troubles never cost the training."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mf_triton.experiment.run import Run
+from mf_triton.experiment.store import open_experiment, tracking_uri
+from mf_triton.machine import versions
+from mf_triton.settings import TrackingSettings, flatten
+
+if TYPE_CHECKING:
+    import torch
+
+# Seconds to wait: for a server's first answer, for a new store's tables, for a call, for an upload.
+SERVER_LIMIT, OPENING_LIMIT, CALL_LIMIT, UPLOAD_LIMIT = 8, 45, 20, 600
+FLUSH_SECONDS = 5.0
+BATCH = 1000  # metrics; MLflow's limit
+FINAL = ("updates_per_second", "baseline_rmse", "peak_memory_bytes", "kept_epoch")
+
+
+class Tracker:
+    """One MLflow run. Until it is started, and after a failure, its methods do nothing."""
+
+    def __init__(self, settings: TrackingSettings, warn: Callable[[str], None]) -> None:
+        self._settings, self._warn = settings, warn
+        self.run_id: str | None = None
+        self.is_live = False
+        self._waiting: list[Any] = []
+        self._logged_until, self._flushed = -1, time.monotonic()
+        self._bits: dict[str, int] = {}
+
+    def start(self, run: Run, device: "torch.device", run_id: str | None) -> None:
+        """Open a job's run, or reopen that of the job being resumed."""
+        from mf_triton.precision.methods import DEFINITIONS
+        from mf_triton.training.backends import device_name
+
+        method = DEFINITIONS[run.settings.method.name]
+        tags = {
+            "device": device_name(device),
+            "folder": str(run.folder),
+            "precision_unused": method.unused,
+        }
+        tags |= {
+            f"version.{name}": version for name, version in versions("mlflow", "hydra-core").items()
+        }
+        if run.parent_id:
+            tags["mlflow.parentRunId"] = run.parent_id
+        params = flatten(asdict(replace(run.settings, method=method.complete(run.settings.method))))
+        self.open(
+            run.name,
+            tags,
+            {key.removesuffix(".name"): value for key, value in params.items()},
+            run_id,
+        )
+
+    def open(
+        self, name: str, tags: dict[str, str], params: dict[str, Any], run_id: str | None = None
+    ) -> None:
+        if not self._settings.enabled:
+            return
+        from mlflow.entities import Param
+
+        uri = tracking_uri(self._settings.uri)
+
+        def connect() -> None:
+            self._client, self._experiment = open_experiment(uri, self._settings.experiment)
+
+        def create() -> None:
+            self.run_id = self._client.create_run(
+                self._experiment, tags=tags, run_name=name
+            ).info.run_id
+            self._client.log_batch(
+                self.run_id, params=[Param(k, str(v)) for k, v in params.items()]
+            )
+
+        def reopen() -> None:
+            self._client.update_run(run_id, "RUNNING")
+            history = self._client.get_metric_history(run_id, "lr")
+            self.run_id, self._logged_until = run_id, max((m.step for m in history), default=-1)
+
+        self.is_live = True
+        self._attempt(connect, SERVER_LIMIT if uri.startswith("http") else OPENING_LIMIT)
+        self._attempt(reopen if run_id else create)
+
+    def log(self, record: dict[str, Any]) -> None:
+        """Log an epoch's figures, in batches, since each call to the store is slow."""
+        if record["epoch"] > self._logged_until:
+            self._queue(
+                {key: value for key, value in record.items() if self._is_news(key, value)},
+                record["epoch"],
+            )
+        if time.monotonic() - self._flushed > FLUSH_SECONDS:
+            self._flush()
+
+    def log_results(self, metrics: dict[str, Any], files: list[Path]) -> None:
+        """Log a job's closing figures and files, the first of which is its model."""
+        figures = {key: metrics[key] for key in FINAL} | flatten(metrics["data"], "data/")
+        figures |= {f"final/{key}": metrics[key] for key in ("test_rmse", "valid_rmse")}
+        self._queue(figures | flatten(metrics["seconds"], "total_seconds/"), len(metrics["epochs"]))
+        self._flush()
+        self.upload(files[1:], model=files[0])
+
+    def upload(self, files: list[Path], model: Path | None = None) -> None:
+        def send() -> None:
+            for file in files:
+                self._client.log_artifact(self.run_id, str(file))
+            if model:
+                from mf_triton.experiment.serving import log_model
+
+                log_model(self._client, self.run_id, model)
+
+        if self.is_live and (failure := _within(UPLOAD_LIMIT, send)):
+            self._warn(
+                f"MLflow did not take the run's files ({failure}). They are in {files[0].parent}."
+            )
+
+    def end(self, status: str, reason: str | None = None) -> None:
+        self._flush()
+        if reason:
+            self._attempt(lambda: self._client.set_tag(self.run_id, "failure", reason[:1000]))
+        self._attempt(lambda: self._client.set_terminated(self.run_id, status))
+
+    def _is_news(self, key: str, value: Any) -> bool:
+        """A group's precision is logged when it changes, and its ratio follows from its errors."""
+        if key.startswith("group_bits/"):
+            before, self._bits[key] = self._bits.get(key), value
+            return before != value
+        return key != "epoch" and not key.startswith("group_ratio/")
+
+    def _queue(self, figures: dict[str, Any], step: int) -> None:
+        if self.is_live:
+            from mlflow.entities import Metric
+
+            now = int(time.time() * 1000)
+            self._waiting += [Metric(k, v, now, step) for k, v in figures.items() if v is not None]
+
+    def _flush(self) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
+            self._attempt(lambda batch=batch: self._client.log_batch(self.run_id, metrics=batch))
+        self._flushed = time.monotonic()
+
+    def _attempt(self, call: Callable[..., object], limit: float = CALL_LIMIT) -> None:
+        if self.is_live and (failure := _within(limit, call)):
+            self.is_live = False
+            self._warn(
+                f"MLflow tracking has stopped ({failure}). The run goes on, and keeps its files."
+            )
+
+
+def _within(seconds: float, call: Callable[[], object]) -> str | None:
+    """Make a call, waiting only so long for it. Returns what went wrong, if anything did."""
+    failures: list[str] = []
+
+    def guarded() -> None:
+        try:
+            call()
+        except Exception as error:  # MLflow passes on those of requests, SQLAlchemy and storage.
+            failures.append(str(error).strip().partition("\n")[0][:200] or repr(error))
+
+    thread = threading.Thread(target=guarded, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return f"no answer in {seconds} s" if thread.is_alive() else next(iter(failures), None)
