@@ -23,6 +23,10 @@ def processor() -> str:
     return platform.processor() or platform.machine()
 
 
+def resident_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def peak_memory() -> int:
     """The most bytes that this process has had resident."""
     if sys.platform == "win32":

@@ -125,7 +125,7 @@ class DistributedSettings:
     workers: int = _within(2, 1, 255)
     partition: str = _one_of("by_user", "by_item", "greedy")
     syncs_per_epoch: int = _within(16, 1)
-    timeout_seconds: float = _within(300.0, 1)
+    timeout_seconds: float = _within(60.0, 1)
     # gasgd
     merge: str = _one_of("damped", "mean")
     # parameter_server

@@ -30,6 +30,11 @@ def run_job(run: Run) -> float:
     return Job(run, Exchange()).execute()
 
 
+def resume_advice(run: Run) -> str:
+    argument = shlex.quote(f"resume={shown(run.folder)}")
+    return f"To continue from the last checkpoint:\n  python -m mf_triton {argument}"
+
+
 class Job:
     def __init__(self, run: Run, exchange: Exchange) -> None:
         self.run, self.settings, self.exchange = run, run.settings, exchange
@@ -131,8 +136,7 @@ class Job:
             self.tracker.log(record)
             self.console.epoch(record, self.settings.train.epochs)
             if interrupted or terminated:
-                command = f"python -m mf_triton {shlex.quote(f'resume={shown(self.run.folder)}')}"
-                message = f"Stopped after epoch {record['epoch']}, with a checkpoint. To continue:\n  {command}"
+                message = f"Stopped after epoch {record['epoch']}. {resume_advice(self.run)}"
                 raise Interrupted(message, 128 + (signal.SIGINT if interrupted else signal.SIGTERM))
 
     def _checkpoint(self, trainer: Trainer) -> None:

@@ -55,6 +55,7 @@ class Step:
     lr: float
     reg: float
     biases: bool = True
+    epoch: int = 0
     key: int = 0  # 31 bits that decide the epoch's order and rounding noise
     arithmetic: Arithmetic = field(default_factory=Plain)
     sample_every: int = 0  # gather statistics on every nth chunk; 0 gathers none

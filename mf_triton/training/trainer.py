@@ -120,6 +120,7 @@ class Trainer:
             lr=self.schedule.rate(epoch),
             reg=train.reg,
             biases=train.biases,
+            epoch=epoch,
             key=derive_seed(self.settings.seed, _EPOCH, epoch, self.exchange.rank),
             arithmetic=self.policy.arithmetic(epoch),
             sample_every=round(1 / self.settings.method.sample) if sampled else 0,

@@ -1,0 +1,1 @@
+"""Training across processes, around the same epoch loop, on torch.distributed."""

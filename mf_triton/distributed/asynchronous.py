@@ -1,0 +1,109 @@
+"""`parameter_server`: each worker pushes and pulls at its own pace until the epoch ends."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mf_triton.distributed.replicas import Changes
+from mf_triton.distributed.server import Push, Server
+from mf_triton.distributed.sharded import Sharded
+from mf_triton.distributed.team import PATIENCE
+from mf_triton.precision.damping import pace
+from mf_triton.precision.policies import SIDES
+from mf_triton.precision.step import Span, Step
+from mf_triton.precision.tables import FactorTable
+from mf_triton.settings import DistributedSettings
+from mf_triton.training.backends import Backend
+
+Route = tuple[str, int]  # a side and an owner
+
+
+def warmup_factor(settings: DistributedSettings, sync: int) -> float:
+    """For a worker's syncs counted from 1."""
+    start, length = settings.warmup_start, settings.warmup_syncs
+    rising = {
+        "none": 1.0,
+        "linear": start + (1 - start) * sync / length,
+        "staircase": start * (sync // length + 1),
+    }
+    return min(1.0, rising[settings.warmup])
+
+
+class ParameterServer(Sharded):
+    def count_spans(self) -> int:
+        period = self.settings.sync_period
+        return (
+            max(1, -(-self.loads[self.rank] // period)) if period else self.settings.syncs_per_epoch
+        )
+
+    def attach(self, tables: dict[str, FactorTable], backend: Backend) -> None:
+        super().attach(tables, backend)
+        periods = torch.tensor(self.team.each(self.spans), device=self.device)
+        self._server = Server(
+            self.team, dist.new_group(backend="gloo", timeout=PATIENCE), self.originals, periods
+        )
+        self._courier = ThreadPoolExecutor(1)
+        self._stream = torch.cuda.Stream() if self.device.type == "cuda" else None
+        self._in_flight: Future[dict[Route, Tensor]] | None = None
+
+    def after_span(self, step: Step, span: Span) -> None:
+        steps = dict(zip(SIDES, self.backend.count_steps(step, span), strict=True))
+        taken = {
+            (side, owner): changes
+            for side, copies in self.copies.items()
+            for owner, changes in enumerate(copies.take_changes(steps[side]))
+            if len(changes.rows)
+        }
+        self._land(taken)
+        messages = {route: changes.pack() for route, changes in taken.items()}
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        factor = warmup_factor(self.settings, step.epoch * span.count + span.index + 1)
+        self._in_flight = self._courier.submit(
+            self._deliver, messages, pace(step.lr, self.rms), factor
+        )
+        self.team.count(syncs=1)
+        is_last = span.index == span.count - 1
+        if is_last or not self.settings.pipeline:
+            self._land({})
+        if is_last:
+            with self.team.timing("waiting"):
+                dist.barrier()  # Every worker's pushes have now been applied.
+            for side, originals in self.originals.items():
+                self.publish(side, torch.ones_like(originals.rows, dtype=torch.bool))
+
+    def _land(self, unseen: dict[Route, Changes]) -> None:
+        """Take the rows pulled by the exchange in flight, keeping the progress made meanwhile."""
+        if self._in_flight is not None:
+            with self.team.timing("waiting"):
+                pulled, self._in_flight = self._in_flight.result(), None
+            for route, message in pulled.items():
+                with self.team.timing("copying"):
+                    arrived = message.to(self.device)
+                self.copies[route[0]].receive(arrived, unseen.get(route))
+
+    def _deliver(
+        self, messages: dict[Route, Tensor], a: float, factor: float
+    ) -> dict[Route, Tensor]:
+        # Each worker starts with the next, so that they do not all queue at one server.
+        routes = sorted(messages, key=lambda route: (route[1] - self.rank - 1) % self.workers)
+        return {
+            (side, owner): self._server.exchange(
+                owner, Push(side, self._to_host(messages[side, owner]), a, factor)
+            )
+            for side, owner in routes
+        }
+
+    def _to_host(self, message: Tensor) -> Tensor:
+        """From a GPU, through pinned memory on a second stream, beside the training kernel."""
+        if self._stream is None:
+            return message
+        with self.team.timing("copying"), torch.cuda.stream(self._stream):
+            return torch.empty(len(message), dtype=message.dtype, pin_memory=True).copy_(message)
+
+    def close(self) -> None:
+        self._courier.shutdown()
+        self._server.close()
+        super().close()

@@ -1,0 +1,94 @@
+"""One worker's share of the parameter server: a thread that applies pushes and answers them."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mf_triton.distributed.replicas import Changes, Originals
+from mf_triton.distributed.team import Team
+from mf_triton.precision.damping import damping, progress
+from mf_triton.precision.policies import SIDES
+
+_REQUEST, _PUSHED, _REPLY, _PULLED = range(1, 5)  # message tags
+_GOODBYE = -1  # in place of a side
+
+
+@dataclass(frozen=True)
+class Push:
+    side: str
+    message: Tensor  # packed `Changes`, on the CPU
+    pace: float
+    factor: float  # for the warm-up
+
+
+class Server:
+    """`periods` is how many times an epoch each worker's copies are renewed."""
+
+    def __init__(
+        self, team: Team, group: Any, originals: dict[str, Originals], periods: Tensor
+    ) -> None:
+        self._team, self._group, self._originals, self._periods = team, group, originals, periods
+        self._lock = threading.Lock()
+        self._random = torch.Generator(periods.device).manual_seed(team.rank)
+        self._applied = dict.fromkeys(originals, 0)
+        self._seen = {side: [0] * team.size for side in originals}
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def exchange(self, owner: int, push: Push) -> Tensor:
+        """Push changes to any worker's server, and pull those rows as they then are."""
+        if owner == self._team.rank:
+            return self._apply(owner, push)
+        header = [SIDES.index(push.side), len(push.message), push.pace, push.factor]
+        size = torch.zeros(1, dtype=torch.int64)
+        with self._team.timing("network"):
+            dist.send(torch.tensor(header, dtype=torch.float64), owner, self._group, _REQUEST)
+            dist.send(push.message, owner, self._group, _PUSHED)
+            dist.recv(size, owner, self._group, _REPLY)
+            pulled = torch.empty(int(size), dtype=torch.int32, pin_memory=self._periods.is_cuda)
+            dist.recv(pulled, owner, self._group, _PULLED)
+        self._team.count(bytes=4 * (len(push.message) + len(pulled)))
+        return pulled
+
+    def close(self) -> None:
+        for worker in set(range(self._team.size)) - {self._team.rank}:
+            dist.send(
+                torch.full((4,), _GOODBYE, dtype=torch.float64), worker, self._group, _REQUEST
+            )
+        self._thread.join()
+
+    def _serve(self) -> None:
+        header, clients = torch.zeros(4, dtype=torch.float64), self._team.size - 1
+        while clients:
+            worker = dist.recv(header, None, self._group, _REQUEST)
+            side, size, pace, factor = header.tolist()
+            if side == _GOODBYE:
+                clients -= 1
+                continue
+            message = torch.empty(int(size), dtype=torch.int32)
+            dist.recv(message, worker, self._group, _PUSHED)
+            pulled = self._apply(worker, Push(SIDES[int(side)], message, pace, factor))
+            dist.send(torch.tensor([len(pulled)]), worker, self._group, _REPLY)
+            dist.send(pulled, worker, self._group, _PULLED)
+
+    def _apply(self, worker: int, push: Push) -> Tensor:
+        originals = self._originals[push.side]
+        changes = Changes.unpack(push.message.to(originals.table.device), originals.table.factors)
+        slots = originals.slots(changes.rows)
+        # The other workers' steps are not known, so take what each is expected to make.
+        expected = originals.copies[:, slots].clamp(min=0) / self._periods[:, None]
+        scale = push.factor * damping(
+            expected.sum(0), progress(expected, push.pace).sum(0), push.pace
+        )
+        with self._lock:
+            originals.add(slots, changes.change * scale[:, None], self._random)
+            self._team.count(
+                pulls=1, missed=self._applied[push.side] - self._seen[push.side][worker]
+            )
+            self._applied[push.side] += 1
+            self._seen[push.side][worker] = self._applied[push.side]
+            return originals.pack(slots).cpu()

@@ -1,0 +1,95 @@
+"""The workers of a job, and their collective operations."""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mf_triton.distributed.heartbeat import Heartbeat
+
+# Heartbeats notice a lost worker, so a collective may wait as long as loading or compiling takes.
+PATIENCE = timedelta(hours=6)
+
+
+class Team:
+    def __init__(
+        self, store: Any, rank: int, size: int, heartbeat: Heartbeat, *, nccl: bool = False
+    ) -> None:
+        self.rank, self.size, self.heartbeat = rank, size, heartbeat
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
+        # NCCL refuses two workers on one GPU, and every worker must make the same choice.
+        everyone = self.total(torch.tensor([int(nccl)])).item() == size
+        self._nccl = dist.new_group(backend="nccl", timeout=PATIENCE) if everyone else None
+        self._tally: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def total(self, values: Tensor) -> Tensor:
+        summed = values.clone()
+        dist.all_reduce(summed)
+        return summed
+
+    def each(self, value: float) -> list[float]:
+        """Every worker's value."""
+        values = torch.zeros(self.size, dtype=torch.float64)
+        values[self.rank] = value
+        return self.total(values).tolist()
+
+    def broadcast(self, value: Any) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, src=0)
+        return box[0]
+
+    def swap(self, outgoing: list[Tensor]) -> list[Tensor]:
+        """Send each worker its flat int32 message, and receive one from each."""
+        sizes, incoming_sizes = (
+            [len(message) for message in outgoing],
+            torch.zeros(self.size, dtype=torch.int64),
+        )
+        with self.timing("waiting"):
+            dist.all_to_all_single(incoming_sizes, torch.tensor(sizes))
+        with self.timing("copying"):
+            sent = torch.cat(outgoing) if self._nccl else torch.cat(outgoing).cpu()
+        received = sent.new_empty(int(incoming_sizes.sum()))
+        with self.timing("network"):
+            dist.all_to_all_single(received, sent, incoming_sizes.tolist(), sizes, group=self._nccl)
+            if self._nccl:
+                torch.cuda.synchronize()
+        self.count(bytes=4 * (sum(sizes) - sizes[self.rank]))
+        with self.timing("copying"):
+            return list(received.to(outgoing[0].device).split(incoming_sizes.tolist()))
+
+    @contextmanager
+    def timing(self, what: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.count(**{what: time.perf_counter() - began})
+
+    def count(self, **amounts: Any) -> None:
+        with self._lock:
+            self._tally.update(amounts)
+
+    def take_tally(self) -> Counter[str]:
+        with self._lock:
+            tally, self._tally = self._tally, Counter()
+        return tally
+
+    def close(self) -> None:
+        self.heartbeat.stop()
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def claim_gpu() -> bool:
+    """Make this worker's GPU the current one. Returns whether it has that GPU to itself."""
+    gpus = torch.cuda.device_count()
+    if gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    return gpus >= int(os.environ["LOCAL_WORLD_SIZE"])

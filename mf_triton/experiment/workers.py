@@ -1,0 +1,157 @@
+"""Running a job on several workers: started here on loopback, or already started by torchrun."""
+
+import logging
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from mf_triton.data.catalogue import find_origin
+from mf_triton.distributed.asynchronous import ParameterServer
+from mf_triton.distributed.heartbeat import Heartbeat
+from mf_triton.distributed.synchronous import Gasgd, ModelAverage
+from mf_triton.distributed.team import Team, claim_gpu
+from mf_triton.errors import Interrupted, UserError, WorkerLostError
+from mf_triton.experiment import torchrun
+from mf_triton.experiment.job import Job, resume_advice
+from mf_triton.experiment.run import Run
+from mf_triton.machine import usable_cores
+from mf_triton.training.backends import choose_backend
+
+EXCHANGES = {"gasgd": Gasgd, "parameter_server": ParameterServer, "model_average": ModelAverage}
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def run_distributed(run: Run) -> float:
+    if not torchrun.is_worker():
+        return _launch(run)
+    store, rank, size = next(dist.rendezvous("env://"))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
+    return _work(run, dist.PrefixStore(f"mf_triton/{attempt}", store), rank, size, _print)
+
+
+def _launch(run: Run) -> float:
+    """Start local workers. They meet through files, so only gloo listens, and on loopback."""
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    choose_backend(run.settings.backend)
+    find_origin(run.settings.dataset, run.settings.data_dir)
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    logging.getLogger("torch.multiprocessing").setLevel(logging.CRITICAL)
+    os.environ |= {
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+    }
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    with tempfile.TemporaryDirectory() as name:
+        config = LaunchConfig(
+            *(1, 1, run.settings.distributed.workers, DefaultLogsSpecs(name)),
+            run_id="local",
+            rdzv_backend="c10d",
+            rdzv_endpoint=f"{name}/rendezvous",
+            rdzv_configs={"store_type": "file"},
+            local_addr="127.0.0.1",
+            max_restarts=0,
+        )
+        try:
+            return elastic_launch(config, _local_worker)(run, Path(name))[0]
+        except SignalException as stop:
+            raise _reported(Path(name)) or Interrupted("Interrupted.", 128 + stop.sigval) from None
+        except ChildFailedError as failed:
+            rank, failure = failed.get_first_failure()
+            cause = failure.signal_name() if failure.exitcode < 0 else f"status {failure.exitcode}"
+            death = WorkerLostError(
+                f"Worker {rank} (process {failure.pid}) died with {cause}. {resume_advice(run)}"
+            )
+            raise (death if failure.exitcode < 0 else _reported(Path(name)) or death) from None
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
+def _reported(folder: Path) -> BaseException | None:
+    """The error that a local worker left for the launcher; a cause rather than its effects."""
+    errors = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.error"))]
+    return min(errors, key=lambda error: isinstance(error, WorkerLostError), default=None)
+
+
+def _local_worker(run: Run, folder: Path) -> float:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+    def report(error: BaseException) -> None:
+        (folder / f"{rank:03d}.error").write_bytes(pickle.dumps(error))
+
+    return _work(run, dist.FileStore(str(folder / "store")), rank, size, report)
+
+
+def _print(error: BaseException) -> None:
+    if os.environ["RANK"] == "0" or isinstance(error, WorkerLostError):
+        print(
+            error.args[0] if isinstance(error, Interrupted) else f"Error: {error}", file=sys.stderr
+        )
+
+
+def _work(
+    run: Run, store: Any, rank: int, size: int, report: Callable[[BaseException], None]
+) -> float:
+    """Be one worker, with the first one's settings."""
+    job = None
+
+    def leave(error: BaseException) -> NoReturn:
+        """Exit without waiting for threads that may be blocked on a lost worker."""
+        if isinstance(error, WorkerLostError):
+            error = WorkerLostError(f"{error} {resume_advice(run)}")
+        report(error)
+        if job is not None:
+            job.tracker.end(
+                "KILLED" if isinstance(error, Interrupted) else "FAILED", str(error.args[0])
+            )
+        sys.stderr.flush()
+        os._exit(error.args[1] if isinstance(error, Interrupted) else 1)
+
+    heartbeat = Heartbeat(store.clone(), rank, size, run.settings.distributed.timeout_seconds)
+    heartbeat.watch(leave)
+    try:
+        team = Team(
+            store, rank, size, heartbeat, nccl=run.settings.backend != "cpu" and claim_gpu()
+        )
+        threads = run.settings.threads or max(
+            1, usable_cores() // int(os.environ["LOCAL_WORLD_SIZE"])
+        )
+        run = team.broadcast(run)
+        settings = replace(
+            run.settings,
+            threads=threads,
+            distributed=replace(run.settings.distributed, workers=size),
+        )
+        if settings.distributed.mode == "none":
+            raise UserError(
+                "Under torchrun, say how the workers cooperate, such as distributed=gasgd."
+            )
+        torch.set_num_threads(threads)
+        exchange = EXCHANGES[settings.distributed.mode](
+            team, settings.distributed, choose_backend(settings.backend)[1]
+        )
+        job = Job(replace(run, settings=settings), exchange)
+        return job.execute()
+    except (UserError, Interrupted) as error:
+        leave(error)
+    except KeyboardInterrupt:
+        leave(Interrupted("Interrupted.", 130))
+    except RuntimeError as error:  # All that gloo says is that a connection closed.
+        loss = heartbeat.roll_call()
+        if loss is None:
+            traceback.print_exc()
+        leave(loss or UserError(f"Worker {rank} failed: {error}"))
