@@ -92,6 +92,15 @@ def compile_case(case: Case, capability: int) -> list[tuple[Any, Any]]:
     return compiled
 
 
+def report_case(case: Case, capability: int) -> dict[str, dict[str, Any]]:
+    """What each of a case's kernels uses: `sampled` if it has one, `sgd` and `evaluate`."""
+    names = ["sampled"] * case.sampled + ["sgd", "evaluate"]
+    return {
+        name: inspect(*found)
+        for name, found in zip(names, compile_case(case, capability), strict=True)
+    }
+
+
 def _backend(case: Case) -> TritonBackend:
     ends = range(1, case.groups + 1)
     promoted = list(itertools.islice(itertools.cycle(case.promoted), case.groups))
@@ -129,6 +138,7 @@ def inspect(variant: Any, kernel: Any) -> dict[str, Any]:
         "shared_bytes": kernel.metadata.shared,
         "compare_and_swap": sum(".CAS" in line for line in code),
         "chunk_shared_loads": sum("LDS" in code[at] for at in outer if at not in inner),
+        "step_global_loads": sum("LDG" in code[at] for at in inner),
         "step_loads": sorted({op for at in inner for op in re.findall(r"LDG\S*", code[at])}),
         "step_atomics": sorted(
             {op for at in inner for op in re.findall(r"(?:RED|ATOM)G?\.\S*", code[at])}

@@ -1,0 +1,166 @@
+"""Both back ends against the float64 reference."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from mf_triton.precision.step import SQUARED_ERROR, Span, Step
+from tests import reference
+from tests.rig import LR, POOLS, REG, Rig, one_each
+
+RAGGED = 77  # ratings: neither whole tiles nor whole chunks
+
+
+@pytest.mark.parametrize("k", [1, 33, 128])
+@pytest.mark.parametrize("pools", itertools.product(POOLS, POOLS), ids="-".join)
+def test_a_step_in_each_pair_of_pools(backend, pools, k):
+    rig = Rig(backend, one_each(RAGGED), k, pools)
+    tally = rig.train()
+    expected, steps = rig.expected()
+    assert rig.matches(expected) and not rig.matches(rig.before)
+    assert tally.totals[SQUARED_ERROR] == pytest.approx(sum(e**2 for e, _, _ in steps), rel=1e-5)
+    assert all(not pool[:, k:].any() for t in rig.tables for pool in (t.narrow, t.wide))
+
+
+@pytest.mark.parametrize("conflicts", ["add", "overwrite"])
+@pytest.mark.parametrize("precision", ["fp16", "fp16_sr", "bf16", "bf16_sr"])
+def test_a_step_at_each_precision(backend, precision, conflicts):
+    rig = Rig(backend, one_each(RAGGED), 16, ("mixed", "mixed"), precision, conflicts=conflicts)
+    rig.train()
+    assert rig.matches(rig.expected()[0])
+
+
+def test_the_widest_rows(backend):
+    rig = Rig(backend, one_each(9), 1024, ("mixed", "mixed"))
+    rig.train()
+    assert rig.matches(rig.expected()[0])
+
+
+def test_biases_can_be_held_still(backend):
+    rig = Rig(backend, one_each(RAGGED))
+    rig.train(biases=False)
+    assert rig.matches(rig.expected(biases=False)[0])
+
+
+def test_a_run_holds_its_user_in_fp32_and_padding_moves_nothing(backend):
+    lengths, items = [3] * 12 + [2, 2, 1], itertools.count()
+    runs = [
+        [(user, next(items), 0.5 * step - 1) for step in range(n)] for user, n in enumerate(lengths)
+    ]
+    rig = Rig(backend, sum(runs, []), 33, ("mixed", "mixed"), run_length=3)
+    assert rig.backend.details["run_length"] == 3
+    rig.train()
+    for user, run in enumerate(runs):  # The order within a run is the back end's own.
+        excesses = (
+            rig.excess(rig.expected(list(order))[0]) for order in itertools.permutations(run)
+        )
+        rated = [item for _, item, _ in run]
+        assert any(max(p[user].max(), q[rated].max()) <= 1 for p, q in excesses)
+
+
+@pytest.mark.parametrize("pool", ["wide", "narrow"])
+def test_rows_that_collide_in_a_tile_lose_no_change(backend, pool):
+    rig = Rig(backend, [(user, 0, 1.0 + user) for user in range(4)], 33, ("wide", pool))
+    rig.train()
+    changes = [rig.expected([triple])[0][1] - rig.before[1] for triple in rig.triples]
+    # The CPU applies them in turn, so each also decays those before it.
+    decay = 4 * LR * REG * np.abs(changes).sum(0) * (backend == "cpu")
+    rounding = 4 * 2.0**-11 * (np.abs(rig.before[1]) + np.abs(changes).sum(0)) * (pool == "narrow")
+    assert (np.abs(rig.rows()[1] - rig.before[1] - sum(changes)) <= decay + rounding + 1e-5).all()
+
+
+@pytest.mark.gpu
+def test_overwriting_keeps_one_of_the_colliding_changes():
+    pytest.importorskip("triton")
+    rig = Rig("triton", [(user, 0, 1.0 + user) for user in range(4)], conflicts="overwrite")
+    rig.train()
+    candidates = np.array([rig.expected([triple])[0][1] for triple in rig.triples])
+    assert np.abs(candidates - rig.rows()[1]).min(0).max() < 1e-5
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_statistics_add_up_each_groups_gradients(backend, pool):
+    rig = Rig(backend, one_each(RAGGED), 33, (pool, pool))
+    tally = rig.train(sample_every=1)
+    expected, steps = rig.expected()
+    assert rig.matches(expected)
+    for side, (table, sums) in enumerate(zip(rig.tables, (tally.users, tally.items), strict=True)):
+        wanted = np.zeros_like(sums)
+        for triple, step in zip(rig.triples, steps, strict=True):
+            group, gradient = np.searchsorted(table.ends, triple[side], "right"), step[1 + side]
+            wanted[group, :33] += gradient
+            wanted[group, -1] += gradient @ gradient
+        np.testing.assert_allclose(sums, wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_the_sample_is_its_share_and_changes_with_the_epoch(backend):
+    count = 64 * 40
+    rows = [np.tile([1.0, 0.0], (count, 1)), np.zeros((count, 2))]
+    rig = Rig(backend, [(n, n, 1.0) for n in range(count)], 1, rows=rows)
+    samples = [rig.train(lr=0.0, reg=0.0, key=key, sample_every=20).items[:, -1] for key in (1, 2)]
+    assert samples[0].sum() == count / 20
+    assert (samples[0] != samples[1]).any()
+
+
+def test_promotion_is_exact_and_training_follows_it(backend):
+    rig = Rig(backend, one_each(RAGGED), 33, ("narrow", "narrow"))
+    rig.train()
+    before, size = rig.rows(), rig.tables[0].nbytes
+    rig.tables[0].promote([1])
+    rig.tables[1].promote([0, 3])
+    assert all(map(np.array_equal, before, rig.rows()))
+    assert rig.tables[0].nbytes == size + (RAGGED // 2 - RAGGED // 7) * 40 * 2
+    rig.train()
+    assert rig.matches(rig.expected()[0])
+
+
+def test_spans_use_each_rating_once_and_count_their_steps(backend):
+    rig, total = Rig(backend, one_each(300)), 0
+    start = rig.before
+    for span in (Span(index, 7) for index in range(7)):
+        rig.train(span, key=5)
+        steps = np.array(
+            [x.cpu().numpy() for x in rig.backend.count_steps(Step(LR, REG, key=5), span)]
+        )
+        assert np.array_equal(steps, (np.array(rig.rows()) != rig.before).any(axis=2))
+        total += steps
+    rig.before = start
+    assert (total == 1).all() and rig.matches(rig.expected()[0])
+
+
+@pytest.mark.parametrize("k", [1, 33, 128])
+@pytest.mark.parametrize("pool", POOLS)
+def test_evaluation(backend, pool, k):
+    rig, random = Rig(backend, one_each(20), k, (pool, "mixed")), np.random.default_rng(0)
+    users, items = random.integers(-1, 20, (2, 150))
+    values, known = random.normal(size=150), (users >= 0) & (items >= 0)
+    p, q = rig.before[0][users], rig.before[1][items]
+    products = np.where(known, (p * q)[:, :-1].sum(1), 0.25)
+    predictions = np.clip(products + p[:, -1] * (users >= 0) + q[:, -1] * (items >= 0), -0.5, 0.75)
+    wanted = np.square(values - predictions).sum(), (p**2 + q**2)[known, :-1].sum()
+    assert rig.evaluate(users, items, values, 0.25, -0.5, 0.75) == pytest.approx(wanted, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_clipping_does_not_hide_a_divergence(backend, poison):
+    rig = Rig(backend, [(0, 0, 1.0)], 1, ("narrow", "wide"), rows=[[[poison, 0]], [[1, 0]]])
+    assert not np.isfinite(rig.evaluate([0], [0], [1.0], 0.0, 0.0, 5.0)[0])
+    assert not rig.tables[0].is_finite()
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16_sr"])
+def test_the_naive_lookup_gives_exactly_what_the_cache_gives(backend, precision):
+    rigs = [
+        Rig(backend, one_each(RAGGED), 16, ("mixed", "mixed"), precision, method=m)
+        for m in ("mascot", "mascot_naive")
+    ]
+    tallies = [rig.train(sample_every=1) for rig in rigs]
+    assert all(map(np.array_equal, rigs[0].rows(), rigs[1].rows()))
+    np.testing.assert_allclose(tallies[0].items, tallies[1].items, rtol=1e-5, atol=1e-6)
+
+
+def test_the_reference_rounds_as_numpy_does():
+    values = np.random.default_rng(0).normal(size=5000) * np.logspace(-9, 4, 5000)
+    assert np.array_equal(reference.nearest(values, "fp16"), values.astype(np.float16))

@@ -1,0 +1,95 @@
+"""Small data, and the command line."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+COMMAND = [sys.executable, "-m", "mf_triton"]
+SMALL = ["dataset=file", "dataset.path=ratings.csv", "train.factors=16"]
+UNTRACKED = [*SMALL, "tracking.enabled=false"]
+
+
+def planted(users=200, items=80, count=6000, seed=0):
+    """Synthetic columns of users, items and ratings: rank 3, noise 0.2, no repeated pair."""
+    random = np.random.default_rng(seed)
+    weights = np.outer(random.lognormal(0, 0.6, users), random.lognormal(0, 0.6, items)).ravel()
+    u, i = np.divmod(
+        random.choice(users * items, count, replace=False, p=weights / weights.sum()), items
+    )
+    p, q = random.normal(0, 0.7, (users, 3)), random.normal(0, 0.7, (items, 3))
+    return u, i, np.round(3 + (p[u] * q[i]).sum(1) + random.normal(0, 0.2, count), 2)
+
+
+def write_ratings(path="ratings.csv", **shape):
+    rows = (f"u{u},{i:03d},{r}\n" for u, i, r in zip(*planted(**shape), strict=True))
+    Path(path).write_text("user,item,rating\n" + "".join(rows))
+
+
+def cli(*arguments, status=0, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def metrics_in(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+@contextmanager
+def running(*command, **options):
+    """A process that is killed, with all that it started, when the block ends."""
+    process = subprocess.Popen(
+        list(map(str, command)), stderr=subprocess.PIPE, text=True, **options
+    )
+    try:
+        yield process
+    finally:
+        kill(process)
+        process.stderr.close()
+
+
+def kill(process):
+    if process.poll() is None:
+        family = [
+            psutil.Process(process.pid),
+            *psutil.Process(process.pid).children(recursive=True),
+        ]
+        for member in family:
+            if member.is_running():
+                member.kill()
+    process.wait()
+
+
+def read_until(process, text):
+    seen = []
+    for line in process.stderr:
+        seen.append(line)
+        if text in line:
+            return
+    raise AssertionError(f"The process ended without saying {text!r}:\n{''.join(seen)}")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(url, process):
+    for _ in range(600):
+        assert process.poll() is None, process.stderr.read()
+        try:
+            return urllib.request.urlopen(url, timeout=5).close()
+        except OSError:
+            time.sleep(0.2)
+    raise AssertionError(f"{url} never answered")

@@ -1,0 +1,111 @@
+"""A back end on tables and ratings that a test spells out."""
+
+import numpy as np
+import torch
+
+from mf_triton.precision.formats import Precision
+from mf_triton.precision.step import Pairs, Span, Step, Workload
+from mf_triton.precision.tables import FactorTable
+from mf_triton.settings import Settings
+from mf_triton.training.backends import choose_backend, make_backend
+from tests import reference
+
+LR, REG = 0.0625, 0.046875  # exact in every format
+POOLS = {"narrow": [False] * 4, "wide": [True] * 4, "mixed": [False, True, True, False]}
+FP32_ERROR = 2e-6
+
+
+def one_each(count, seed=0):
+    """Ratings in which no user and no item comes twice."""
+    random = np.random.default_rng(seed)
+    ratings = random.normal(size=count).astype(np.float32)
+    return list(zip(range(count), random.permutation(count), ratings.astype(float), strict=True))
+
+
+class Rig:
+    def __init__(
+        self,
+        backend,
+        triples,
+        k=33,
+        pools=("wide", "wide"),
+        precision="fp16",
+        rows=None,
+        method="mascot",
+        **train,
+    ):
+        self.triples, self.precision = sorted(triples, key=lambda triple: triple[0]), precision
+        self.device = choose_backend(backend)[1]
+        users, items, values = map(np.array, zip(*self.triples, strict=True))
+        sizes = [len(x) for x in rows] if rows else [users.max() + 1, items.max() + 1]
+        self.counts = [
+            np.bincount(x, minlength=size) for x, size in zip((users, items), sizes, strict=True)
+        ]
+        random, self.tables = np.random.default_rng(1), []
+        for side, (size, pool) in enumerate(zip(sizes, pools, strict=True)):
+            ends = [size // 7, size // 2, size // 2 + min(1, size // 2), size]
+            table = FactorTable(ends, POOLS[pool], k, Precision.parse(precision), self.device)
+            start = rows[side] if rows else random.normal(0, 0.5 / k**0.25, (size, k + 1))
+            table.write(self._tensor(np.arange(size)), self._tensor(start, torch.float32))
+            self.tables.append(table)
+        work = Workload(
+            np.concatenate([[0], self.counts[0].cumsum()]),
+            items.astype(np.int32),
+            values.astype(np.float32),
+            *(self._tensor(np.arange(size), torch.int32) for size in sizes),
+            *map(self._tensor, self.counts),
+        )
+        settings = Settings(backend=backend, threads=1)
+        settings.method.name = method
+        vars(settings.train).update(train)
+        self.backend = make_backend(*self.tables, work, settings, 0)
+        self.damped = backend == "triton" and settings.train.conflicts == "add"
+        self.before = self.rows()
+
+    def _tensor(self, values, dtype=None):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def rows(self):
+        return [t.read(self._tensor(np.arange(len(t)))).double().cpu().numpy() for t in self.tables]
+
+    def train(self, span=None, **step):
+        self.before = self.rows()
+        return self.backend.train(Step(**{"lr": LR, "reg": REG} | step), span or Span())
+
+    def evaluate(self, users, items, values, *bounds):
+        codes = (self._tensor(x, torch.int32) for x in (users, items))
+        return self.backend.evaluate(Pairs(*codes, self._tensor(values, torch.float32), *bounds))
+
+    def damping(self, side):
+        if not self.damped:
+            return 1
+        steps = 1 if side else self.backend.details["run_length"]
+        shares = self.counts[side] / len(self.triples)
+        return reference.damping(shares, self.backend.details["lanes"], steps, LR)[:, None]
+
+    def expected(self, triples=None, **options):
+        """The reference's rows, damped as the back end damps, and its steps."""
+        *after, steps = reference.train(*self.before, triples or self.triples, LR, REG, **options)
+        return [
+            old + self.damping(side) * (after[side] - old) for side, old in enumerate(self.before)
+        ], steps
+
+    def excess(self, expected):
+        """For each side, how many times its allowance each value is from the expected one."""
+        found = []
+        for table, old, new, wanted in zip(
+            self.tables, self.before, self.rows(), expected, strict=True
+        ):
+            # Half a spacing for the stored row, and as much for a change that is added in 16 bits.
+            rounding = reference.spacing(wanted, self.precision) + reference.spacing(
+                wanted - old, self.precision
+            )
+            rounding *= (table.places.cpu().numpy() >= 0)[:, None] * (
+                1 if "sr" in self.precision else 0.5
+            )
+            rounding[:, -1] = 0
+            found.append(np.abs(new - wanted) / (rounding + FP32_ERROR * (1 + np.abs(wanted))))
+        return found
+
+    def matches(self, expected):
+        return all(excess.max() <= 1 for excess in self.excess(expected))

@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+import torch
+
+from mf_triton import MatrixFactorization, read_ratings
+from mf_triton.data.dataset import assemble
+from mf_triton.errors import DivergedError, UserError
+from mf_triton.settings import METHODS, RECIPES, Settings, TrainSettings
+from mf_triton.training.problem import calibrate, prepare
+from mf_triton.training.schedules import Schedule
+from mf_triton.training.timers import Timer
+from mf_triton.training.trainer import Trainer
+from tests.helpers import planted
+
+DATA = planted()
+TRAIN, VALID = (tuple(column[part] for column in DATA) for part in (slice(5000), slice(5000, None)))
+
+
+def test_the_schedules():
+    decay, constant, bold = (
+        Schedule(TrainSettings(lr=0.1, schedule=s)) for s in ("decay", "constant", "bold_driver")
+    )
+    rates = []
+    for objective in (10, 9, 9, 12):
+        for schedule in (decay, constant, bold):
+            schedule.observe(objective)
+        rates.append(bold.rate(len(rates)))
+    assert rates == pytest.approx([0.1, 0.105, 0.11025, 0.055125])
+    assert (decay.rate(0), decay.rate(4), constant.rate(4)) == pytest.approx((0.1, 0.1 / 1.8, 0.1))
+
+
+def test_the_objective_is_errors_plus_regulariser():
+    model = MatrixFactorization("fp32", recipe="gasgd", factors=16, epochs=3).fit(DATA)
+    sides = {"user": model.user_factors(), "item": model.item_factors()}
+    norms = [
+        dict(zip(t[name].to_pylist(), np.square(t["factors"].to_pylist()).sum(1), strict=True))
+        for name, t in sides.items()
+    ]
+    regulariser = 0.05 * sum(norms[0][u] + norms[1][i] for u, i in zip(*DATA[:2], strict=True))
+    errors = np.square(model.predict(*DATA[:2]) - DATA[2]).sum()
+    assert model.history_[-1]["objective"] == pytest.approx(errors + regulariser, rel=1e-4)
+    assert model.history_[1]["lr"] == pytest.approx(0.0042)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_diverging_run_stops_and_names_the_rate(method):
+    model, epochs = MatrixFactorization(method, factors=16, lr=5.0, backend="cpu"), []
+    with pytest.raises(DivergedError, match=r"epoch 1\b.*train\.lr"):
+        model.fit(DATA, callback=epochs.append)
+    assert not epochs and not model.__sklearn_is_fitted__()
+
+
+def test_early_stopping_keeps_the_best_epoch():
+    noisy = (*TRAIN[:2], TRAIN[2] + np.random.default_rng(0).normal(size=5000))
+    model = MatrixFactorization(factors=16, reg=0.0, epochs=60, patience=3).fit(noisy, valid=VALID)
+    errors = [epoch["valid_rmse"] for epoch in model.history_]
+    assert len(errors) == np.argmin(errors) + 4 < 60
+    assert -model.score(VALID) == pytest.approx(min(errors), rel=1e-6)
+    with pytest.raises(UserError, match="valid_fraction"):
+        model.fit(noisy)
+
+
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_unseen_ids_are_scored_or_left_out_as_the_recipe_says(recipe):
+    valid = (np.append(VALID[0], 999), np.append(VALID[1], 0), np.append(VALID[2], 50.0))
+    model = MatrixFactorization(recipe=recipe, factors=16, epochs=2).fit(TRAIN, valid=valid)
+    assert model.history_[-1]["valid_rmse"] == pytest.approx(
+        -model.score(valid if recipe == "default" else VALID), rel=1e-5
+    )
+
+
+def test_yahoo_has_its_published_scale_and_muppet_width():
+    dataset, settings = assemble(read_ratings(([1, 2], [1, 1], [0, 100]))), Settings(backend="cpu")
+    published = calibrate(dataset.facts, RECIPES["paper"], "yahoo")
+    assert (published.as_trained(0), published.as_trained(100), published.rmse_unit) == (1, 5, 1)
+    assert calibrate(dataset.facts, RECIPES["paper"], "netflix").as_trained(100) == 100
+    settings.dataset.name, settings.method.name, timer = (
+        "yahoo",
+        "muppet",
+        Timer(torch.device("cpu")),
+    )
+    trainer = Trainer(prepare(dataset, settings, torch.device("cpu"), timer), settings, timer)
+    assert trainer.policy.arithmetic(0).bits == 12
+
+
+@pytest.mark.parametrize(
+    ("data", "wanted"),
+    [
+        ((["a"], ["x"], [4]), [4]),
+        (([1, 2, 3], [1, 1, 2], [2, 2, 2]), [2, 2, 2]),
+        (([1, 1], [1, 2], [-3, 0]), [-3, 0]),
+    ],
+    ids=["one rating", "all equal", "one user"],
+)
+def test_degenerate_data(data, wanted):
+    model = MatrixFactorization(factors=16, epochs=200, schedule="constant").fit(data)
+    assert model.predict(*data[:2]) == pytest.approx(wanted, abs=0.1)
+
+
+def test_a_model_too_large_for_memory_is_refused(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 10**6}))
+    with pytest.raises(
+        UserError, match=r"200 users and 80 items with 1024 factors.*1\.0 MB is available"
+    ):
+        MatrixFactorization(factors=1024).fit(DATA)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"factors": 0}, "train.factors=0.*at least 1 and at most 1024"),
+        ({"factors": 1025}, "train.factors"),
+        ({"epochs": 2.5}, "whole number"),
+        ({"lr": float("nan")}, "train.lr"),
+        ({"method": "mascott"}, "Did you mean mascot"),
+        ({"precision": "fp8"}, "precision=fp8"),
+        ({"method_options": {"treshold": 1}}, "Did you mean threshold"),
+    ],
+)
+def test_bad_settings_are_refused_before_the_data_is_read(params, message):
+    with pytest.raises(UserError, match=message):
+        MatrixFactorization(**params).fit("missing.csv")
+
+
+def test_triton_needs_a_gpu_or_its_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match="backend=triton needs"):
+        MatrixFactorization(backend="triton").fit(DATA)
