@@ -44,11 +44,15 @@ def fit(
     history = []
     for record in trainer.epochs():
         history.append(record)
-        if callback is not None and callback(dict(record)) is False:
+        if callback is not None and _says_stop(callback(dict(record))):
             break
     rows = {side: rows.of_code.cpu().numpy() for side, rows in trainer.rows.items()}
     model = as_factors(dataset, trainer.result(), rows, problem.calibration)
     return model if start is None else _merge(start, model), history
+
+
+def _says_stop(answer: object) -> bool:
+    return isinstance(answer, bool | np.bool_) and not answer
 
 
 def as_factors(

@@ -17,7 +17,7 @@ from mf_triton.errors import UserError, warn
 def as_ratings(data: Any, second: Any = None, third: Any = None) -> Ratings:
     """From one source of ratings; or pairs and ratings, as scikit-learn has; or three columns."""
     if third is not None:
-        return read_ratings((data, second, third))
+        return read_ratings((*as_pairs(data, second), third))
     if second is not None:
         return read_ratings((*as_pairs(data), second))
     return data if isinstance(data, Ratings) else read_ratings(data)

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 
 from mf_triton.data.ids import TEXT
 from mf_triton.data.readers.collector import Collector
-from mf_triton.data.readers.columns import by_position
-from mf_triton.data.readers.dialect import Dialect, detect, records
+from mf_triton.data.readers.columns import PAIR, by_position
+from mf_triton.data.readers.dialect import Dialect, detect, is_number, records
 from mf_triton.data.readers.text import BLANKS, Source, line_blocks, lines_of, place_in
 from mf_triton.errors import UserError
 
@@ -71,7 +71,7 @@ def _row_blocks(stream: TextIO, source: Source, dialect: Dialect) -> Iterator[tu
         padding = " \t" if delimiter == " " else " "
         lines, numbers = lines_of(text, first + overrun, source, padding)
         if '"' in text:
-            rows, numbers, extra = _quoted_rows(text, stream, first + overrun, delimiter, source)
+            rows, numbers, extra = _quoted_rows(text, stream, first + overrun, dialect, source)
             overrun += extra
             yield rows, numbers
             continue
@@ -86,11 +86,11 @@ def _row_blocks(stream: TextIO, source: Source, dialect: Dialect) -> Iterator[tu
 
 
 def _quoted_rows(
-    text: str, stream: TextIO, first: int, delimiter: str, source: Source
+    text: str, stream: TextIO, first: int, dialect: Dialect, source: Source
 ) -> tuple[pa.Array, Any, int]:
     """A block with quotes, and how many more lines its last row took from the stream."""
     count = text.count("\n") + (not text.endswith("\n"))
-    reader = records(chain(io.StringIO(text), stream, [END]), delimiter)
+    reader = records(chain(io.StringIO(text), stream, [END]), dialect.delimiter)
     fields, offsets, numbers = [], [0], []
     while (start := reader.line_num) < count:
         try:
@@ -99,7 +99,7 @@ def _quoted_rows(
             raise UserError(
                 f"{source}, line {first + start}: {error}. Is a quote left open?"
             ) from error
-        if reader.line_num > start + 1 and _swallowed(row, delimiter):
+        if reader.line_num > start + 1 and _swallowed(row, dialect):
             raise UserError(f"{source}, line {first + start}: a quote is opened and not closed.")
         if "".join(row).strip(BLANKS):
             fields += row
@@ -109,11 +109,14 @@ def _quoted_rows(
     return rows, numbers, reader.line_num - count
 
 
-def _swallowed(row: list[str], delimiter: str) -> bool:
-    """Whether a field of several lines is really rows that a stray quote has run together."""
-    if delimiter == " " or row[-1].endswith(END):
+def _swallowed(row: list[str], dialect: Dialect) -> bool:
+    """Whether a row of several lines is really rows that a stray quote has run together."""
+    ids = [row[at] for role, at in dialect.columns.items() if role in PAIR and at < len(row)]
+    if dialect.delimiter == " " or row[-1].endswith(END) or "\n" in "".join(ids):
         return True
-    inner_lines = [line for field in row for line in field.split("\n")[1:]]
-    return all(
-        line.count(delimiter) >= len(row) - 1 and re.search(r"\d", line) for line in inner_lines
+    inner_rows = (line.split(dialect.delimiter) for field in row for line in field.split("\n")[1:])
+    rating = dialect.columns.get("rating", 0)
+    return any(
+        len(fields) > rating and len(fields) == dialect.widths[1] and is_number(fields[rating])
+        for fields in inner_rows
     )

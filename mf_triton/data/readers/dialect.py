@@ -54,7 +54,7 @@ def detect(head: list[str], source: Source, collector: Collector) -> Dialect:
     return max(readings, key=_Reading.merit).dialect()
 
 
-def _is_number(field: str) -> bool:
+def is_number(field: str) -> bool:
     return bool(re.match(NUMBER, field.replace("\N{MINUS SIGN}", "-")))
 
 
@@ -72,7 +72,7 @@ class _Reading:
         self.head, self.delimiter, self.source, self.collector = head, delimiter, source, collector
         self.rows = [self._split(line) for line in head]
         self.positions = by_position(collector.settings)
-        self.needed = 1 + max(self.positions[role] for role in collector.required)
+        self.needed = 1 + max(self.positions[role] for role in collector.required if role != "time")
         bare = [
             row
             for line, row in zip(head, self.rows, strict=True)
@@ -100,7 +100,7 @@ class _Reading:
             any(not (chosen_column(settings, role) or "0").isdecimal() for role in required),
         )
         is_wordy = (
-            len(row) >= self.needed and not self._is_data(row) and not any(map(_is_number, row))
+            len(row) >= self.needed and not self._is_data(row) and not any(map(is_number, row))
         )
         if self.header is not None or named or is_wordy:
             columns = from_header(row, settings, required, f"{self.source}, line {at + 1},")
@@ -112,7 +112,8 @@ class _Reading:
         columns = {
             role: at for role, at in self.positions.items() if role in required or at < self.filled
         }
-        widths = max(self.filled, self.needed), max(self.width, self.needed)
+        least = 1 + max(columns.values())
+        widths = max(self.filled, least), max(self.width, least)
         return Dialect(self.delimiter, at, columns, widths)
 
     def _split(self, line: str) -> list[str]:
@@ -128,7 +129,7 @@ class _Reading:
 
     def _is_data(self, row: list[str]) -> bool:
         rated = "rating" in self.collector.roles
-        return len(row) >= self.needed and (not rated or _is_number(row[self.positions["rating"]]))
+        return len(row) >= self.needed and (not rated or is_number(row[self.positions["rating"]]))
 
     def _find_header(self) -> int | None:
         """The last line that names two of the roles, before any line that is plainly data."""
@@ -136,7 +137,7 @@ class _Reading:
         for at, line in enumerate(self.head[:LATEST_HEADER]):
             names, is_comment = self._names(at), bool(COMMENT.match(line))
             roles = by_name(names, self.collector.settings)
-            has_number = any(map(_is_number, names))
+            has_number = any(map(is_number, names))
             if len(set(roles.values())) >= 2 and not has_number:
                 if len(names) == self.width or not (is_comment or (found is not None)):
                     found = at

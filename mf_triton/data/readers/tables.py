@@ -45,10 +45,11 @@ def _parts(path: Path) -> list[Path]:
 
 def _choose(names: list[Any], collector: Collector, where: object) -> dict[str, Any]:
     """The name of each role's column. Columns that are merely numbered go by position."""
-    if all(str(name) == str(at) for at, name in enumerate(names)) and len(names) >= len(
-        collector.required
-    ):
+    if all(str(name) == str(at) for at, name in enumerate(names)):
         columns = by_position(collector.settings)
+        for role in collector.required:
+            if not 0 <= columns[role] < len(names):
+                raise UserError(f"{where} has {len(names)} columns, so it has no {role} column.")
     else:
         columns = from_header(
             [str(name) for name in names], collector.settings, collector.required, where

@@ -1,0 +1,154 @@
+"""The exchanges, between real processes."""
+
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+
+from mf_triton import MatrixFactorization
+from mf_triton.settings import (
+    METHODS,
+    PRECISIONS,
+    DistributedSettings,
+    MethodSettings,
+    Settings,
+    TrainSettings,
+)
+from tests.distributed import scenarios
+from tests.helpers import planted
+
+DATA = [tuple(column[part] for column in planted()) for part in (slice(5500), slice(5500, None))]
+MODES = ["gasgd", "parameter_server", "model_average"]
+
+
+@pytest.fixture(scope="module")
+def run():
+    """Runs a scenario on workers, which are kept from test to test."""
+    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
+
+        def run(scenario, workers, distributed, data=DATA, method="fp32", epochs=2, **changes):
+            settings = Settings(
+                MethodSettings(method) if isinstance(method, str) else method,
+                train=TrainSettings(factors=16, epochs=epochs),
+                backend="cpu",
+            )
+            vars(settings).update(changes, distributed=DistributedSettings(**distributed))
+            with tempfile.TemporaryDirectory() as folder:
+                jobs = [
+                    pool.submit(
+                        scenarios.as_worker, scenario, folder, rank, workers, settings, data
+                    )
+                    for rank in range(workers)
+                ]
+                return [job.result(200) for job in jobs]
+
+        yield run
+        for process in pool._processes.values():
+            process.kill()
+
+
+def assert_replicas_agree(workers_rows):
+    first = {}
+    for rows in workers_rows:
+        assert all(
+            np.array_equal(first.setdefault(key, values), values) for key, values in rows.items()
+        )
+    return first
+
+
+@pytest.mark.parametrize("partition", ["by_user", "by_item", "greedy"])
+def test_after_a_sync_every_replica_is_the_damped_sum(run, partition):
+    seen = run(scenarios.one_fold, 3, {"mode": "gasgd", "partition": partition})
+    merged, mixed_counts = assert_replicas_agree([after for _, _, after, _ in seen]), 0
+    for key, start in assert_replicas_agree([start for start, *_ in seen]).items():
+        change = sum(trained[key] - start for _, trained, _, _ in seen if key in trained)
+        steps = np.array([counts.get(key, 0) for *_, counts in seen])
+        damping = (
+            np.expm1(-0.05 * steps.sum()) / np.expm1(-0.05 * steps).sum() if steps.any() else 0
+        )
+        np.testing.assert_allclose(merged[key], start + damping * change, atol=1e-6)
+        mixed_counts += len(set(steps[steps > 0])) > 1
+    assert mixed_counts > 20
+
+
+@pytest.mark.parametrize("pipeline", [True, False])
+def test_every_pushed_change_is_applied_once(run, pipeline):
+    options = {
+        "mode": "parameter_server",
+        "pipeline": pipeline,
+        "partition": "greedy",
+        "sync_period": 100,
+    }
+    rows = assert_replicas_agree(run(scenarios.count_with_biases, 3, options))
+    for side, ids in (("user", DATA[0][0]), ("item", DATA[0][1])):
+        counts = np.sort(np.unique(ids, return_counts=True)[1])
+        assert [rows[side, row][-1] for row in range(len(counts))] == (2 * counts).tolist()
+
+
+def test_a_stalled_worker_does_not_hold_up_the_others(run):
+    histories = run(scenarios.with_a_stalled_worker, 3, {"mode": "parameter_server"}, epochs=1)
+    assert histories[0][0]["exchange/syncs"] == 16 and histories[0][0]["exchange/staleness"] > 0
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_trains_with_one_rate_and_agreeing_replicas(run, mode, method):
+    precision = PRECISIONS[(METHODS.index(method) + MODES.index(mode)) % 4]
+    settings = {
+        "method": MethodSettings(
+            method, groups=4, first_check=1, interval=1, threshold=1.2, sample=0.5
+        )
+    }
+    train = TrainSettings(factors=16, epochs=6, schedule="bold_driver", init_scale=0.1)
+    seen = run(
+        scenarios.train,
+        2,
+        {"mode": mode, "syncs_per_epoch": 4},
+        precision=precision,
+        train=train,
+        **settings,
+    )
+    assert_replicas_agree([rows for _, rows in seen])
+    figures = [
+        [(e["lr"], e["objective"], e["test_rmse"], e["fp32_share"]) for e in history]
+        for history, _ in seen
+    ]
+    assert figures[0] == figures[1] and figures[0][-1][2] < 0.8 * figures[0][0][2]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("partition", ["by_user", "greedy"])
+def test_an_empty_shard_and_fewer_ratings_than_folds(run, mode, partition):
+    data = [("a", "x", 1.0), ("b", "x", 4.0), ("b", "y", 5.0)], [("a", "y", 3.0), ("c", "z", 3.0)]
+    seen = run(scenarios.train, 4, {"mode": mode, "partition": partition}, data, "mascot", epochs=8)
+    assert min(len(rows) for _, rows in seen) == 0
+    assert len(assert_replicas_agree([rows for _, rows in seen])) == 4
+    assert seen[0][0][-1]["train_rmse"] < seen[0][0][0]["train_rmse"]
+
+
+def test_triton_trains_distributed_too(run):
+    pytest.importorskip("triton")
+    data = planted(20, 12, 120), planted(20, 12, 10)
+    seen = run(
+        scenarios.train,
+        2,
+        {"mode": "gasgd", "syncs_per_epoch": 2},
+        data,
+        "mascot",
+        backend="triton",
+    )
+    assert_replicas_agree([rows for _, rows in seen])
+    assert seen[0][0][1]["train_rmse"] < seen[0][0][0]["train_rmse"]
+
+
+@pytest.mark.parametrize("name", ["ml-latest-small", "jester"])
+def test_accuracy_on_real_ratings(run, real_files, name):
+    train, test = real_files(name)
+    alone = -MatrixFactorization(backend="cpu").fit(train).score(test)
+    for mode, within in (("gasgd", 0.005), ("parameter_server", 0.01)):
+        history, _ = run(
+            scenarios.train, 4, {"mode": mode}, (train, test), "mascot", train=TrainSettings()
+        )[0]
+        assert history[-1]["test_rmse"] == pytest.approx(alone, rel=within)

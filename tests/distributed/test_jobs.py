@@ -1,0 +1,120 @@
+"""Distributed jobs from the command line, and their failures."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from mf_triton import MatrixFactorization
+from mf_triton.experiment.store import open_experiment, tracking_uri
+from mf_triton.training.checkpoints import read_checkpoint
+from tests.helpers import (
+    COMMAND,
+    SMALL,
+    UNTRACKED,
+    cli,
+    free_port,
+    metrics_in,
+    read_until,
+    running,
+    write_ratings,
+)
+
+ENDLESS = ["train.epochs=100000", "checkpoint.every_seconds=0", "hydra.run.dir=run", "backend=cpu"]
+
+
+@pytest.fixture(autouse=True)
+def _ratings(_in_an_empty_folder):
+    write_ratings()
+
+
+def worker(process, rank):
+    """A worker's process, known by its sockets, and all that the launcher has started."""
+    family = psutil.Process(process.pid).children(recursive=True)
+    workers = [member for member in family if member.net_connections()]
+    assert all(
+        c.laddr.ip.endswith("127.0.0.1") for member in workers for c in member.net_connections()
+    )
+    return sorted(workers, key=lambda member: member.create_time())[rank], family
+
+
+def test_a_dead_worker_is_named_and_the_job_resumes_with_another_number():
+    with running(
+        *COMMAND, *SMALL, *ENDLESS, "distributed=parameter_server", "method.groups=3"
+    ) as process:
+        read_until(process, "epoch      3/")
+        victim, family = worker(process, 1)
+        victim.kill()
+        said = process.communicate(timeout=120)[1]
+    assert process.returncode == 1 and f"Worker 1 (process {victim.pid}) died with SIGKILL" in said
+    assert all(member.status() == "zombie" for member in psutil.wait_procs(family, 20)[1])
+
+    history = read_checkpoint("run")[0]["trainer"]["history"]
+    cli("resume=run", "distributed.workers=3", f"train.epochs={len(history) + 5}")
+    metrics = metrics_in("run")
+    assert metrics["epochs"][: len(history)] == history and metrics["distributed"]["workers"] == 3
+    assert metrics["epochs"][len(history)]["train_rmse"] < history[-1]["train_rmse"]
+    assert (
+        -MatrixFactorization.load("run").score("ratings.csv")
+        < metrics["epochs"][-1]["train_rmse"] * 1.1
+    )
+    client, experiment = open_experiment(tracking_uri(), "mf_triton")
+    (run,) = client.search_runs([experiment])
+    assert run.info.status == "FINISHED" and run.data.metrics["exchange/bytes"] > 0
+
+
+def test_a_signal_to_the_launcher_checkpoints():
+    with running(
+        *COMMAND, *UNTRACKED, *ENDLESS, "checkpoint.every_seconds=999", "distributed=gasgd"
+    ) as process:
+        read_until(process, "epoch")
+        process.send_signal(signal.SIGTERM)
+        said = process.communicate(timeout=120)[1]
+    assert (
+        process.returncode == 143 and "resume=run" in said and read_checkpoint("run")[0]["trainer"]
+    )
+
+
+def test_a_users_mistake_comes_back_from_the_workers():
+    Path("ratings.csv").write_text("1,2,4\n1,3,\n")
+    assert "line 2" in cli(*UNTRACKED, "distributed=gasgd", status=1).stderr
+
+
+def test_torchrun_restarts_from_the_checkpoint_after_a_worker_freezes():
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+    ]
+    launcher += [
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+        "-m",
+        "mf_triton",
+        *UNTRACKED,
+    ]
+    settings = [
+        "distributed=gasgd",
+        "distributed.timeout_seconds=4",
+        "train.epochs=40",
+        "checkpoint.every_seconds=0",
+    ]
+    with running(*launcher, *settings, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) as process:
+        read_until(process, "epoch  2/")
+        (frozen,) = (
+            child
+            for child in psutil.Process(process.pid).children()
+            if child.environ().get("RANK") == "1"
+        )
+        frozen.suspend()
+        read_until(process, "Worker 0 lost contact with worker 1")
+        frozen.kill()
+        said = process.communicate(timeout=200)[1]
+    assert process.returncode == 0 and "Resuming after epoch" in said
+    (folder,) = Path("outputs").glob("20*/*")
+    assert [epoch["epoch"] for epoch in metrics_in(folder)["epochs"]] == list(range(1, 41))

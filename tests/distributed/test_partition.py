@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+
+from mf_triton import read_ratings
+from mf_triton.data.dataset import assemble
+from mf_triton.distributed.asynchronous import warmup_factor
+from mf_triton.distributed.partition import partition
+from mf_triton.distributed.replicas import Changes
+from mf_triton.distributed.shards import Division
+from mf_triton.distributed.synchronous import merge
+from mf_triton.settings import DistributedSettings, Settings
+from mf_triton.training.problem import prepare
+from mf_triton.training.timers import Timer
+from tests.helpers import planted
+
+KINDS = ["by_user", "by_item", "greedy"]
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def dataset():
+    return assemble(
+        read_ratings(planted()), test=read_ratings(planted(users=210, items=90, count=500, seed=1))
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_partitions_are_balanced_and_keep_their_side_whole(dataset, kind):
+    homes = partition(dataset.offsets, dataset.items, 80, kind, 4)
+    assert np.bincount(homes).max() <= 1.05 * 6000 / 4
+    users = np.repeat(np.arange(200), np.diff(dataset.offsets))
+    user_copies, item_copies = (
+        len(set(zip(rows, homes, strict=True))) for rows in (users, dataset.items)
+    )
+    assert {"by_user": user_copies == 200, "by_item": item_copies == 80}.get(
+        kind, user_copies + item_copies < 0.7 * 4 * 280
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_shards_hold_each_rating_once_and_only_the_rows_they_need(dataset, kind):
+    problem = prepare(dataset, Settings(), CPU, Timer(CPU))
+    division, found, owned = Division(problem, kind, 3), [], []
+    for worker in range(3):
+        shard = division.shard(worker)
+        part, test = shard.problem(CPU), shard.problem(CPU).held_out["test"]
+        users = np.repeat(part.users.held.numpy(), np.diff(part.offsets))
+        found += zip(users, part.items.held.numpy()[part.item_codes], part.values, strict=True)
+        assert {*part.item_codes, *test.items} - {-1} == set(range(len(part.items.held)))
+        owned += shard.arrays["item.held"][shard.arrays["item.owners"] == worker].tolist()
+    users = np.repeat(problem.users.of_code.numpy(), np.diff(dataset.offsets))
+    assert sorted(found) == sorted(
+        zip(users, problem.items.of_code.numpy()[dataset.items], dataset.values, strict=True)
+    )
+    assert sorted(owned) == list(range(80))
+
+
+def f(steps):
+    return 1 - np.exp(-0.1 * steps)
+
+
+@pytest.mark.parametrize(
+    ("rule", "wanted"),
+    [
+        ("damped", [(1 + 4) * f(31) / (f(1) + f(30)), 2]),
+        ("mean", [(1 * 1 + 30 * 4) / 31, 2]),
+        ("average", [(1 + 4) / 3, 2 / 3]),
+    ],
+)
+def test_merges_equal_a_hand_calculation(rule, wanted):
+    workers = [([0, 2], [1, 7], [1.0, 2.0]), ([0], [30], [4.0]), ([], [], [])]
+    arrivals = [
+        Changes(
+            torch.tensor(r).long(), torch.tensor(s).int(), torch.tensor(c)[:, None].repeat(1, 2)
+        )
+        for r, s, c in workers
+    ]
+    changed, change = merge(
+        [Changes.unpack(changes.pack(), 1) for changes in arrivals], 3, rule, 0.1
+    )
+    assert changed.tolist() == [True, False, True]
+    np.testing.assert_allclose(change, np.transpose([wanted] * 2), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("warmup", "factors"),
+    [
+        ("none", [1, 1, 1, 1]),
+        ("linear", [0.6, 1 - 0.8 / 600, 1, 1]),
+        ("staircase", [0.2, 0.2, 0.4, 1]),
+    ],
+)
+def test_warmups(warmup, factors):
+    assert [
+        warmup_factor(DistributedSettings(warmup=warmup), t) for t in (300, 599, 600, 9000)
+    ] == pytest.approx(factors)

@@ -1,0 +1,120 @@
+import random
+import shlex
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from mf_triton.experiment.job import Job
+from mf_triton.settings import METHODS
+from tests.helpers import COMMAND, SMALL, UNTRACKED, metrics_in, read_until, running, write_ratings
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def outcome(folder):
+    epochs = [
+        {k: v for k, v in e.items() if not k.startswith("seconds")}
+        for e in metrics_in(folder)["epochs"]
+    ]
+    return epochs, {
+        name: array.tobytes() for name, array in load_file(f"{folder}/model.safetensors").items()
+    }
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_run_killed_at_any_moment_resumes_to_the_same_bits(train, method):
+    write_ratings(users=1500, items=400, count=200_000)  # enough for two threads
+    settings = [
+        *UNTRACKED,
+        f"method={method}",
+        "backend=cpu",
+        "threads=2",
+        "precision=fp16_sr",
+        "train.epochs=30",
+    ]
+    settings += [
+        "method.groups=5",
+        "method.threshold=1.5",
+        "method.first_check=2",
+        "train.schedule=bold_driver",
+    ]
+    train(*settings, "hydra.run.dir=whole")
+    chance = random.Random(method)
+    with running(
+        *COMMAND, *settings, "checkpoint.every_seconds=0", "hydra.run.dir=killed"
+    ) as process:
+        read_until(process, f"epoch {chance.randint(1, 12):2}/")
+        time.sleep(chance.random() / 100)
+        process.kill()
+    assert not Path("killed/metrics.json").exists()
+    assert "Resuming after epoch" in train("resume=killed")
+    assert outcome("killed") == outcome("whole")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_checkpoints_and_the_printed_command_continues_the_same_run(train, store, number):
+    client, runs = store
+    with running(
+        *COMMAND, *SMALL, "method=fp32", "train.epochs=100000", "hydra.run.dir=my run"
+    ) as process:
+        read_until(process, "epoch")
+        process.send_signal(number)
+        said = process.stderr.read()
+        assert process.wait() == 128 + number
+    assert [run.info.status for run in runs()] == ["KILLED"]
+    epochs = runs()[0].data.metrics and len(client.get_metric_history(runs()[0].info.run_id, "lr"))
+    train(*shlex.split(said.splitlines()[-1])[3:], f"train.epochs={epochs + 2}")
+    (run,) = runs()
+    steps = [metric.step for metric in client.get_metric_history(run.info.run_id, "test_rmse")]
+    assert run.info.status == "FINISHED" and sorted(steps) == list(range(1, epochs + 3))
+
+
+def test_a_run_that_dies_before_its_first_epoch_resumes_too(train, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "_train", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        train(*UNTRACKED, "backend=cpu", "hydra.run.dir=early", status=130)
+    train("resume=early")
+    train(*UNTRACKED, "backend=cpu", "hydra.run.dir=whole")
+    assert outcome("early") == outcome("whole")
+
+
+def test_early_stopping_remembers_its_best_epoch(train):
+    settings = [
+        *UNTRACKED,
+        "backend=cpu",
+        "dataset.valid_fraction=0.5",
+        "train.patience=6",
+        "train.reg=0",
+        "train.decay=0",
+    ]
+    train(*settings, "train.epochs=500", "hydra.run.dir=whole")
+    best = metrics_in("whole")["kept_epoch"]
+    train(*settings, f"train.epochs={best + 2}", "checkpoint.every_seconds=0", "hydra.run.dir=cut")
+    train("resume=cut", "train.epochs=500")
+    assert outcome("cut")[1] == outcome("whole")[1] and len(outcome("cut")[0]) == best + 6
+
+
+def test_a_change_that_matters_is_refused_by_name(train):
+    train(*UNTRACKED, "train.epochs=2", "checkpoint.every_seconds=0", "hydra.run.dir=run")
+    assert "train.lr was 0.05 and is now 0.1" in train("resume=run", "train.lr=0.1", status=1)
+    assert "method was mascot and is now fp32" in train("resume=run", "method=fp32", status=1)
+    assert "dataset.test_fraction was 0.1" in train(
+        "resume=run", "dataset.test_fraction=0.2", status=1
+    )
+    write_ratings(seed=1)
+    assert "the data has changed" in train("resume=run", status=1)
+
+
+def test_a_checkpoint_of_format_version_1_still_resumes(train):
+    shutil.copytree(FIXTURES / "v1", ".", dirs_exist_ok=True)
+    train("resume=.", "hydra.run.dir=again")
+    wanted, found = load_file("model.safetensors"), load_file("again/model.safetensors")
+    assert wanted.keys() == found.keys() and all(
+        np.array_equal(wanted[name], found[name]) for name in wanted
+    )
+    assert "Resuming after epoch 8" in train("resume=.", "train.epochs=10")

@@ -1,0 +1,136 @@
+"""Tracking against real stores and servers, well and ill."""
+
+import json
+import os
+import socket
+import sqlite3
+import sys
+import urllib.request
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+from mlflow import MlflowClient
+
+from mf_triton import MatrixFactorization
+from mf_triton.experiment import tracking
+from mf_triton.experiment.job import Job
+from mf_triton.experiment.store import open_experiment, tracking_uri
+from tests.helpers import COMMAND, SMALL, free_port, kill, metrics_in, running, wait_for
+
+MLFLOW = [sys.executable, "-m", "mlflow"]
+
+
+def during_training(monkeypatch, action):
+    checkpoint = Job._checkpoint
+    monkeypatch.setattr(Job, "_checkpoint", lambda *given: (action(), checkpoint(*given)))
+    monkeypatch.setattr(tracking, "FLUSH_SECONDS", 0)
+    return [*SMALL, "train.epochs=3", "checkpoint.every_seconds=0"]
+
+
+def test_four_jobs_started_together_on_a_fresh_store():
+    with ExitStack() as stack:
+        jobs = [
+            stack.enter_context(running(*COMMAND, *SMALL, "train.epochs=5", "method.groups=2"))
+            for _ in range(4)
+        ]
+        assert ["Warning" in job.communicate()[1] or job.returncode for job in jobs] == [0] * 4
+    client, experiment = open_experiment(tracking_uri(), "mf_triton")
+    runs = client.search_runs([experiment])
+    assert [len(client.get_metric_history(run.info.run_id, "test_rmse")) for run in runs] == [5] * 4
+    assert (
+        len({run.data.tags["folder"] for run in runs})
+        == len(list(Path("outputs").glob("*/*/metrics.json")))
+        == 4
+    )
+
+
+def test_a_server_gets_a_run_and_may_vanish_during_the_next(train, store, monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")
+    options = [
+        "--backend-store-uri",
+        "sqlite:///outputs/mlflow.db",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--workers",
+        1,
+    ]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with running(*MLFLOW, "server", *options, env=environment) as server:
+        wait_for(f"{uri}/health", server)
+        assert "Warning" not in train(
+            *SMALL, "train.epochs=2", "tracking.experiment=remote", "hydra.run.dir=first"
+        )
+        run = MlflowClient(uri).get_run(metrics_in("first")["run_id"])
+        assert run.info.status == "FINISHED" and run.info.artifact_uri.startswith(
+            "mlflow-artifacts:"
+        )
+        said = train(*during_training(monkeypatch, lambda: kill(server)), "hydra.run.dir=second")
+    assert said.count("tracking has stopped") == 1 and len(metrics_in("second")["epochs"]) == 3
+    assert "tracking has stopped" in train(*SMALL, "train.epochs=1")
+
+
+def test_a_server_that_never_answers(train, monkeypatch):
+    monkeypatch.setattr(tracking, "SERVER_LIMIT", 0.5)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        assert "no answer" in train(
+            *SMALL, f"tracking.uri=http://127.0.0.1:{mute.getsockname()[1]}", "hydra.run.dir=run"
+        )
+    assert Path("run/model.safetensors").exists()
+
+
+def test_a_locked_store(train, store, monkeypatch):
+    with closing(sqlite3.connect("outputs/mlflow.db")) as other:
+
+        def lock():
+            monkeypatch.setattr(tracking, "CALL_LIMIT", 0.5)
+            other.in_transaction or other.execute("BEGIN EXCLUSIVE")
+
+        assert "tracking has stopped" in train(
+            *during_training(monkeypatch, lock), "hydra.run.dir=run"
+        )
+    assert len(metrics_in("run")["epochs"]) == 3
+
+
+def test_a_refused_upload(train, store):
+    Path("outputs/mlartifacts").write_text("a file where the folder should be")
+    assert "did not take the run's files" in train(*SMALL, "train.epochs=2", "hydra.run.dir=run")
+    assert Path("run/model.safetensors").exists() and store[1]()[0].info.status == "FINISHED"
+
+
+def test_a_logged_model_is_served_with_the_librarys_numbers(train, store):
+    train(*SMALL, "hydra.run.dir=run")
+    model, port = MatrixFactorization.load("run"), free_port()
+    environment = os.environ | {
+        "MLFLOW_TRACKING_URI": tracking_uri(),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    options = [
+        "-m",
+        f"runs:/{metrics_in('run')['run_id']}/model",
+        "--env-manager",
+        "local",
+        "-h",
+        "127.0.0.1",
+        "-p",
+        port,
+    ]
+
+    def ask(**body):
+        url, headers = f"http://127.0.0.1:{port}/invocations", {"Content-Type": "application/json"}
+        with urllib.request.urlopen(
+            urllib.request.Request(url, json.dumps(body).encode(), headers)
+        ) as answer:
+            return json.load(answer)["predictions"]
+
+    with running(*MLFLOW, "models", "serve", *options, env=environment) as server:
+        wait_for(f"http://127.0.0.1:{port}/ping", server)
+        scores = ask(
+            dataframe_records=[{"user": "u1", "item": "007"}, {"user": "new", "item": "007"}]
+        )
+        lists = ask(dataframe_records=[{"user": "u1"}, {"user": "u2"}], params={"n": 3})
+    assert np.array_equal([row["score"] for row in scores], model.predict(["u1", "new"], "007"))
+    assert lists == model.recommend(["u1", "u2"], 3).to_pylist()

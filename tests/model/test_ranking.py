@@ -1,0 +1,103 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+from mf_triton import MatrixFactorization
+from mf_triton.errors import DataWarning, UserError
+from mf_triton.model import ranking, top_n
+from mf_triton.model.factors import Factors, Side
+
+
+def model_of(p, q, b_u, b_i, rated):
+    sides = (
+        Side(pa.array(np.arange(len(f))), np.float32(f), np.float32(b))
+        for f, b in ((p, b_u), (q, b_i))
+    )
+    offsets = np.cumsum([0, *map(len, rated)])
+    model = MatrixFactorization(threads=2)
+    model._factors = Factors(
+        *sides, offsets, np.array(sum(rated, []), np.int32), 3.0, 0.5, 3.0, -np.inf, np.inf
+    )
+    return model
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def _in_small_blocks(request, monkeypatch):
+    monkeypatch.setattr(top_n, "MOST_QUERIES", 3)
+    if request.param == "torch":
+        monkeypatch.setattr(top_n, "GPU_BLOCK", top_n.CPU_BLOCK)
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        monkeypatch.setattr(ranking, "scoring_device", lambda *_: device)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_in_small_blocks")
+@pytest.mark.parametrize("seed", range(40))
+def test_lists_equal_brute_force(seed):
+    random = np.random.default_rng(seed)
+    items, n = random.choice([1, 2, 5, 90, 700]), int(random.choice([1, 3, 10, 1000]))
+    p, q = random.integers(-2, 3, (7, 3)), random.integers(-2, 3, (items, 3))  # many exact ties
+    b_u, b_i = random.integers(-1, 2, 7), random.integers(-1, 2, items)
+
+    def some():
+        return random.permutation(items)[: random.integers(0, items + 1)].tolist()
+
+    rated, banned = [some() for _ in range(7)], {user: some()[:5] for user in (0, 3, 99)}
+    candidates, exclude_rated = some() * 2 if seed % 2 else None, seed % 3 > 0
+    users, wanted = [3, 0, 99, 3, 1, 2, 4, 5, 6], []
+    for user in users:
+        scores = b_i + (q @ p[user] + b_u[user] if user < 7 else 0)
+        left_out = {*banned.get(user, []), *(rated[user] if exclude_rated and user < 7 else [])}
+        allowed = set(range(items) if candidates is None else candidates) - left_out
+        best = sorted(allowed, key=lambda item, scores=scores: (-scores[item], item))[:n]
+        wanted += [
+            (user, item, 3 + scores[item] / 2, rank, user < 7) for rank, item in enumerate(best, 1)
+        ]
+    options = {"exclude_rated": exclude_rated, "candidates": candidates, "exclude": banned}
+    found = model_of(p, q, b_u, b_i, rated).recommend(users, n, **options)
+    assert [tuple(row.values()) for row in found.to_pylist()] == wanted
+
+
+@pytest.fixture
+def four_items():
+    q = [[1, 0], [2, 0], [1, 1], [-1, 0]]
+    return model_of([[1, 0], [-1, 0]], q, [0, 0], [0, 0, 0.5, 0], [[3], [3, 0]])
+
+
+def test_similar_items_are_by_cosine_and_never_the_item_itself(four_items):
+    table = four_items.similar_items([1, 0], n=9).to_pydict()
+    assert table["similar_item"] == [0, 2, 3, 1, 2, 3] and table["rank"] == [1, 2, 3] * 2
+    assert table["score"] == pytest.approx([1, 0.5**0.5, -1] * 2)
+    with pytest.raises(UserError, match="item 9 is unknown"):
+        four_items.similar_items(9)
+
+
+def test_exclusions_for_everyone_and_odd_requests(four_items):
+    assert four_items.recommend(exclude=[1, 77])["item"].to_pylist() == [2, 0, 2]
+    assert len(four_items.recommend([])) == 0
+    with pytest.warns(DataWarning, match="All the users"):
+        assert four_items.recommend("nobody", 1).to_pylist()[0]["item"] == 2
+    with pytest.raises(UserError, match="whole number"):
+        four_items.recommend(0, n=0)
+
+
+def test_evaluation_by_hand(four_items):
+    # User 0 is offered items 1, 2, or by popularity 0, 1; user 1 is offered 2, 1, or 1, 2.
+    figures = four_items.evaluate([(0, 2, 5.0), (0, 9, 4.0), (1, 2, 3.0), (1, 1, 1.0)], n=2)
+    errors, second = np.array([5 - 3.75, 4 - 3, 3 - 2.75, 1 - 2]), 1 / np.log2(3)
+    assert figures == pytest.approx(
+        {"ratings": 4, "unknown": 1, "n": 2, "relevant_from": 3, "ranked_users": 2}
+        | {
+            "rmse": np.sqrt(np.mean(errors**2)),
+            "mae": 0.875,
+            "mean_baseline_rmse": 1.5,
+            "mean_baseline_mae": 1.25,
+        }
+        | {"precision": 0.5, "recall": 0.75, "ndcg": (second / (1 + second) + 1) / 2}
+        | {
+            "popularity_baseline_precision": 0.25,
+            "popularity_baseline_recall": 0.5,
+            "popularity_baseline_ndcg": second / 2,
+        }
+    )
