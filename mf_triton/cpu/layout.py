@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-from mf_triton.precision.step import Workload
 from mf_triton.data.shuffle import shuffle
+from mf_triton.precision.step import Workload
 
 LANES = 8  # runs in a full tile
 # A chunk is the unit of shuffling and of sampling. A block should have enough of them for a 5%

@@ -62,7 +62,11 @@ def _warn(entry: Path, error: OSError) -> None:
 
 
 def _store(dataset: Dataset, folder: Path) -> None:
-    arrays = {"offsets": dataset.offsets, "items": dataset.items, "values": dataset.values}
+    arrays: dict[str, Any] = {
+        "offsets": dataset.offsets,
+        "items": dataset.items,
+        "values": dataset.values,
+    }
     arrays |= pack_ids("user_ids", dataset.user_ids) | pack_ids("item_ids", dataset.item_ids)
     for name, part in dataset.held_out.items():
         arrays |= {f"{name}.{column}": array for column, array in part._asdict().items()}

@@ -23,6 +23,9 @@ class HeldOut(NamedTuple):
     items: NDArray[np.int32]
     values: NDArray[np.float32]
 
+    def select(self, which: Any) -> "HeldOut":
+        return HeldOut(self.users[which], self.items[which], self.values[which])
+
     @property
     def seen(self) -> NDArray[np.bool_]:
         return (self.users >= 0) & (self.items >= 0)

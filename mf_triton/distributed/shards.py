@@ -74,7 +74,8 @@ class Division:
             problem.offsets, problem.item_codes, len(self._rows["item"]), kind, workers
         )
         self._source = problem.offsets, problem.item_codes, problem.values, self._homes
-        counts = dict(zip(SIDES, _count(self._source, *self._rows.values(), workers), strict=True))
+        counted = _count(self._source, self._rows["user"], self._rows["item"], workers)
+        counts = dict(zip(SIDES, counted, strict=True))
         self._counts = {side: np.where(x > 0, x, np.int32(ABSENT)) for side, x in counts.items()}
         self._owners = {side: _choose_owners(x > 0) for side, x in counts.items()}
         self._held_out = {name: self._place(part, kind) for name, part in problem.held_out.items()}
@@ -89,7 +90,8 @@ class Division:
         }
 
     def shard(self, worker: int) -> Shard:
-        arrays, local = {}, {}
+        arrays: Arrays = {}
+        local = {}
         for side, counts in self._counts.items():
             held = np.flatnonzero(counts[worker] != ABSENT)
             owners, shared = self._owners[side][held], (counts[:, held] != ABSENT).sum(axis=0) > 1
@@ -109,7 +111,7 @@ class Division:
             self._source, worker, starts, item_codes, self.loads[worker]
         )
         for name, (part, homes) in self._held_out.items():
-            users, items, values = (column[homes == worker] for column in part)
+            users, items, values = part.select(homes == worker)
             arrays |= {
                 f"{name}.users": local["user"][users],
                 f"{name}.items": local["item"][items],
@@ -122,7 +124,7 @@ class Division:
         """Give each held-out pair, as rows, to the owner of one; who then holds the other too."""
         rows = {
             side: np.append(self._rows[side], -1)[codes]
-            for side, codes in zip(SIDES, part, strict=False)
+            for side, codes in zip(SIDES, (part.users, part.items), strict=True)
         }
         homes = np.zeros(len(part.values), np.int64)
         for side in (

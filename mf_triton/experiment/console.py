@@ -29,7 +29,8 @@ class Console:
             self.warn(text)
         if not self._brief:
             self.say(
-                f"Training {run.settings.method.name} on {len(dataset.values):,} ratings in {shown(run.folder)}"
+                f"Training {run.settings.method.name} on {len(dataset.values):,} ratings "
+                f"in {shown(run.folder)}"
             )
 
     def epoch(self, record: Record, epochs: int) -> None:
@@ -56,8 +57,10 @@ class Console:
             "Data": _data(run, metrics["data"]),
             "Method": f"{metrics['method']}, precision {metrics['precision']}{unused}",
             "Accuracy": _accuracy(metrics),
-            "Speed": f"{_speed(metrics)}, {metrics['seconds']['total']:.1f} s in all, on {_device(metrics)}",
-            "Memory": f"factors {in_units(metrics['factor_bytes'])} with {metrics['fp32_share']:.0%} "
+            "Speed": f"{_speed(metrics)}, {metrics['seconds']['total']:.1f} s in all, "
+            f"on {_device(metrics)}",
+            "Memory": f"factors {in_units(metrics['factor_bytes'])} "
+            f"with {metrics['fp32_share']:.0%} "
             f"of rows in fp32; process peak {in_units(metrics['peak_memory_bytes'])}",
             "Results": f"{shown(run.folder)}"
             + ("; `mf-triton ui` shows the curves" if tracked else ""),
@@ -101,7 +104,8 @@ def _data(run: Run, sizes: dict[str, int]) -> str:
 def _accuracy(metrics: Record) -> str:
     text = "no test ratings to score"
     if metrics["test_rmse"] is not None:
-        text = f"test RMSE {metrics['test_rmse']:.4f} (predicting the mean: {metrics['baseline_rmse']:.4f})"
+        text = f"test RMSE {metrics['test_rmse']:.4f}"
+        text += f" (predicting the mean: {metrics['baseline_rmse']:.4f})"
     if metrics["valid_rmse"] is not None:
         text += f", validation RMSE {metrics['valid_rmse']:.4f} at epoch {metrics['kept_epoch']}"
     return text

@@ -57,8 +57,8 @@ class Job:
             self._restore(trainer)
             with StopRequest(patient=self.exchange.workers > 1) as stop:
                 self._train(trainer, stop)
-                trained, baseline = trainer.result(), trainer.evaluator.baseline()
                 distributed = self.exchange.summary()
+                trained, baseline = trainer.result(), trainer.evaluator.baseline()
                 self.exchange.close()
                 if self.leads:
                     self._finish(trainer, trained, baseline, distributed)

@@ -88,9 +88,8 @@ def explain(error: BaseException) -> UserError:
             return UserError(
                 f"{key} is not of the form KEY=VALUE. Put a value with spaces in quotes."
             )
-        return UserError(
-            f"Cannot parse {error.override}. Quote it: {shlex.quote(f'{key}={json.dumps(value, ensure_ascii=False)}')}"
-        )
+        mended = shlex.quote(f"{key}={json.dumps(value, ensure_ascii=False)}")
+        return UserError(f"Cannot parse {error.override}. Quote it: {mended}")
     if str(error).startswith("Ambiguous value"):
         return UserError(f"{str(error).splitlines()[0]}. To sweep over several values, add -m.")
     causes = [str(part).strip().partition("\n")[0] for part in (error, error.__cause__) if part]

@@ -178,7 +178,8 @@ def page(groups: Groups, failures: list[Metrics]) -> str:
     )
     header, *rows = table(groups)
     contexts = {
-        f"{run['settings']['dataset']['path'] or run['settings']['dataset']['name']} on {run['device']['name']}"
+        f"{run['settings']['dataset']['path'] or run['settings']['dataset']['name']} "
+        f"on {run['device']['name']}"
         for runs in groups.values()
         for run in runs
     }

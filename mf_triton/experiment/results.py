@@ -63,6 +63,7 @@ def _metrics(run: Run, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:
         "updates_per_second": trainer.ratings * len(trainer.history) / seconds["update"],
         "factor_bytes": kept["factor_bytes"],
         "fp32_share": kept["fp32_share"],
+        "resident_bytes": trainer.resident_bytes,
         "peak_memory_bytes": peak_memory(),
         "peak_gpu_bytes": torch.cuda.max_memory_allocated(device)
         if device.type == "cuda"

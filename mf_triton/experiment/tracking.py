@@ -144,8 +144,8 @@ class Tracker:
             self._attempt(lambda batch=batch: self._client.log_batch(self.run_id, metrics=batch))
         self._flushed = time.monotonic()
 
-    def _attempt(self, call: Callable[..., object], limit: float = CALL_LIMIT) -> None:
-        if self.is_live and (failure := _within(limit, call)):
+    def _attempt(self, call: Callable[..., object], limit: float = 0) -> None:
+        if self.is_live and (failure := _within(limit or CALL_LIMIT, call)):
             self.is_live = False
             self._warn(
                 f"MLflow tracking has stopped ({failure}). The run goes on, and keeps its files."

@@ -1,4 +1,4 @@
-"""The shape of a tile of rows: (pieces, lanes, columns of a piece). A lane's figure is (1, lanes, 1).
+"""A tile of rows is (pieces, lanes, columns of a piece), and a lane's figure (1, lanes, 1).
 
 Triton spreads threads along the last axis first. With rows cut into pieces, eight threads share a
 row where a whole warp would, so a warp does each scalar operation for four lanes at once and a

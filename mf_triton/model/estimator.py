@@ -65,7 +65,7 @@ class MatrixFactorization(Parameters):
         epochs: int | None = None,
         callback: Callback | None = None,
     ) -> Self:
-        """Train on with these ratings, adding any new users and items. Other rows stay as they are."""
+        """Train on with these ratings, adding new users and items. Other rows stay as they are."""
         changes = {} if epochs is None else {"epochs": epochs}
         settings = copy.copy(self).set_params(**changes)._settings()
         settings.train.patience = None
@@ -144,7 +144,8 @@ class MatrixFactorization(Parameters):
         found = find(items, ids)
         if len(unknown := items.filter(found < 0)):
             raise UserError(
-                f"The item {unknown[0].as_py()!r} is unknown to the model, whose items look like {ids[0].as_py()!r}."
+                f"The item {unknown[0].as_py()!r} is unknown to the model, "
+                f"whose items look like {ids[0].as_py()!r}."
             )
         lists = self._ranker.similar(found, n)
         columns = {"item": items.take(lists.queries), "similar_item": ids.take(lists.columns)}
@@ -198,7 +199,7 @@ class MatrixFactorization(Parameters):
     def load(cls, path: str | Path) -> Self:
         """Open a model file, or the one in a run's folder, on whatever devices this machine has."""
         factors, params = load_model(path)
-        model = cls(**params | {"backend": Settings.backend, "threads": None})
+        model = cls(**params).set_params(backend=Settings.backend, threads=None)
         model._factors = factors
         return model
 

@@ -59,7 +59,8 @@ def export_libmf(model: Factors, path: Path) -> list[Path]:
                 pyarrow.csv.write_csv(pa.table({name: ids, "index": numbers[letter]}), temporary)
     with replacing(path) as temporary, temporary.open("w") as file:
         file.write(
-            f"f 0\nm {numbers['p'].max() + 1}\nn {numbers['q'].max() + 1}\nk {model.k + 2}\nb {model.mean:.9g}\n"
+            f"f 0\nm {numbers['p'].max() + 1}\nn {numbers['q'].max() + 1}\n"
+            f"k {model.k + 2}\nb {model.mean:.9g}\n"
         )
         for letter in "pq":
             _write_rows(file, letter, numbers[letter], rows[letter])

@@ -7,14 +7,14 @@ from typing import Any
 from mf_triton.data.ids import pack_ids, unpack_ids
 from mf_triton.errors import UserError
 from mf_triton.model.factors import Factors, Side
-from mf_triton.tensor_files import read_tensors, write_tensors
+from mf_triton.tensor_files import Arrays, read_tensors, write_tensors
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 1
 
 
 def save_model(path: str | Path, model: Factors, params: dict[str, Any]) -> None:
-    arrays = {"rated.offsets": model.rated_offsets, "rated.items": model.rated_items}
+    arrays: Arrays = {"rated.offsets": model.rated_offsets, "rated.items": model.rated_items}
     for name, side in (("user", model.users), ("item", model.items)):
         arrays |= pack_ids(f"{name}.ids", side.ids)
         arrays |= {f"{name}.factors": side.factors, f"{name}.biases": side.biases}

@@ -93,7 +93,7 @@ class Parameters:
         check_names(MethodSettings, method, "method.")
         check_names(TrainSettings, train, "train.")
         settings = Settings(
-            method=MethodSettings(**method | {"name": self.method}),
+            method=replace(MethodSettings(**method), name=self.method),
             train=replace(RECIPES[self.recipe], **train | given),
             **{name: getattr(self, name) for name in _SHARED},
         )

@@ -70,7 +70,7 @@ class _Candidates:
         self.count, self.n = len(columns), min(n, len(columns))
         self.slices = max(1, min(SLICES, self.count // (8 * n)))
         if device is None:
-            self.columns = np.pad(columns, ((0, -self.count % self.slices), (0, 0)))
+            self.columns: Any = np.pad(columns, ((0, -self.count % self.slices), (0, 0)))
         else:
             import torch
 

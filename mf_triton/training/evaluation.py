@@ -31,7 +31,7 @@ class Evaluator:
         )
         self._parts = {}
         for name, part in problem.held_out.items():
-            scored = HeldOut(*(x[part.seen] for x in part)) if train.unseen == "skip" else part
+            scored = part.select(part.seen) if train.unseen == "skip" else part
             self._parts[name] = self._pairs(scored, clip=True)
         self._training = None
         if objective:

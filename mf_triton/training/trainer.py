@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mf_triton.errors import DivergedError
+from mf_triton.machine import resident_memory
 from mf_triton.precision.formats import Precision
 from mf_triton.precision.methods import DEFINITIONS
 from mf_triton.precision.policies import SIDES
@@ -47,6 +48,7 @@ class Trainer:
         )
         self.history: list[Record] = []
         self.initial: Record | None = None  # the figures before the first epoch, if measured
+        self.resident_bytes = 0  # of this process, after its latest epoch
         self._best: Arrays = {}
         with timer("setup"):
             self._set_up()
@@ -78,6 +80,7 @@ class Trainer:
             self.history.append(self._run_epoch(len(self.history)))
             if self.settings.train.patience and self.kept() is self.history[-1]:
                 self._best = self._gather()
+            self.resident_bytes = resident_memory()
             yield self.history[-1]
 
     def _run_epoch(self, epoch: int) -> Record:

@@ -42,7 +42,8 @@ FORMS = {
     "bom": "\ufeff" + HEADED,
     "bom without header": "\ufeff" + BODY,
     "mixed line ends": "1,0042,4.5\r1,42,0\r\nNA,null,-2\n",
-    "all quoted": '"User-ID";"ISBN";"Book-Rating"\n"1";"0042";"4.5"\n"1";"42";"0"\n"NA";"null";"-2"\n',
+    "all quoted": '"User-ID";"ISBN";"Book-Rating"\n'
+    '"1";"0042";"4.5"\n"1";"42";"0"\n"NA";"null";"-2"\n',
     "padded": HEADED.replace(",", " , "),
     "empty rows": "\n\n" + HEADED.replace("\n", "\n\n,,\n  \n"),
     "trailing delimiter": HEADED.replace("\n", ",\n"),
@@ -55,7 +56,8 @@ FORMS = {
     "commented header": "# item user rating\n0042 1 4.5\n42 1 0\nnull NA -2\n",
     "excel hint": "sep=;\n" + HEADED.replace(",", ";"),
     "recbole": "item_id:token\tuser_id:token\trating:float\n0042\t1\t4.5\n42\t1\t0\nnull\tNA\t-2\n",
-    "review text": 'user,item,rating,text\n1,0042,4.5,"Good,\n""very"" good"\n1,42,0,5" disk\nNA,null,-2,\n',
+    "review text": 'user,item,rating,text\n1,0042,4.5,"Good,\n""very"" good"\n'
+    '1,42,0,5" disk\nNA,null,-2,\n',
     "json lines": "".join(
         json.dumps({"overall": r, "asin": i, "x": [1], "reviewerID": u}) + "\n" for u, i, r in CLEAN
     ),
@@ -160,7 +162,8 @@ def test_repeated_pairs():
 
 @pytest.mark.parametrize("delimiter", ["  ", ","])
 def test_matrix_market(delimiter):
-    content = f"%%MatrixMarket matrix coordinate real general\n% c\n9 9 2\n2{delimiter}1{delimiter}4\n3{delimiter}1{delimiter}5\n"
+    content = "%%MatrixMarket matrix coordinate real general\n% c\n9 9 2\n"
+    content += f"2{delimiter}1{delimiter}4\n3{delimiter}1{delimiter}5\n"
     assert read(content) == [("2", "1", 4), ("3", "1", 5)]
     with pytest.raises(UserError, match="promises 3 entries but has 2"):
         read(content.replace("9 9 2", "9 9 3"))

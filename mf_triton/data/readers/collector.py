@@ -209,6 +209,6 @@ def _doubt_ratings(values: Any, source: object) -> None:
         np.median(sample) > SUSPICIOUS_RATING or distinct > 200
     ):
         warn(
-            f"{source}: the ratings are whole numbers up to {sample.max():.0f}, which look like ids "
-            "or timestamps. Set dataset.rating_column, or dataset.max_rating if they are right."
+            f"{source}: the ratings are whole numbers up to {sample.max():.0f}, which look like "
+            "ids or timestamps. Set dataset.rating_column, or dataset.max_rating if not."
         )

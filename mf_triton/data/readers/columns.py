@@ -96,8 +96,9 @@ def from_header(
         setting = f"dataset.{role}_column"
         if not 0 <= columns.get(role, -1) < len(names):
             raise UserError(
-                f"{where} has no {role} column {chosen_column(settings, role) or 'by a usual name'}; "
-                f"its columns are {', '.join(names[:20])}. Set {setting} to a name, or a number from 1."
+                f"{where} has no {role} column "
+                f"{chosen_column(settings, role) or 'by a usual name'}; its columns are "
+                f"{', '.join(names[:20])}. Set {setting} to a name, or a number from 1."
             )
         name = names[columns[role]]
         if (

@@ -1,6 +1,7 @@
 """Parquet, data frames, sparse matrices and arrays."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,14 @@ def read_parquet(path: Path, collector: Collector) -> None:
                 names, first = _choose(file.schema_arrow.names, collector, part), 1
                 for batch in file.iter_batches(BATCH, columns=list(names.values())):
                     columns = {role: as_column(batch[name], name) for role, name in names.items()}
-                    collector.add(
-                        columns, lambda row, part=part, first=first: f"{part}, row {first + row}"
-                    )
+                    collector.add(columns, partial(_place, part, first))
                     first += len(batch)
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{part} cannot be read as Parquet: {error}") from error
+
+
+def _place(part: Path, first: int, row: int) -> str:
+    return f"{part}, row {first + row}"
 
 
 def _parts(path: Path) -> list[Path]:

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+# The PyTorch to install, such as TORCH="torch==2.13.0".
+TORCH ?= torch
+BIN := .venv/bin
+# The GPU targets install nothing: they use .venv if it is there, and otherwise $(PYTHON).
+GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+.PHONY: run test lint test-gpu bench bench-gpu
+
+run: .venv/.installed
+	$(BIN)/python -m mf_triton $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test-gpu:
+	$(GPU_PYTHON) -m pytest -m gpu tests/backends tests/model/test_ranking.py $(ARGS)
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
+	$(BIN)/python -m benchmarks.document
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH) --editable .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.installed
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,157 @@
+"""Whole commands, as a user waits for them: starting, sweeping, loading at scale, distributing."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import chdir
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from benchmarks.common import Result, apart, record, spread
+from mf_triton.data.ordering import order_by
+from mf_triton.data.synthetic import SHAPES, generate
+from mf_triton.settings import METHODS
+
+UNTRACKED = "tracking.enabled=false"
+PROBE_SHARE = 0.014
+
+
+def timed(*arguments: str) -> Result:
+    """A command's seconds and peak memory."""
+    began = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "mf_triton", *arguments], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"Failed: {arguments}")
+    return {"seconds": time.perf_counter() - began, "peak_bytes": usage.ru_maxrss * 1024}
+
+
+def trained(*arguments: str) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        return timed(*arguments, UNTRACKED, f"hydra.run.dir={folder}") | {
+            "metrics": json.loads(Path(folder, "metrics.json").read_text())
+        }
+
+
+def start() -> Result:
+    sweep = "-m", f"method={','.join(METHODS)}", "precision=fp16,bf16_sr"
+    timed(*sweep, "train.epochs=1", UNTRACKED)  # These two fill the caches.
+    timed()
+    found: Result = {
+        name: spread([timed(*x)["seconds"] for _ in range(5)])
+        for name, x in (("help", ["--help"]), ("default", []))
+    }
+    found["sweep"] = timed(*sweep, "hydra.sweep.dir=sweep")
+    found["sweep"]["peaks"] = [
+        json.loads(Path(f"sweep/{job}/metrics.json").read_text())["peak_memory_bytes"]
+        for job in range(16)
+    ]
+    return found
+
+
+def write_netflix_layout(shape: str, folder: Path) -> None:
+    """Synthetic ratings as Kaggle's four files and a probe."""
+    ratings, random = generate(SHAPES[shape]), np.random.default_rng(0)
+    order, offsets = order_by(ratings.items, len(ratings.item_ids))
+    options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
+    folder.mkdir(parents=True)
+    with (folder / "probe.txt").open("wb") as probe:
+        for part, movies in enumerate(np.array_split(np.arange(len(ratings.item_ids)), 4), 1):
+            with (folder / f"combined_data_{part}.txt").open("wb") as file:
+                for movie in movies:
+                    rows = random.permutation(order[offsets[movie] : offsets[movie + 1]])
+                    days = random.integers(11_000, 13_000, len(rows)).astype("datetime64[D]")
+                    table = pa.table(
+                        {
+                            "user": ratings.users[rows] * 5 + 6,
+                            "rating": np.ceil(ratings.values[rows]),
+                            "date": days,
+                        }
+                    )
+                    for target, lines in (
+                        (file, table),
+                        (probe, table.select(["user"])[: int(PROBE_SHARE * len(rows))]),
+                    ):
+                        target.write(f"{movie + 1}:\n".encode())
+                        pyarrow.csv.write_csv(lines, target, options)
+
+
+def loading() -> Result:
+    def summary(found: Result) -> Result:
+        metrics = found.pop("metrics")
+        ratings = metrics["data"]["train"] + metrics["data"]["test"]
+        return found | {
+            "ratings": ratings,
+            "load_seconds": metrics["seconds"]["load"],
+            "epoch_seconds": metrics["seconds"]["update"],
+            "rmse": metrics["test_rmse"],
+        }
+
+    runs = []
+    for shape in ("synthetic_ml10m", "synthetic_netflix"):
+        apart(write_netflix_layout, shape, Path(shape, "netflix"))
+        for source in ("text", "cache"):
+            found = trained(
+                "method=muppet", "dataset=netflix", f"data_dir={shape}", "train.epochs=1"
+            )
+            runs.append({"data": shape, "from": source} | summary(found))
+    found = trained("dataset=synthetic_yahoo", "train.epochs=1", "dataset.cache_dir=null")
+    return {"runs": [*runs, {"data": "synthetic_yahoo", "from": "generator"} | summary(found)]}
+
+
+def distributed() -> Result:
+    common, runs = ("dataset=synthetic_netflix", "threads=1", "train.epochs=3"), []
+    trained(common[0], "train.epochs=1", "train.factors=16")  # fills the cache
+    for mode, workers in (("none", 1), ("gasgd", 2), ("parameter_server", 2), ("gasgd", 4)):
+        metrics = trained(*common, f"distributed={mode}", f"distributed.workers={workers}")[
+            "metrics"
+        ]
+        epochs, team = metrics["epochs"], metrics["distributed"] or {}
+        speeds = [
+            e.get("exchange/ratings_per_second") or metrics["data"]["train"] / e["seconds/update"]
+            for e in epochs
+        ]
+        runs.append(
+            {
+                "mode": mode,
+                "workers": workers,
+                "updates_per_second": spread(speeds),
+                "rmse": metrics["test_rmse"],
+            }
+            | {
+                "bytes_per_sync": epochs[-1].get("exchange/bytes", 0)
+                / epochs[-1].get("exchange/syncs", 1)
+            }
+            | {"resident_bytes": team.get("resident_bytes", [metrics["resident_bytes"]])}
+            | {"peak_bytes": team.get("peak_bytes", [metrics["peak_memory_bytes"]])}
+        )
+    return {"runs": runs}
+
+
+PARTS: dict[str, Callable[[], Result]] = {
+    "start": start,
+    "loading": loading,
+    "distributed": distributed,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    for part in parser.parse_args().parts:
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            record(part, PARTS[part](), "mlflow", "hydra-core")
+
+
+if __name__ == "__main__":
+    main()

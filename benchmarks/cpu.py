@@ -1,0 +1,96 @@
+"""Training speed on the CPU: every method and the peers, in turn, each in a process of its own."""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks import cpu_peers
+from benchmarks.common import Result, apart, load, record, settings_for, time_ours, triples
+from mf_triton import MatrixFactorization
+from mf_triton.machine import peak_memory
+from mf_triton.precision.formats import padded_width
+from mf_triton.settings import METHODS, TrainSettings
+
+EPOCHS = {"synthetic_ml10m": 20, "jester": 20, "synthetic_netflix": 3}
+OURS = (
+    *(method for method in METHODS if method != "mascot_naive"),
+    "mem_quant fp16_sr",
+)  # one code
+HEADLINE = ("fp32", "mem_quant", "mem_quant fp16_sr", "mascot", "libmf")  # These get more rounds.
+PEERS = {"cornac": cpu_peers.cornac, "surprise": cpu_peers.surprise}
+
+
+def trials(name: str, args: argparse.Namespace) -> Iterator[tuple[str, int, int]]:
+    """(contender, k, threads). Surprise keeps ratings as Python objects, so it gets only Jester."""
+    peers = ["libmf"] * bool(args.libmf) + [
+        p for p in PEERS if find_spec(p) and (p != "surprise" or name == "jester")
+    ]
+    for k in args.factors:
+        yield from ((contender, k, args.threads) for contender in (*OURS, *peers))
+    for _ in range(args.rounds - 1 if name == "synthetic_ml10m" else 0):
+        yield from ((c, args.factors[-1], args.threads) for c in HEADLINE if c in (*OURS, *peers))
+        yield "fp32", args.factors[-1], 1
+
+
+def measure(
+    name: str, contender: str, k: int, threads: int, args: argparse.Namespace, folder: Path
+) -> Result:
+    dataset, epochs = load(name, args.jester), EPOCHS[name]
+    rows = len(dataset.user_ids) + len(dataset.item_ids)
+    if contender == "libmf":
+        found = cpu_peers.libmf(dataset, k, epochs, threads, args.libmf, folder)
+    elif contender in PEERS:
+        found = PEERS[contender](dataset, k, epochs, threads)
+    else:
+        found = time_ours(
+            dataset, settings_for(contender, "cpu", TrainSettings(k, epochs), threads)
+        )
+    sizes = {
+        "peak_bytes": peak_memory(),
+        "factor_bytes": rows * padded_width(k) * (8 if contender == "surprise" else 4),
+    }
+    return (
+        {
+            "data": name,
+            "contender": contender,
+            "k": k,
+            "threads": threads,
+            "ratings": len(dataset.values),
+        }
+        | sizes
+        | found
+    )
+
+
+def prepare_files(name: str, args: argparse.Namespace, folder: Path) -> None:
+    dataset = load(name, args.jester)
+    if args.libmf:
+        cpu_peers.write_text(triples(dataset, shuffled=False), folder / "train.txt")
+        cpu_peers.write_text(dataset.held_out["test"], folder / "test.txt")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--libmf", type=Path, help="LIBMF's mf-train, built with AVX")
+    parser.add_argument("--jester", type=Path, help="a folder with train.parquet and test.parquet")
+    parser.add_argument("--data", nargs="+", choices=EPOCHS, default=list(EPOCHS))
+    parser.add_argument("--factors", nargs="+", type=int, default=[32, 64, 128])
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    args, results = parser.parse_args(), []
+    # Load the compiled set-up code before forking, as LIBMF has its code before its clock starts.
+    MatrixFactorization(backend="cpu", threads=1, epochs=1).fit([(0, 0, 1)])
+    for name in (name for name in args.data if name != "jester" or args.jester):
+        with tempfile.TemporaryDirectory() as folder:
+            apart(prepare_files, name, args, Path(folder))
+            for trial in trials(name, args):
+                results.append(found := apart(measure, name, *trial, args, Path(folder)))
+                speed = found["ratings"] * len(found["epoch_seconds"]) / sum(found["epoch_seconds"])
+                print(name, *trial, f"{speed / 1e6:.1f} M/s, RMSE {found['rmse']:.4f}", flush=True)
+        record("cpu", {"trials": results}, "cornac", "scikit-surprise")
+
+
+if __name__ == "__main__":
+    main()

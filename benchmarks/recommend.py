@@ -1,0 +1,70 @@
+"""The top 10 for every user of a synthetic model the size of MovieLens 25M's, beside `implicit`."""
+
+import argparse
+import tempfile
+import time
+from contextlib import chdir
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.commands import timed
+from benchmarks.common import Result, apart, record, spread
+from mf_triton import MatrixFactorization
+from mf_triton.machine import peak_memory, usable_cores
+from mf_triton.model.factors import Factors, Side
+from mf_triton.model.file import load_model, save_model
+
+USERS, ITEMS, RATED, K = 162_541, 59_047, 154, 128
+
+
+def write_model() -> None:
+    random = np.random.default_rng(0)
+    users, items = (
+        Side(
+            pa.array(np.arange(n)),
+            random.standard_normal((n, K), np.float32),
+            np.zeros(n, np.float32),
+        )
+        for n in (USERS, ITEMS)
+    )
+    rated = np.sort(random.integers(ITEMS, size=(USERS, RATED), dtype=np.int32)).ravel()
+    save_model(
+        "model",
+        Factors(users, items, np.arange(USERS + 1) * RATED, rated, 0, 1, 0, -np.inf, np.inf),
+        {},
+    )
+
+
+def ours() -> Result:
+    model, began = MatrixFactorization.load("model").set_params(backend="cpu"), time.perf_counter()
+    items = model.recommend(n=10)["item"].to_numpy()
+    return {"seconds": time.perf_counter() - began, "peak_bytes": peak_memory(), "items": items}
+
+
+def implicit() -> Result:
+    from implicit.cpu.als import AlternatingLeastSquares
+    from scipy.sparse import csr_matrix
+
+    model, peer = load_model("model")[0], AlternatingLeastSquares(K, num_threads=usable_cores())
+    peer.user_factors, peer.item_factors = model.users.factors, model.items.factors
+    rated = csr_matrix(
+        (np.ones(len(model.rated_items), np.float32), model.rated_items, model.rated_offsets)
+    )
+    began = time.perf_counter()
+    items = peer.recommend(np.arange(USERS), rated, N=10)[0].ravel()
+    return {"seconds": time.perf_counter() - began, "peak_bytes": peak_memory(), "items": items}
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        apart(write_model)
+        results = {"ours": apart(ours), "implicit": apart(implicit)}
+        same = float(np.mean(results["ours"].pop("items") == results["implicit"].pop("items")))
+        one_user = spread([timed("recommend", "model", "--user", "7")["seconds"] for _ in range(5)])
+    record("recommend", results | {"same_entries": same, "one_user": one_user}, "implicit")
+
+
+if __name__ == "__main__":
+    main()
