@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -29,8 +30,9 @@ from mf_triton.precision.formats import (
 )
 from mf_triton.precision.step import Step, Workload
 from mf_triton.precision.tables import FactorTable
+from mf_triton.settings import PRECISIONS
 
-PRECISIONS = ("fp16", "fp16_sr", "bf16", "bf16_sr")
+INSTRUCTION_BYTES = 16
 FP32_ARITHMETICS: dict[str, Arithmetic] = {
     "fp32": Plain(),
     "mpt fp16": LossScaled(Format.FP16, 1000),
@@ -118,15 +120,15 @@ def _backend(case: Case) -> TritonBackend:
     return TritonBackend(users, items, work, case.run_length, 0, **options)
 
 
+@cache
 def inspect(variant: Any, kernel: Any) -> dict[str, Any]:
     """What the machine code of a compiled kernel uses."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        tools = triton.knobs.nvidia
-        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin.name], text=True)
-        listing = subprocess.check_output([tools.nvdisasm.path, "-c", cubin.name], text=True)
-    resources = {name: int(value) for name, value in re.findall(r"(\w+):(\d+)", usage)}
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        listing = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+    resources = {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", listing)}
     code, loops = _parse(listing)
     # The two longest loops are over chunks and, within it, over the steps of a run.
     outer, inner = [*sorted(loops, key=len, reverse=True), range(0), range(0)][:2]
@@ -148,14 +150,7 @@ def inspect(variant: Any, kernel: Any) -> dict[str, Any]:
 
 def _parse(listing: str) -> tuple[list[str], list[range]]:
     """A disassembly's instructions, and the stretch that each backward branch spans."""
-    code: list[str] = []
-    labels, loops = {}, []
-    for line in listing.splitlines():
-        if label := re.match(r"(\.L_x_\d+):", line):
-            labels[label[1]] = len(code)
-        elif instruction := re.match(r"\s*/\*[0-9a-f]{4,}\*/\s*(.*);", line):
-            code.append(instruction[1])
-            branch = re.search(r"@\S+ BRA.*(\.L_x_\d+)", instruction[1])
-            if branch and branch[1] in labels:
-                loops.append(range(labels[branch[1]], len(code)))
-    return code, loops
+    code = re.findall(r"^\s*/\*[0-9a-f]{4,}\*/\s*(.*?);", listing, re.MULTILINE)
+    branches = ((at, re.search(r"BRA.*0x([0-9a-f]+)", line)) for at, line in enumerate(code))
+    spans = (range(int(to[1], 16) // INSTRUCTION_BYTES, at + 1) for at, to in branches if to)
+    return code, [span for span in spans if len(span) > 1]

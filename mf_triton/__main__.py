@@ -1,4 +1,4 @@
-from mf_triton.cli.main import main
+from mf_triton.cli.main import program
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    program()

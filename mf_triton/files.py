@@ -13,6 +13,8 @@ from mf_triton.errors import UserError
 def replacing(path: str | Path) -> Iterator[Path]:
     """A temporary path which, once it is written whole, takes the place of `path`."""
     path = Path(path)
+    if path.is_dir():
+        raise UserError(f"Cannot write {path}: it is a folder. Name a file.")
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -122,7 +122,7 @@ class DatasetSettings(ReadSettings):
 @dataclass
 class DistributedSettings:
     mode: str = _one_of(*MODES)
-    workers: int = _within(2, 1, 255)
+    workers: int | None = _within(None, 1, 255)
     partition: str = _one_of("by_user", "by_item", "greedy")
     syncs_per_epoch: int = _within(16, 1)
     timeout_seconds: float = _within(60.0, 1)

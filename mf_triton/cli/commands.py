@@ -38,12 +38,12 @@ def _parser() -> ArgumentParser:
                 action="store_true",
                 help="put ' before each id, so that a spreadsheet keeps it as text",
             )
+        for option in READ_OPTIONS if command in (predict, evaluate, recommend) else ():
+            sub.add_argument("--" + option.replace("_", "-"), help=f"as dataset.{option}")
         return sub
 
     for sub, what in ((add(predict), "PAIRS"), (judging := add(evaluate, lists=True), "RATINGS")):
         sub.add_argument("data", metavar=what, help="a file in any format that training reads")
-        for option in READ_OPTIONS:
-            sub.add_argument("--" + option.replace("_", "-"), help=f"as dataset.{option}")
     judging.add_argument(
         "--relevant-from", type=float, help="the least relevant rating (default: the mean)"
     )
@@ -88,7 +88,11 @@ def predict(args: Namespace) -> None:
 
 def recommend(args: Namespace) -> None:
     """List the best items for users."""
-    model = _model(args).fold_in(args.fold_in) if args.fold_in else _model(args)
+    from mf_triton import read_ratings
+
+    model = _model(args)
+    if args.fold_in:
+        model = model.fold_in(read_ratings(args.fold_in, **_read_options(args)))
     choice = {
         "exclude_rated": not args.include_rated,
         "candidates": args.candidate,

@@ -1,9 +1,10 @@
 """The entry point of `mf-triton` and `python -m mf_triton`."""
 
+import gc
 import os
 import sys
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 from mf_triton.cli import commands
 from mf_triton.errors import DataWarning, Interrupted, UserError, suggestion
@@ -35,8 +36,16 @@ Use a model, or look at runs (each has its own --help):
   mf-triton evaluate MODEL RATINGS"""
 
 
-def main(arguments: list[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+def program() -> NoReturn:
+    # PyTorch and MLflow make a million objects on import, and the collector would spend a quarter
+    # of a short run looking through them, then and at exit.
+    gc.set_threshold(200_000)
+    status = main(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
+
+
+def main(arguments: list[str]) -> int:
     warnings.formatwarning = _format_warning
     try:
         _dispatch(arguments)

@@ -22,7 +22,7 @@ from mf_triton.cpu.rows import (
 )
 from mf_triton.precision.step import SQUARED_ERROR
 
-AHEAD = 2 * LANES  # ratings between a row's prefetch and its use
+AHEAD = 2 * LANES  # ratings, or for a user runs, between a row's prefetch and its use
 
 
 class Side(NamedTuple):
@@ -96,7 +96,7 @@ def sgd_kernel(width: int, format: int, stochastic: int) -> Any:
                     user = runs.users[uint64(first + lane)]
                     held[lane] = in_fp32(storage, users.addresses[user], spare[lane])
                     held_biases[lane] = users.biases[user]
-                    prefetch(storage, users.addresses[runs.users[uint64(first + lane + LANES)]])
+                    prefetch(storage, users.addresses[runs.users[uint64(first + lane + AHEAD)]])
 
                 for step in range(runs.tiles[tile, 1], runs.tiles[tile + 1, 1], lanes):
                     # e = r - (p.q + b_u + b_i), in every lane before any needs its result.

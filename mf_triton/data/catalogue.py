@@ -35,6 +35,10 @@ def load_dataset(settings: DatasetSettings, data_dir: str, seed: int) -> Dataset
     def build() -> Dataset:
         with recorded_warnings() as messages:
             ratings, test = origin.read()
+        if kind_of_split(settings) == "last" and ratings.times is None:
+            messages.append(
+                "No time column was found, so each user's last ratings are those last in the file."
+            )
         parts = split(ratings, settings, seed, test=test is None)
         valid = select(ratings, parts == VALID)
         held = select(ratings, parts == TEST) if test is None else test
@@ -64,9 +68,10 @@ def find_origin(settings: DatasetSettings, data_dir: str) -> Origin:
     if kind in ("last", "kfold") and (settings.test_path or name in ("netflix", "yahoo")):
         raise UserError(f"This data comes with its test set, so it cannot have a {kind} split.")
     roles = (*RATED, "time") if kind in ("time", "last") else RATED
+    optional = ("time",) if kind == "last" and settings.time_column is None else ()
 
     def collector() -> Collector:
-        return Collector(settings, roles, optional=("time",) if kind == "last" else ())
+        return Collector(settings, roles, optional)
 
     def read(source: Source) -> Ratings:
         return read_file(source, collector())

@@ -1,7 +1,9 @@
 """The Netflix Prize and Yahoo! Music data, which the user supplies as it was distributed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +13,16 @@ from mf_triton.data.ids import find
 from mf_triton.data.ordering import locate_pairs, order_by
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.collector import Collector
-from mf_triton.data.readers.text import Source, line_blocks, lines_of, place_in
+from mf_triton.data.readers.text import (
+    Place,
+    Source,
+    line_blocks,
+    lines_of,
+    mask_of,
+    only,
+    place_in,
+    read_ahead,
+)
 from mf_triton.errors import UserError
 
 _MISSING = """The {title} files are not in {folder}. Expected there:
@@ -68,45 +79,47 @@ def yahoo_files(folder: Path) -> tuple[list[Path], Path]:
     )
 
 
-def _under_heads(
-    source: Source, encoding: str, mark: str
-) -> Iterator[tuple[pa.Array, np.ndarray, pa.Array, np.ndarray]]:
-    """For lines under heads that contain a mark: the heads, and each line's head, text and number.
+class _Block(NamedTuple):
+    """Rows under heads. The first head is the one carried over from the block before."""
 
-    Each block's first head is the one carried over from the block before.
-    """
-    carried = pa.nulls(1, pa.large_string())
-    with source.open(encoding) as stream:
-        for text, first in line_blocks(stream, source):
-            lines, numbers = lines_of(text, first, source)
-            is_head = pc.match_substring(lines, mark).to_numpy(zero_copy_only=False)
-            if len(lines) and carried.null_count and not is_head[0]:
-                raise UserError(
-                    f"{source}, line {numbers[0]}: expected a head with '{mark}' first."
+    heads: pa.Array
+    owners: np.ndarray  # each row's head
+    rows: pa.Array  # lists of fields
+    place: Place
+
+
+def _blocks(
+    paths: list[Path], encoding: str, mark: str, split: Callable[[pa.Array], pa.Array]
+) -> Iterator[_Block]:
+    """The blocks of files in which a head is a line that contains a mark."""
+    for source in map(Source, paths):
+        carried = pa.nulls(1, pa.large_string())
+        with source.open(encoding) as stream:
+            for text, first in line_blocks(stream, source):
+                lines, numbers = lines_of(text, first, source)
+                is_head = mask_of(pc.match_substring(lines, mark))
+                if len(lines) and carried.null_count and not is_head[0]:
+                    raise UserError(
+                        f"{source}, line {numbers[0]}: expected a head with '{mark}' first."
+                    )
+                heads = pa.concat_arrays([carried, lines.filter(is_head)])
+                carried, (lines, numbers) = heads[-1:], only(~is_head, lines, numbers)
+                yield _Block(
+                    heads, np.cumsum(is_head)[~is_head], split(lines), place_in(source, numbers)
                 )
-            heads = pa.concat_arrays([carried, lines.filter(is_head)])
-            carried = heads[-1:]
-            yield heads, np.cumsum(is_head)[~is_head], lines.filter(~is_head), numbers[~is_head]
 
 
 def read_netflix(paths: list[Path], collector: Collector) -> Ratings:
     """Blocks of `user,rating,date` lines, each under its `movie:`. The probe has users alone."""
-    for source in map(Source, paths):
-        for heads, owners, lines, numbers in _under_heads(source, collector.settings.encoding, ":"):
-            columns = {"user": 0, "rating": 1, "time": 2}
-            movies = pc.ascii_rtrim(heads, ": ").take(owners)
-            widths = (
-                (3 if "time" in collector.roles else 2, 3)
-                if "rating" in collector.roles
-                else (1, 3)
-            )
-            collector.add_rows(
-                pc.split_pattern(lines, ","),
-                columns,
-                widths,
-                place_in(source, numbers),
-                item=movies,
-            )
+    columns = {"user": 0, "rating": 1, "time": 2}
+    widths = 1 + max(columns.get(role, 0) for role in collector.roles), 3
+    split = partial(pc.split_pattern, pattern=",")
+    for heads, owners, rows, place in read_ahead(
+        _blocks(paths, collector.settings.encoding, ":", split)
+    ):
+        collector.add_rows(
+            rows, columns, widths, place, item=pc.ascii_rtrim(heads, ": ").take(owners)
+        )
     return collector.finish(paths[0].parent if len(paths) > 1 else paths[0])
 
 
@@ -131,23 +144,23 @@ def probe_mask(ratings: Ratings, probe: Ratings, path: Path) -> np.ndarray:
 
 def read_yahoo(path: Path, collector: Collector) -> Ratings:
     """Blocks of `item<TAB>score` lines, perhaps with a day and a time, each under `user|count`."""
-    source, promised, found = Source(path), 0, 0
-    for heads, owners, lines, numbers in _under_heads(source, collector.settings.encoding, "|"):
+    columns, promised, found = {"item": 0, "rating": 1, "time": 2}, 0, 0
+    widths = 1 + max(columns.get(role, 0) for role in collector.roles), 4
+    blocks = _blocks([path], collector.settings.encoding, "|", pc.ascii_split_whitespace)
+    for heads, owners, rows, place in read_ahead(blocks):
         if len(
             bad := heads.filter(pc.invert(pc.match_substring_regex(heads, r"^[^|]+\|\d{1,9}$")))
         ):
-            raise UserError(f"{source}: the head '{bad[0]}' is not of the form user|count.")
+            raise UserError(f"{path}: the head '{bad[0]}' is not of the form user|count.")
         parts = pc.split_pattern(heads, "|")
         promised += pc.sum(pc.list_element(parts[1:], 1).cast(pa.int64())).as_py() or 0
-        found += len(lines)
-        columns, users = {"item": 0, "rating": 1, "time": 2}, pc.list_element(parts, 0).take(owners)
-        widths = (3 if "time" in collector.roles else 2, 4)
+        found += len(rows)
         collector.add_rows(
-            pc.ascii_split_whitespace(lines), columns, widths, place_in(source, numbers), user=users
+            rows, columns, widths, place, user=pc.list_element(parts, 0).take(owners)
         )
     if promised != found and collector.settings.bad_rows == "error":
         raise UserError(
-            f"The heads in {source} promise {promised:,} ratings, but it has {found:,}. "
+            f"The heads in {path} promise {promised:,} ratings, but it has {found:,}. "
             "It is probably truncated."
         )
     return collector.finish(path)

@@ -1,6 +1,7 @@
 """Users' own ids, which are either text or integers. The integer 7 and the text `7` are one id."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Iterator, Set
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,19 +17,23 @@ EXACT_FLOAT_BITS = {16: 11, 32: 24, 64: 53}
 
 def as_column(values: Any, what: str) -> pa.Array:
     """Any sequence, array or series as one Arrow array; a lone value becomes a column of one."""
-    if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         values = [values]
-    if hasattr(values, "to_arrow"):
-        values = values.to_arrow()
-    if isinstance(values, Set | range):
+    elif isinstance(values, Set | range | Iterator):
         values = list(values)
+    elif hasattr(values, "to_arrow"):
+        values = values.to_arrow()
+    elif hasattr(values, "detach"):
+        values = np.atleast_1d(values.detach().cpu().numpy())
     if not isinstance(values, pa.Array | pa.ChunkedArray):
         if getattr(values, "ndim", 1) != 1:
             raise UserError(f"The {what} must have one dimension, but the shape is {values.shape}.")
         try:
-            values = pa.array(np.asarray(values) if hasattr(values, "detach") else values)
+            values = pa.array(values)
         except (pa.ArrowException, OverflowError):  # mixed kinds, or integers past 64 bits
-            values = pa.array([None if x is None or x != x else str(x) for x in values], TEXT)
+            values = pa.array(
+                [str(x) if isinstance(x, str | Real) and x == x else None for x in values], TEXT
+            )
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
     return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values

@@ -44,7 +44,7 @@ def split(
         parts[latest_first[:tested]] = TEST
         parts[latest_first[tested : tested + validated]] = VALID
         return parts
-    if kind == "last" and test:
+    if kind == "last" and test and settings.test_fraction:
         parts[_last_of_each_user(ratings, settings.last)] = TEST
     elif kind == "kfold" and test:
         # Draw the folds in turn, from the same state whichever is wanted, so that they partition.

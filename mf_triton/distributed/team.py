@@ -90,6 +90,5 @@ class Team:
 def claim_gpu() -> bool:
     """Make this worker's GPU the current one. Returns whether it has that GPU to itself."""
     gpus = torch.cuda.device_count()
-    if gpus:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
     return gpus >= int(os.environ["LOCAL_WORLD_SIZE"])

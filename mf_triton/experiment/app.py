@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mf_triton.errors import Interrupted, UserError
+from mf_triton.errors import Interrupted, UserError, warn
 from mf_triton.experiment import overrides, sweep, torchrun
 from mf_triton.experiment.run import Run
 from mf_triton.settings import RECIPES, Settings, validate
@@ -43,6 +43,7 @@ def train(arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Errors are raised to us, to be put in plain words.
     signal.signal(signal.SIGTERM, _terminate)
     try:
+        overrides.check_sweep(sys.argv[1:])
         hydra.main(str(CONF), "config", version_base="1.3")(_job)()
     except BaseException as error:
         sweep.close(aborted="KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
@@ -85,4 +86,6 @@ def _execute(run: Run) -> float:
 
     from mf_triton.experiment.job import run_job
 
+    if (run.settings.distributed.workers or 1) > 1:
+        warn("distributed.workers has no effect without a mode, such as distributed=gasgd.")
     return run_job(run)

@@ -14,7 +14,7 @@ from mf_triton.data.dataset import Dataset
 from mf_triton.errors import Interrupted, UserError
 from mf_triton.experiment.console import Console
 from mf_triton.experiment.results import write_results
-from mf_triton.experiment.run import Run, shown
+from mf_triton.experiment.run import METRICS_FILE, Run, shown
 from mf_triton.experiment.signals import StopRequest
 from mf_triton.experiment.tracking import Tracker
 from mf_triton.tensor_files import Arrays
@@ -80,6 +80,8 @@ class Job:
         if settings.resume:
             self._saved = checkpoints.read_checkpoint(settings.resume, header_only=True)[0]
             checkpoints.check_settings(self._saved, settings)
+        else:
+            self._respect_earlier_run()
         dataset = self._load()
         data = dataset.sizes() | {"fingerprint": dataset.facts.fingerprint}
         if settings.resume:
@@ -103,6 +105,18 @@ class Job:
         if not settings.resume:  # Even a run that is killed in its first epoch can be resumed.
             checkpoints.write_checkpoint(self.run.folder, self._saved, {})
         return problem
+
+    def _respect_earlier_run(self) -> None:
+        folder = self.run.folder
+        if (folder / METRICS_FILE).exists():
+            self.console.warn(
+                f"{shown(folder)} holds an earlier run's results, until this one finishes."
+            )
+        elif (folder / checkpoints.FILE_NAME).exists() and checkpoints.read_checkpoint(
+            folder, header_only=True
+        )[0]["trainer"]:
+            advice = f"Choose another folder to start afresh. {resume_advice(self.run)}"
+            raise UserError(f"{shown(folder)} holds an unfinished run. {advice}")
 
     def _load(self) -> Dataset:
         with self.timer("load"):

@@ -7,15 +7,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString, Transformer
 from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf import OmegaConf
 
 from mf_triton.errors import UserError, suggestion
-from mf_triton.settings import Settings, flatten
+from mf_triton.settings import Settings, flatten, validate
 
 # Settings whose values are free text, which Hydra's grammar would choke on or turn into numbers.
 _TEXT = re.compile(r".*(path|dir|_column|delimiter)|resume|tracking\.(uri|experiment|run_name)")
 _KEYS = [*flatten(asdict(Settings())), "method", "dataset", "train", "distributed", "experiment"]
+_CHOICES = {"method": "method.name", "dataset": "dataset.name", "distributed": "distributed.mode"}
 
 
 def given(arguments: list[str]) -> dict[str, str]:
@@ -52,7 +55,7 @@ def quote_text(arguments: list[str]) -> list[str]:
 
 def continuing(arguments: list[str], folder: Path, saved: dict[str, Any]) -> list[str]:
     """Arguments that carry on the run in a folder: as it was, except for what is given anew."""
-    keys = given(arguments).keys() | {"resume"}
+    keys = {_CHOICES.get(key, key) for key in given(arguments)} | {"resume"}
     restored = [
         f"{key}={quoted(value) if isinstance(value, str) else json.dumps(value)}"
         for key, value in flatten(saved).items()
@@ -72,6 +75,18 @@ def check_keys(arguments: list[str]) -> None:
             by_ending = [known for known in _KEYS if known.endswith("." + key)]
             hint = f" Did you mean {by_ending[0]}?" if by_ending else suggestion(key, _KEYS)
             raise UserError(f"There is no setting {key}.{hint} `--cfg job` lists them all.")
+
+
+def check_sweep(arguments: list[str]) -> None:
+    """Refuse a swept value that is out of range now, and not when its job's turn comes."""
+    typed = [text for text in arguments if text.partition("=")[0] in flatten(asdict(Settings()))]
+    for override in OverridesParser.create().parse_overrides(typed):
+        for value in (
+            override.sweep_iterator(Transformer.encode) if override.is_discrete_sweep() else ()
+        ):
+            config = OmegaConf.structured(Settings)
+            OmegaConf.update(config, override.key_or_group, value)
+            validate(OmegaConf.to_object(config))
 
 
 def explain(error: BaseException) -> UserError:

@@ -28,6 +28,7 @@ from mf_triton.machine import usable_cores
 from mf_triton.training.backends import choose_backend
 
 EXCHANGES = {"gasgd": Gasgd, "parameter_server": ParameterServer, "model_average": ModelAverage}
+DEFAULT_WORKERS = 2
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -57,7 +58,7 @@ def _launch(run: Run) -> float:
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     with tempfile.TemporaryDirectory() as name:
         config = LaunchConfig(
-            *(1, 1, run.settings.distributed.workers, DefaultLogsSpecs(name)),
+            *(1, 1, run.settings.distributed.workers or DEFAULT_WORKERS, DefaultLogsSpecs(name)),
             run_id="local",
             rdzv_backend="c10d",
             rdzv_endpoint=f"{name}/rendezvous",
@@ -124,9 +125,8 @@ def _work(
     heartbeat = Heartbeat(store.clone(), rank, size, run.settings.distributed.timeout_seconds)
     heartbeat.watch(leave)
     try:
-        team = Team(
-            store, rank, size, heartbeat, nccl=run.settings.backend != "cpu" and claim_gpu()
-        )
+        on_gpu = choose_backend(run.settings.backend)[1].type == "cuda"
+        team = Team(store, rank, size, heartbeat, nccl=on_gpu and claim_gpu())
         threads = run.settings.threads or max(
             1, usable_cores() // int(os.environ["LOCAL_WORLD_SIZE"])
         )

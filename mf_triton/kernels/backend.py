@@ -20,7 +20,7 @@ from mf_triton.precision.step import TOTALS, Pairs, Span, Step, Tally, Workload
 from mf_triton.precision.tables import FactorTable
 
 MOST_EVALUATION_PROGRAMS = 2048
-MOST_REGISTERS = 255
+REGISTER_FILE = 2**16  # registers that one program may have
 FEWEST_SLOTS = 128  # so that the usual group counts share one compiled kernel
 
 
@@ -126,7 +126,9 @@ class TritonBackend:
                 tuple(map(float, constants)),
                 replace(chosen, statistics=statistics),
                 # Left to choose, the assembler spills a word to keep statistics at 128 registers.
-                maxnreg=MOST_REGISTERS if statistics else None,
+                maxnreg=min(255, REGISTER_FILE // (32 * self._launch.warps))
+                if statistics
+                else None,
                 **self._options,
             )
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from mf_triton.kernels.rows import load_rows
-from mf_triton.kernels.tiles import by_lane, row_sum
+from mf_triton.kernels.tiles import by_lane, lane_zeros, row_sum
 
 
 class Scored(NamedTuple):
@@ -40,7 +40,7 @@ def evaluate_kernel(
     V: tl.constexpr,
 ) -> None:
     """Add the pairs' squared errors to sums[0], and their rows' squared norms to sums[1]."""
-    errors = tl.zeros((1, V.lanes, 1), tl.float64)
+    errors = lane_zeros(V).to(tl.float64)
     norms = tl.zeros_like(errors)
     first = tl.program_id(0).to(tl.int64) * V.lanes
     while first < count:

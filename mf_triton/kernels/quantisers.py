@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from mf_triton.kernels.rounding import EXPONENT, bits_of, float_of, mix, noise, uniform
-from mf_triton.kernels.tiles import row_sum
+from mf_triton.kernels.tiles import lane_zeros, row_sum
 from mf_triton.precision import formats
 
 LIMIT_8BIT = tl.constexpr(128.0)
@@ -79,7 +79,7 @@ def grid_gradients(
 @triton.jit
 def fresh_quantiser(V: tl.constexpr) -> tl.tuple:
     """An adaptive quantiser before its first check: scale, limit, range and steps to wait."""
-    zeros = tl.zeros((1, V.lanes, 1), tl.float32)
+    zeros = lane_zeros(V)
     return zeros, zeros, zeros, zeros
 
 

@@ -16,7 +16,7 @@ from mf_triton.kernels.rows import (
     load_record,
     load_rows,
 )
-from mf_triton.kernels.tiles import by_lane, row_sum
+from mf_triton.kernels.tiles import by_lane, lane_zeros, row_sum
 from mf_triton.kernels.variant import ADAPTIVE, FIXED_POINT, LOSS_SCALED, PLAIN
 from mf_triton.precision import step as tally
 
@@ -45,7 +45,7 @@ def sgd_kernel(
 ) -> None:
     user_cache, item_cache = load_cache(users.groups, V), load_cache(items.groups, V)
     lanes, slots = tl.arange(0, V.lanes), tl.arange(0, V.steps * V.lanes)
-    zeros = tl.zeros((1, V.lanes, 1), tl.float32)
+    zeros = lane_zeros(V)
     squared_error, overflows, coarse_steps = zeros, zeros, (zeros, zeros, zeros)
     quantisers = fresh_quantiser(V), fresh_quantiser(V), fresh_quantiser(V)
 

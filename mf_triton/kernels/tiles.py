@@ -1,33 +1,44 @@
-"""A tile of rows is (pieces, lanes, columns of a piece), and a lane's figure (1, lanes, 1).
+"""Tiles of rows. A tile's axes are its lanes, the pieces of a row, and the columns of a piece.
 
 Triton spreads threads along the last axis first. With rows cut into pieces, eight threads share a
 row where a whole warp would, so a warp does each scalar operation for four lanes at once and a
 row's sum takes three shuffles. A piece is still whole 32-byte sectors, read in one instruction.
+A figure of each lane has the same three axes, with two of length 1.
 """
 
 import triton
 import triton.language as tl
 
+# The lanes must be the axis that Triton fills second, which it changed after version 3.6.
+LANE_AXIS = tl.constexpr(0 if triton.__version__.startswith("3.6.") else 1)
+PIECE_AXIS = tl.constexpr(1 - LANE_AXIS.value)
+
 
 @triton.jit
 def columns(V: tl.constexpr) -> tl.tensor:
-    """Each tile position's column, as (pieces, 1, columns of a piece)."""
+    """Each position's column, for any lane."""
     # Capping the vector gives 16-bit and fp32 tiles one layout, or they meet in shared memory.
     vector: tl.constexpr = V.vector
     within = tl.max_contiguous(tl.arange(0, V.piece), vector)
-    return tl.arange(0, V.columns // V.piece)[:, None, None] * V.piece + within[None, None, :]
+    pieces = tl.expand_dims(tl.arange(0, V.columns // V.piece)[:, None], LANE_AXIS)
+    return pieces * V.piece + within[None, None, :]
 
 
 @triton.jit
 def by_lane(flat: tl.tensor) -> tl.tensor:
-    return flat[None, :, None]
+    return tl.expand_dims(flat[:, None], PIECE_AXIS)
+
+
+@triton.jit
+def lane_zeros(V: tl.constexpr) -> tl.tensor:
+    return tl.zeros_like(by_lane(tl.arange(0, V.lanes))).to(tl.float32)
 
 
 @triton.jit
 def row_sum(tile: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(tile, 0, keep_dims=True), 2, keep_dims=True)
+    return tl.sum(tl.sum(tile, PIECE_AXIS, keep_dims=True), 2, keep_dims=True)
 
 
 @triton.jit
 def row_max(tile: tl.tensor) -> tl.tensor:
-    return tl.max(tl.max(tile, 0, keep_dims=True), 2, keep_dims=True)
+    return tl.max(tl.max(tile, PIECE_AXIS, keep_dims=True), 2, keep_dims=True)

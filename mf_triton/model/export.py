@@ -54,7 +54,7 @@ def export_libmf(model: Factors, path: Path) -> list[Path]:
         numbers[letter] = _own_numbers(ids)
         if numbers[letter] is None:
             numbers[letter] = np.arange(len(ids))
-            written.append(path.with_name(f"{path.name}.{name}s.csv"))
+            written.append(Path(f"{path}.{name}s.csv"))
             with replacing(written[-1]) as temporary:
                 pyarrow.csv.write_csv(pa.table({name: ids, "index": numbers[letter]}), temporary)
     with replacing(path) as temporary, temporary.open("w") as file:

@@ -20,6 +20,7 @@ from mf_triton.training.problem import Calibration, prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Record, Trainer
 
+MOST_DEVIATION = 2  # of new ratings as trained; past this the usual rate is too high
 Callback = Callable[[Record], object]
 
 
@@ -37,6 +38,7 @@ def fit(
         warn(message)
     problem = prepare(dataset, settings, device, timer)
     if start is not None:
+        start = _rescaled(start, dataset) if settings.train.scale == "standard" else start
         problem.calibration = _continued(problem.calibration, start, dataset)
     trainer = Trainer(problem, settings, timer)
     if start is not None:
@@ -68,6 +70,19 @@ def as_factors(
     return Factors(
         users, items, dataset.offsets, dataset.items, offset, unit, calibration.mean, *bounds
     )
+
+
+def _rescaled(model: Factors, dataset: Dataset) -> Factors:
+    """The same model on the new ratings' scale, if they vary far more than those that set its own."""
+    mean, deviation = dataset.facts.mean, dataset.facts.deviation
+    if deviation < MOST_DEVIATION * model.unit:
+        return model
+    ratio, shift = deviation / model.unit, (model.offset - mean) / deviation
+    users, items = (
+        Side(side.ids, side.factors / ratio**0.5, side.biases / ratio + shift / 2)
+        for side in (model.users, model.items)
+    )
+    return replace(model, users=users, items=items, offset=mean, unit=deviation, mean=mean)
 
 
 def _continued(fresh: Calibration, model: Factors, dataset: Dataset) -> Calibration:

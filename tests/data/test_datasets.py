@@ -55,8 +55,12 @@ def test_splits_in_time():
     split = parts(load(split="time", valid_fraction=0.05))
     assert (split["test"], split["valid"]) == (list(range(10)), list(range(10, 15)))
     assert parts(load(split="last", last=2))["test"] == list(range(20))
+    assert list(parts(load(split="last", test_fraction=0))) == ["train"]
+    with pytest.raises(UserError, match="no time column whne"):
+        load(split="last", time_column="whne")
     Path("r.csv").write_text("a,x,1\na,y,2\nb,x,3\n")
     assert parts(load(split="last", last=5)) == {"train": [1, 3], "test": [2]}
+    assert "No time column" in load(split="last").facts.warnings[-1]
     with pytest.raises(UserError, match="time field is missing"):
         load(split="time")
 

@@ -62,6 +62,7 @@ def test_large_ids_stay_distinct_and_cost_nothing(ids):
     [
         (([1, None], [1, 2], [1, 2]), "position 1: the user field is empty"),
         (pd.DataFrame(COLUMNS | {"rating": [1, 2, np.nan]}), "position 2: the rating field"),
+        (([1, "a", pd.NA], [1, 2, 3], [1, 2, 3]), "position 2: the user field is empty"),
         (([1.5], [1], [1]), "floating-point"),
         (([2.0**53], [1], [1]), "floating-point"),
         (([1, 2], [1], [1]), "2 users, 1 items"),

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mf_triton import read_ratings
-from mf_triton.data.readers import collector, text
+from mf_triton.data.readers import collector, read_roles, text
 from mf_triton.errors import DataWarning, UserError
 
 CLEAN = [("1", "0042", 4.5), ("1", "42", 0.0), ("NA", "null", -2.0)]
@@ -52,6 +52,11 @@ FORMS = {
     "index column": ",user,item,rating\n0,1,0042,4.5\n1,1,42,0\n2,NA,null,-2\n",
     "title": "Ratings of 2024, by user\nExported today\n\n" + HEADED,
     "title padded by a spreadsheet": "My ratings,,\n,,\n" + HEADED,
+    "title of role words": "User movie ratings\n" + BODY,
+    "title of one word": "Ratings\n" + BODY,
+    "title with a comma": "My ratings, exported in May\n" + BODY,
+    "comment of role words": "# Movie user ratings\n" + BODY.replace(",", " "),
+    "row commented out": BODY + "# 1,3,4\n",
     "comments": "# user and item ratings\n% more\n" + BODY,
     "commented header": "# item user rating\n0042 1 4.5\n42 1 0\nnull NA -2\n",
     "excel hint": "sep=;\n" + HEADED.replace(",", ";"),
@@ -132,6 +137,29 @@ def test_a_bad_row_is_named_or_skipped_and_counted(row, cause, depth, quote, mon
 def test_a_stray_quote_does_not_swallow_rows(rest):
     with pytest.raises(UserError, match="line 2: a quote"):
         read('1,2,3\n2,"3,4\n' + rest)
+
+
+def test_quotes_inside_fields():
+    assert read('1\t"Weird Al" Live\t4\n"2"\t"a" \t5\n') == [
+        ("1", '"Weird Al" Live', 4),
+        ("2", "a", 5),
+    ]
+    with pytest.raises(UserError, match="line 2: a quote"):
+        read('user;item;note;rating\n1;2;"good;3\n1;3;5" disk;5\n3;3;ok;1\n')
+
+
+@pytest.mark.parametrize("rating", ["", "NaN"])
+def test_a_bad_first_row_of_text_is_not_a_header(rating):
+    with pytest.raises(UserError, match="line 1: the rating field"):
+        read(f"alice,matrix,{rating}\nbob,up,4\n")
+
+
+def test_pairs_without_ratings():
+    Path("p.csv").write_text("#a,2\nb,3\n")
+    assert read_roles("p.csv", ("user", "item")).user_ids.to_pylist() == ["#a", "b"]
+    Path("p.csv").write_text("usr,prod\n1,3\n")
+    with pytest.raises(UserError, match="no user column"):
+        read_roles("p.csv", ("user", "item"))
 
 
 @pytest.mark.parametrize("content", ["", "\n\n", "user,item,rating\n", "# nothing yet\n"])

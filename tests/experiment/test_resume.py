@@ -52,7 +52,8 @@ def test_a_run_killed_at_any_moment_resumes_to_the_same_bits(train, method):
         time.sleep(chance.random() / 100)
         process.kill()
     assert not Path("killed/metrics.json").exists()
-    assert "Resuming after epoch" in train("resume=killed")
+    assert "unfinished run" in train(*settings, "hydra.run.dir=killed", status=1)
+    assert "Resuming after epoch" in train("resume=killed", "dataset=file", f"method={method}")
     assert outcome("killed") == outcome("whole")
 
 

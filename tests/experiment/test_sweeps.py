@@ -45,9 +45,16 @@ def test_a_sweep_is_a_parent_with_children_and_survives_a_divergence(store, laun
     assert cli("report", parent.info.run_id, "-o", "by id.html").stdout == "by id.html\n"
 
 
-def test_a_job_with_a_bad_setting_fails_the_sweep_after_the_others(train):
-    said = train(*UNTRACKED, "train.epochs=0,1", "hydra.sweep.dir=sweep", "-m", status=1)
-    assert "train.epochs=0 is out of range" in said and metrics_in("sweep/1")["kept_epoch"] == 1
+def test_a_swept_value_out_of_range_is_refused_before_any_job(train):
+    said = train(*UNTRACKED, "train.epochs=1,0", "hydra.sweep.dir=sweep", "-m", status=1)
+    assert "train.epochs=0 is out of range" in said and not Path("sweep").exists()
+
+
+def test_a_job_that_cannot_run_fails_the_sweep_after_the_others(train):
+    said = train(
+        "-m", *UNTRACKED, "dataset.path=none.csv,ratings.csv", "hydra.sweep.dir=sweep", status=1
+    )
+    assert "none.csv does not exist" in said and metrics_in("sweep/1")["kept_epoch"] == 20
 
 
 @pytest.mark.parametrize(

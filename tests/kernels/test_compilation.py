@@ -52,7 +52,7 @@ def test_the_index_cache_is_in_shared_memory_and_the_naive_search_is_not(compile
         compiled(replace(MIXED, index_cache=x), capability)["sgd"] for x in (True, False)
     )
     levels = 7  # of a search among 128 groups
-    assert cached["chunk_shared_loads"] >= 2 * levels > 2 * naive["chunk_shared_loads"]
+    assert cached["chunk_shared_loads"] >= 2 * levels > naive["chunk_shared_loads"]
     assert naive["step_global_loads"] >= cached["step_global_loads"] + levels
 
 

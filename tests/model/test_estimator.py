@@ -121,6 +121,11 @@ def test_partial_fit_grows_the_tables_and_keeps_what_it_knew(model):
     )
 
 
+def test_partial_fit_outgrows_the_scale_of_a_narrow_first_batch():
+    model = MatrixFactorization(factors=16).partial_fit([1, 2], [1, 1], [4.0, 4.1])
+    assert -model.partial_fit(rows(OLD)).score(rows(OLD)) < 0.4
+
+
 def test_the_library_imports_only_what_it_needs(model):
     model.save("m")
     script = """

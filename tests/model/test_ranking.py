@@ -74,7 +74,7 @@ def test_similar_items_are_by_cosine_and_never_the_item_itself(four_items):
 
 
 def test_exclusions_for_everyone_and_odd_requests(four_items):
-    assert four_items.recommend(exclude=[1, 77])["item"].to_pylist() == [2, 0, 2]
+    assert four_items.recommend(exclude=iter([1, 77]))["item"].to_pylist() == [2, 0, 2]
     assert len(four_items.recommend([])) == 0
     with pytest.warns(DataWarning, match="All the users"):
         assert four_items.recommend("nobody", 1).to_pylist()[0]["item"] == 2

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from typing import Any, TextIO
 
 import numpy as np
@@ -15,7 +15,16 @@ from mf_triton.data.ids import TEXT
 from mf_triton.data.readers.collector import Collector
 from mf_triton.data.readers.columns import PAIR, by_position
 from mf_triton.data.readers.dialect import Dialect, detect, is_number, records
-from mf_triton.data.readers.text import BLANKS, Source, line_blocks, lines_of, place_in
+from mf_triton.data.readers.text import (
+    BLANKS,
+    Source,
+    line_blocks,
+    lines_of,
+    mask_of,
+    only,
+    place_in,
+    read_ahead,
+)
 from mf_triton.errors import UserError
 
 HEAD_LINES, HEAD_SIZE = 300, 2**18
@@ -58,7 +67,7 @@ def _read_rows(source: Source, dialect: Dialect, collector: Collector) -> int:
     with source.open(collector.settings.encoding) as stream:
         for _ in islice(stream, dialect.skip):
             pass
-        for rows, numbers in _row_blocks(stream, source, dialect):
+        for rows, numbers in read_ahead(_row_blocks(stream, source, dialect)):
             collector.add_rows(rows, dialect.columns, dialect.widths, place_in(source, numbers))
             found += len(rows)
     return found
@@ -68,21 +77,20 @@ def _row_blocks(stream: TextIO, source: Source, dialect: Dialect) -> Iterator[tu
     """Blocks of the rows that are not empty, as lists of fields, with their line numbers."""
     delimiter, overrun = dialect.delimiter, 0
     for text, first in line_blocks(stream, source, dialect.skip + 1):
-        padding = " \t" if delimiter == " " else " "
-        lines, numbers = lines_of(text, first + overrun, source, padding)
+        lines, numbers = lines_of(text, first + overrun, source, " \t" if delimiter == " " else " ")
+        comments = numbers[mask_of(pc.starts_with(lines, "# "))]
         if '"' in text:
             rows, numbers, extra = _quoted_rows(text, stream, first + overrun, dialect, source)
             overrun += extra
-            yield rows, numbers
-            continue
-        filled = pc.binary_length(pc.utf8_ltrim(lines, delimiter + BLANKS)).to_numpy() > 0
-        lines, numbers = lines.filter(filled), numbers[filled]
-        rows = (
-            pc.ascii_split_whitespace(lines)
-            if delimiter == " "
-            else pc.split_pattern(lines, delimiter)
-        )
-        yield rows, numbers
+        else:
+            filled = pc.binary_length(pc.utf8_ltrim(lines, delimiter + BLANKS)).to_numpy() > 0
+            lines, numbers = only(filled, lines, numbers)
+            rows = (
+                pc.ascii_split_whitespace(lines)
+                if delimiter == " "
+                else pc.split_pattern(lines, delimiter)
+            )
+        yield only(~np.isin(numbers, comments), rows, numbers)
 
 
 def _quoted_rows(
@@ -90,7 +98,8 @@ def _quoted_rows(
 ) -> tuple[pa.Array, Any, int]:
     """A block with quotes, and how many more lines its last row took from the stream."""
     count = text.count("\n") + (not text.endswith("\n"))
-    reader = records(chain(io.StringIO(text), stream, [END]), dialect.delimiter)
+    parsed, raw = tee(chain(io.StringIO(text), stream, [END]))
+    reader = records(parsed, dialect.delimiter)
     fields, offsets, numbers = [], [0], []
     while (start := reader.line_num) < count:
         try:
@@ -99,24 +108,34 @@ def _quoted_rows(
             raise UserError(
                 f"{source}, line {first + start}: {error}. Is a quote left open?"
             ) from error
-        if reader.line_num > start + 1 and _swallowed(row, dialect):
+        line, *more = islice(raw, reader.line_num - start)
+        if more and _swallowed(row, more, dialect):
             raise UserError(f"{source}, line {first + start}: a quote is opened and not closed.")
+        if not more and '" ' in line:
+            row = _with_inner_quotes(row, line.split(dialect.delimiter))
         if "".join(row).strip(BLANKS):
             fields += row
             offsets.append(len(fields))
             numbers.append(first + start)
     rows = pa.ListArray.from_arrays(np.array(offsets, np.int32), pa.array(fields, TEXT))
-    return rows, numbers, reader.line_num - count
+    return rows, np.array(numbers, np.int64), reader.line_num - count
 
 
-def _swallowed(row: list[str], dialect: Dialect) -> bool:
+def _with_inner_quotes(row: list[str], written: list[str]) -> list[str]:
+    """Give a field such as `"Weird Al" Live` back the quotes that are part of it."""
+    if len(written) != len(row):
+        return row
+    return [
+        field if raw.rstrip().endswith('"') else raw
+        for field, raw in zip(row, written, strict=True)
+    ]
+
+
+def _swallowed(row: list[str], more_lines: list[str], dialect: Dialect) -> bool:
     """Whether a row of several lines is really rows that a stray quote has run together."""
     ids = [row[at] for role, at in dialect.columns.items() if role in PAIR and at < len(row)]
-    if dialect.delimiter == " " or row[-1].endswith(END) or "\n" in "".join(ids):
+    if dialect.delimiter == " " or more_lines[-1] == END or "\n" in "".join(ids):
         return True
-    inner_rows = (line.split(dialect.delimiter) for field in row for line in field.split("\n")[1:])
     rating = dialect.columns.get("rating", 0)
-    return any(
-        len(fields) > rating and len(fields) == dialect.widths[1] and is_number(fields[rating])
-        for fields in inner_rows
-    )
+    alone = (line.strip().split(dialect.delimiter) for line in more_lines)
+    return any(rating < len(x) == dialect.widths[1] and is_number(x[rating]) for x in alone)

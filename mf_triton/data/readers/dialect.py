@@ -73,20 +73,22 @@ class _Reading:
         self.rows = [self._split(line) for line in head]
         self.positions = by_position(collector.settings)
         self.needed = 1 + max(self.positions[role] for role in collector.required if role != "time")
+        self.rated = "rating" in collector.roles
         bare = [
             row
             for line, row in zip(head, self.rows, strict=True)
             if any(row) and not COMMENT.match(line)
         ]
-        self.width = _usual([len(row) for row in bare])
-        self.filled = _usual([_filled(row) for row in bare])
+        self.body = [row for row in bare if not _is_wordy(row)] or bare
+        self.width = _usual([len(row) for row in self.body])
+        self.filled = _usual([_filled(row) for row in self.body])
         self.header = self._find_header()
 
-    def merit(self) -> tuple[bool, int, bool]:
-        if self.header is not None:
-            width = len(self._names(self.header))
-            return True, sum(len(row) == width for row in self.rows[self.header :]), True
-        return False, sum(map(self._is_data, self.rows)), self.width >= self.needed
+    def merit(self) -> tuple[int, bool]:
+        """How many lines make sense with this delimiter."""
+        fitting = (row for row in self.body if len(row) == self.width >= self.needed)
+        good = sum(not (self.rated and _is_wordy(row)) for row in fitting)
+        return good + (self.header is not None), self.width >= self.needed
 
     def dialect(self) -> Dialect:
         settings, required = self.collector.settings, self.collector.required
@@ -95,26 +97,21 @@ class _Reading:
             return Dialect(
                 self.delimiter, len(self.head), self.positions, (self.needed, self.needed)
             )
-        row, named = (
-            self._names(at),
-            any(not (chosen_column(settings, role) or "0").isdecimal() for role in required),
-        )
-        is_wordy = (
-            len(row) >= self.needed and not self._is_data(row) and not any(map(is_number, row))
-        )
-        if self.header is not None or named or is_wordy:
-            columns = from_header(row, settings, required, f"{self.source}, line {at + 1},")
-            return Dialect(self.delimiter, at + 1, columns, (_filled(row), len(row)))
-        if min(self.positions.values()) < 0 or len(set(self.positions.values())) < len(
-            self.positions
-        ):
+        names = self._names(at)
+        is_named = any(not (chosen_column(settings, role) or "0").isdecimal() for role in required)
+        if self.header is not None or is_named or self._is_strange_header(names):
+            columns = from_header(names, settings, required, f"{self.source}, line {at + 1},")
+            return Dialect(self.delimiter, at + 1, columns, (_filled(names), len(names)))
+        numbers = list(self.positions.values())
+        if min(numbers) < 0 or len(set(numbers)) < len(numbers):
             raise UserError("The dataset.*_column numbers must be different, and count from 1.")
         columns = {
             role: at for role, at in self.positions.items() if role in required or at < self.filled
         }
         least = 1 + max(columns.values())
-        widths = max(self.filled, least), max(self.width, least)
-        return Dialect(self.delimiter, at, columns, widths)
+        return Dialect(
+            self.delimiter, at, columns, (max(self.filled, least), max(self.width, least))
+        )
 
     def _split(self, line: str) -> list[str]:
         return [
@@ -128,47 +125,56 @@ class _Reading:
         return self._split(self.head[at][mark.end() :]) if mark else self.rows[at]
 
     def _is_data(self, row: list[str]) -> bool:
-        rated = "rating" in self.collector.roles
-        return len(row) >= self.needed and (not rated or is_number(row[self.positions["rating"]]))
+        """Whether a row could be data in a file without a header."""
+        return len(row) == self.width >= self.needed and (
+            not self.rated or is_number(row[self.positions["rating"]])
+        )
+
+    def _is_strange_header(self, row: list[str]) -> bool:
+        """Whether a first row is names that we do not know, as opposed to data, good or bad."""
+        if _filled(row) < self.needed or not _is_wordy(row):
+            return False
+        if self.rated:
+            return row[self.positions["rating"]].lower() not in ("nan", "inf", "na", "null", "")
+        return len(self.body) > 0 and all(is_number(other[0]) for other in self.body)
 
     def _find_header(self) -> int | None:
-        """The last line that names two of the roles, before any line that is plainly data."""
-        found = None
+        """The line, before any data, that names the columns and is as wide as the data."""
+        found, required = None, self.collector.required
         for at, line in enumerate(self.head[:LATEST_HEADER]):
-            names, is_comment = self._names(at), bool(COMMENT.match(line))
-            roles = by_name(names, self.collector.settings)
-            has_number = any(map(is_number, names))
-            if len(set(roles.values())) >= 2 and not has_number:
-                if len(names) == self.width or not (is_comment or (found is not None)):
-                    found = at
-                if len(names) == self.width and not is_comment:
-                    break
-            elif (
-                has_number
-                and not is_comment
-                and _filled(names) >= max(self.filled, self.needed)
-                and self._is_data(names)
-            ):
+            names, is_comment = self._names(at), COMMENT.match(line)
+            if not is_comment and not _is_wordy(names) and self._is_data(names):
                 break
+            roles = by_name(names, self.collector.settings) if _is_wordy(names) else {}
+            fits, is_whole = (
+                self.width in (len(names), _filled(names)) or self.filled == _filled(names),
+                roles.keys() >= set(required),
+            )
+            is_prose = self.delimiter == " " and "ratings" in line.lower().split()
+            if not is_comment and fits and len(roles) >= 2:
+                return at
+            if is_whole and not is_prose and (fits or not is_comment):
+                found = at
         return found
 
     def _first_row(self) -> int | None:
         """The first line that is not empty, a comment or a title."""
         for at, (line, row) in enumerate(zip(self.head, self.rows, strict=True)):
             if mark := COMMENT.match(line):
-                # An id may start with the mark, too.
-                if (
-                    len(row) == self.width
-                    and self._is_data(row)
-                    and mark[0] == mark[0].strip()
-                    and "rating" in self.collector.roles
-                ):
+                if mark[0] == mark[0].strip() and self._is_data(row):  # An id may start so, too.
                     return at
-            elif any(row):
-                is_title = _filled(row) == 1 < self.filled and " " in row[0]
-                if not (is_title or (self.filled > 1 and line.lower().startswith("sep="))):
-                    return at
+            elif any(row) and not self._is_title(line, row):
+                return at
         return None
+
+    def _is_title(self, line: str, row: list[str]) -> bool:
+        is_prose = " " in line.strip() and len(row) != self.width and not is_number(row[0])
+        is_alone = _filled(row) == 1 and _is_wordy(row)
+        return self.filled >= self.needed and (is_alone or (is_prose and _is_wordy(row)))
+
+
+def _is_wordy(row: list[str]) -> bool:
+    return not any(map(is_number, row))
 
 
 def _usual(counts: list[int]) -> int:

@@ -6,10 +6,11 @@ import io
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, Any, TextIO, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +18,11 @@ import pyarrow.compute as pc
 
 from mf_triton.errors import UserError, suggestion
 
-BLOCK = 2**24  # characters
+BLOCK = 2**22  # characters
 LONGEST_LINE = 2**20
 BLANKS = " \t\n\N{NO-BREAK SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
 
+T = TypeVar("T")
 Place = Callable[[int], str]  # says where the row at a position came from
 
 
@@ -79,7 +81,10 @@ class Source:
             return gzip.GzipFile(fileobj=file)
         if magic == b"PK\x03\x04":
             archive = zipfile.ZipFile(file)
-            return archive.open(self._member_of(archive.namelist()))
+            try:
+                return archive.open(self._member_of(archive.namelist()))
+            except RuntimeError as error:  # a password, or a compression that Python lacks
+                raise UserError(f"Cannot open {self}: {error}. Unpack it first.") from error
         return file
 
     def _member_of(self, names: list[str]) -> str:
@@ -122,7 +127,28 @@ def lines_of(text: str, first: int, source: Source, padding: str = " \t") -> tup
         raise _too_long(source, first + int(lengths.argmax()))
     lines = pc.ascii_trim(lines, padding)
     filled = pc.binary_length(lines).to_numpy() > 0
-    return lines.filter(filled), first + np.flatnonzero(filled)
+    return only(filled, lines, first + np.arange(len(lines)))
+
+
+def mask_of(flags: pa.Array) -> Any:
+    return flags.to_numpy(zero_copy_only=False)
+
+
+def only(wanted: Any, rows: pa.Array, numbers: Any) -> tuple[pa.Array, Any]:
+    """The rows in a mask, and their line numbers; without a copy if they are the first so many."""
+    count = np.count_nonzero(wanted)
+    if wanted[:count].all():
+        return rows[:count], numbers[:count]
+    return rows.filter(wanted), numbers[wanted]
+
+
+def read_ahead(blocks: Iterator[T]) -> Iterator[T]:
+    """The same blocks, each made on another thread while the one before is being used."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, blocks, None)
+        while (block := coming.result()) is not None:
+            coming = pool.submit(next, blocks, None)
+            yield block
 
 
 def place_in(source: Source, numbers: Any) -> Place:
