@@ -32,10 +32,7 @@ def log_model(client: Any, run_id: str | None, model: Path) -> None:
     The few files of MLflow's documented model format are written here, since importing
     `mlflow.pyfunc` to write them would take longer than a small run's training.
     """
-    requirements = [
-        f"mlflow=={metadata.version('mlflow')}",
-        f"mf_triton>={metadata.version('mf_triton')}",
-    ]
+    requirements = [f"mlflow=={metadata.version('mlflow')}", _own_requirement()]
     python = platform.python_version()
     flavor = {"loader_module": __name__, "data": model.name, "python_version": python}
     flavor_files = {"env": {"virtualenv": "python_env.yaml", "conda": "conda.yaml"}}
@@ -63,6 +60,16 @@ def log_model(client: Any, run_id: str | None, model: Path) -> None:
         Path(folder, "requirements.txt").write_text("\n".join(requirements) + "\n")
         client.log_artifact(run_id, str(model), ARTIFACT)
         client.log_artifacts(run_id, folder, ARTIFACT)
+
+
+def _own_requirement() -> str:
+    """Where this package was installed from. On PyPI its name might be someone else's."""
+    origin = json.loads(metadata.distribution("mf_triton").read_text("direct_url.json") or "{}")
+    if git := origin.get("vcs_info"):
+        return f"mf_triton @ {git['vcs']}+{origin['url']}@{git['commit_id']}"
+    return (
+        f"mf_triton @ {origin['url']}" if origin else f"mf_triton=={metadata.version('mf_triton')}"
+    )
 
 
 class Served:

@@ -1,0 +1,276 @@
+"""Rewrites the tables between `<!-- NAME -->` marks in the docs, and the chart, from results."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import RESULTS, Result, spread
+from mf_triton.experiment.charts import bar_chart
+
+DOCS = Path(__file__).parents[1] / "docs"
+TITLES = {
+    "synthetic_ml10m": "MovieLens 10M shape (synthetic)",
+    "synthetic_netflix": "Netflix shape (synthetic)",
+    "jester": "Jester",
+}
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    names = list(header)
+    lines = (names, ["---"] * len(names), *rows)
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def ranged(figures: dict[str, float], digits: int = 1) -> str:
+    median, low, high = (f"{figures[key]:.{digits}f}" for key in ("median", "low", "high"))
+    return median if low == high else f"{median} ({low}–{high})"
+
+
+def setting(results: Result) -> str:
+    machine, versions = results["machine"], results["versions"]
+    named = ", ".join(f"{name} {versions[name]}" for name in ("torch", "triton", "numba"))
+    return f"Measured on {results['date']}: {machine['cpu']}, {machine['cores']} cores; {named}."
+
+
+class CpuTrials:
+    def __init__(self, results: Result) -> None:
+        self.trials = results["trials"]
+        self.threads = max(trial["threads"] for trial in self.trials)
+        self.k = max(trial["k"] for trial in self.trials)
+
+    def each(self, key: str, **where: Any) -> list[Any]:
+        return list(dict.fromkeys(trial[key] for trial in self.of(k=None, **where)))
+
+    def of(self, **where: Any) -> list[Result]:
+        wanted = {"threads": self.threads, "k": self.k} | where
+        return [
+            t for t in self.trials if all(v is None or t[key] == v for key, v in wanted.items())
+        ]
+
+    def speed(self, **where: Any) -> dict[str, float]:
+        """Million updates a second, over all the epochs of all the rounds."""
+        return spread(
+            [t["ratings"] / s / 1e6 for t in self.of(**where) for s in t["epoch_seconds"]]
+        )
+
+    def seconds_to(self, target: float, **where: Any) -> str:
+        reached = (
+            next((at for at, rmse in t["curve"] if rmse <= target), None) for t in self.of(**where)
+        )
+        seconds = [at for at in reached if at is not None]
+        return f"{statistics.median(seconds):.1f}" if seconds else "not reached"
+
+    def section(self, data: str) -> str:
+        ks, rows = self.each("k", data=data), []
+        peer = self.of(data=data, contender="libmf")
+        target = statistics.median(min(rmse for _, rmse in t["curve"]) for t in peer) if peer else 0
+        for contender in self.each("contender", data=data):
+            where = {"data": data, "contender": contender}
+            last, speed = self.of(**where)[-1], self.speed(**where)["median"]
+            ratio = (
+                f"{speed / self.speed(data=data, contender='libmf')['median']:.2f}" if peer else ""
+            )
+            rows.append([contender, *(ranged(self.speed(k=k, **where)) for k in ks), ratio])
+            rows[-1] += [f"{last['rmse']:.4f}", self.seconds_to(target, **where)]
+            rows[-1] += [f"{last[key] / 1e6:,.0f}" for key in ("factor_bytes", "peak_bytes")]
+        header = ["", *(f"k = {k}" for k in ks), "x LIBMF", "test RMSE", f"seconds to {target:.4f}"]
+        return f"### {TITLES[data]}\n\n{table([*header, 'factor MB', 'peak MB'], rows)}"
+
+    def costs(self, data: str) -> str:
+        def median(contender: str, **where: Any) -> float:
+            return self.speed(data=data, contender=contender, **where)["median"]
+
+        shares = []
+        for trial in self.of(data=data, contender="mascot"):
+            seconds = trial["epoch_seconds"]
+            checks = (at for at, sampled in enumerate(trial["sampled"]) if sampled)
+            extra = sum(seconds[at] - (seconds[at - 1] + seconds[at + 1]) / 2 for at in checks)
+            shares.append(100 * (extra + trial["policy_seconds"]) / sum(seconds))
+        rows = [
+            [
+                "Time of `fp16_sr` over `fp16`",
+                f"{median('mem_quant') / median('mem_quant fp16_sr'):.2f}",
+            ],
+            ["MASCOT's statistics and promotions, % of update time", ranged(spread(shares))],
+        ]
+        if self.of(data=data, threads=1):
+            rows.append(
+                [
+                    f"Speed of {self.threads} threads over 1",
+                    f"{median('fp32') / median('fp32', threads=1):.2f}",
+                ]
+            )
+        return f"### What the options cost\n\n{table([f'{TITLES[data]}, k = {self.k}', ''], rows)}"
+
+
+def cpu(results: Result) -> str:
+    trials = CpuTrials(results)
+    data = trials.each("data")
+    speeds = {
+        c: trials.speed(data=data[0], contender=c)["median"]
+        for c in trials.each("contender", data=data[0])
+    }
+    bars = {
+        name: {"peer" if name in ("libmf", "cornac", "surprise") else "mf_triton": speeds[name]}
+        for name in sorted(speeds, key=lambda name: -speeds[name])
+    }
+    title = f"{TITLES[data[0]]}, k = {trials.k}, {trials.threads} threads"
+    (DOCS / "cpu-speed.svg").write_text(bar_chart(title, "million updates a second", bars))
+    parts = [setting(results), "![Updates a second on the CPU](cpu-speed.svg)"]
+    return "\n\n".join([*parts, *map(trials.section, data), trials.costs(data[0])])
+
+
+def gpu(results: Result) -> str:
+    keys = (
+        "study",
+        "data",
+        "contender",
+        "k",
+        "lanes",
+        "warps",
+        "run_length",
+        "conflicts",
+        "groups",
+    )
+    rows = [
+        [
+            *(t.get(key, "") for key in keys),
+            f"{t['updates_per_second'] / 1e6:,.0f}",
+            t["rmse"],
+            t.get("share_of_copy_bandwidth", ""),
+        ]
+        for t in results["trials"]
+    ]
+    card = (
+        f"{results['gpu']}, which copies {results['copy_bytes_per_second'] / 1e9:,.0f} GB a second."
+    )
+    return f"{setting(results)} {card}\n\n" + table(
+        [*keys, "million updates/s", "RMSE", "share of copy bandwidth"], rows
+    )
+
+
+def kernels(results: Result) -> str:
+    found = {
+        (k["case"], k["capability"], k["kernel"]): k
+        for k in results["kernels"]
+        if not k["overwrite"]
+    }
+
+    def cell(*key: Any) -> str:
+        return (
+            "{instructions:.0f} / {registers} / {shared_bytes}".format(**found[key])
+            if key in found
+            else ""
+        )
+
+    cases = dict.fromkeys(case for case, _, _ in found)
+    rows = (
+        [case, cell(case, 90, "sgd"), cell(case, 90, "sampled"), cell(case, 80, "sgd")]
+        for case in cases
+    )
+    spills = sum(kernel["spill_bytes"] for kernel in results["kernels"])
+    summary = f"Triton {results['versions']['triton']}. All {len(results['kernels'])} kernels together spill {spills} bytes."
+    return f"{summary}\n\n" + table(
+        ["rows or arithmetic", "sm_90", "sm_90, with statistics", "sm_80"], rows
+    )
+
+
+def start(results: Result) -> str:
+    peaks = results["sweep"]["peaks"]
+    rows = [
+        ["`mf-triton --help`", ranged(results["help"], 2)],
+        ["`mf-triton`, kernels cached, tracked", ranged(results["default"])],
+        ["A tracked sweep of 8 methods x 2 precisions", f"{results['sweep']['seconds']:.0f}"],
+    ]
+    growth = f"The sweep's peak memory is {peaks[1] / 1e6:.0f} MB after its second job and {peaks[-1] / 1e6:.0f} MB after its last."
+    return f"{table(['command', 'seconds'], rows)}\n\n{growth} {setting(results)}"
+
+
+def loading(results: Result) -> str:
+    rows = (
+        [
+            f"`{r['data']}`",
+            r["from"],
+            f"{r['ratings']:,}",
+            f"{r['load_seconds']:.1f}",
+            f"{r['epoch_seconds']:.1f}",
+            f"{r['peak_bytes'] / 1e9:.1f}",
+        ]
+        for r in results["runs"]
+    )
+    header = [
+        "shape",
+        "read from",
+        "ratings",
+        "seconds to load",
+        "seconds an epoch",
+        "peak GB, whole run",
+    ]
+    return f"{table(header, rows)}\n\n{setting(results)}"
+
+
+def recommend(results: Result) -> str:
+    rows = (
+        [name, f"{results[key]['seconds']:.1f}", f"{results[key]['peak_bytes'] / 1e9:.2f}"]
+        for name, key in (("mf_triton", "ours"), ("implicit", "implicit"))
+    )
+    return (
+        f"{table(['', 'seconds', 'peak GB'], rows)}\n\n{results['same_entries']:.2%} of the two libraries' entries are the same. "
+        f"`mf-triton recommend` for one user takes {ranged(results['one_user'])} seconds. {setting(results)}"
+    )
+
+
+def distributed(results: Result) -> str:
+    def megabytes(sizes: list[float]) -> str:
+        return ", ".join(f"{size / 1e6:,.0f}" for size in sizes)
+
+    rows = (
+        [
+            f"`{r['mode']}`",
+            r["workers"],
+            ranged({k: v / 1e6 for k, v in r["updates_per_second"].items()}),
+        ]
+        + [
+            f"{r['rmse']:.4f}",
+            *map(megabytes, ([r["bytes_per_sync"]], r["resident_bytes"], r["peak_bytes"])),
+        ]
+        for r in results["runs"]
+    )
+    header = [
+        "mode",
+        "workers",
+        "million updates/s",
+        "test RMSE",
+        "MB a sync",
+        "MB held by each",
+        "peak MB of each",
+    ]
+    return f"{table(header, rows)}\n\n{setting(results)}"
+
+
+SECTIONS: list[Callable[[Result], str]] = [
+    cpu,
+    gpu,
+    kernels,
+    start,
+    loading,
+    recommend,
+    distributed,
+]
+
+
+def main() -> None:
+    for section in SECTIONS:
+        if (path := RESULTS / f"{section.__name__}.json").exists():
+            mark, text = f"<!-- {section.__name__} -->", section(json.loads(path.read_text()))
+            for page in DOCS.glob("*.md"):
+                if len(parts := page.read_text(encoding="utf-8").split(mark)) == 3:
+                    page.write_text(
+                        mark.join([parts[0], f"\n{text}\n", parts[2]]), encoding="utf-8"
+                    )
+
+
+if __name__ == "__main__":
+    main()
