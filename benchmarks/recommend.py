@@ -7,6 +7,7 @@ from contextlib import chdir
 
 import numpy as np
 import pyarrow as pa
+from threadpoolctl import threadpool_limits
 
 from benchmarks.commands import timed
 from benchmarks.common import Result, apart, record, spread
@@ -42,10 +43,11 @@ def ours() -> Result:
     return {"seconds": time.perf_counter() - began, "peak_bytes": peak_memory(), "items": items}
 
 
-def implicit() -> Result:
+def implicit(blas_threads: int) -> Result:
     from implicit.cpu.als import AlternatingLeastSquares
     from scipy.sparse import csr_matrix
 
+    threadpool_limits(blas_threads, "blas")
     model, peer = load_model("model")[0], AlternatingLeastSquares(K, num_threads=usable_cores())
     peer.user_factors, peer.item_factors = model.users.factors, model.items.factors
     rated = csr_matrix(
@@ -60,7 +62,8 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         apart(write_model)
-        results = {"ours": apart(ours), "implicit": apart(implicit)}
+        tries = [apart(implicit, threads) for threads in (1, usable_cores())]  # It advises 1.
+        results = {"ours": apart(ours), "implicit": min(tries, key=lambda x: x["seconds"])}
         same = float(np.mean(results["ours"].pop("items") == results["implicit"].pop("items")))
         one_user = spread([timed("recommend", "model", "--user", "7")["seconds"] for _ in range(5)])
     record("recommend", results | {"same_entries": same, "one_user": one_user}, "implicit")

@@ -63,6 +63,10 @@ class Problem:
     held_out: dict[str, HeldOut]
     calibration: Calibration
 
+    def release_ratings(self) -> None:
+        """Let go of the training ratings, once a back end has laid out its own copy."""
+        self.item_codes, self.values = self.item_codes[:0].copy(), self.values[:0].copy()
+
 
 def calibrate(facts: Facts, train: TrainSettings, dataset_name: str) -> Calibration:
     published = train.scale == "published" and dataset_name in YAHOO_SETS

@@ -72,6 +72,7 @@ class Trainer:
             problem, settings.train, self.backend, self.exchange, objective=self._objective
         )
         self.ratings = int(self.exchange.total(np.array([len(problem.values)]))[0])
+        problem.release_ratings()
 
     def epochs(self) -> Iterator[Record]:
         """Train, pausing after each epoch to give its record."""
