@@ -171,7 +171,8 @@ def kernels(results: Result) -> str:
         for case in cases
     )
     spills = sum(kernel["spill_bytes"] for kernel in results["kernels"])
-    summary = f"Triton {results['versions']['triton']}. All {len(results['kernels'])} kernels together spill {spills} bytes."
+    summary = f"Triton {results['versions']['triton']}. "
+    summary += f"All {len(results['kernels'])} kernels together spill {spills} bytes."
     return f"{summary}\n\n" + table(
         ["rows or arithmetic", "sm_90", "sm_90, with statistics", "sm_80"], rows
     )
@@ -184,7 +185,8 @@ def start(results: Result) -> str:
         ["`mf-triton`, kernels cached, tracked", ranged(results["default"])],
         ["A tracked sweep of 8 methods x 2 precisions", f"{results['sweep']['seconds']:.0f}"],
     ]
-    growth = f"The sweep's peak memory is {peaks[1] / 1e6:.0f} MB after its second job and {peaks[-1] / 1e6:.0f} MB after its last."
+    growth = f"The sweep's peak memory is {peaks[1] / 1e6:.0f} MB after its second job "
+    growth += f"and {peaks[-1] / 1e6:.0f} MB after its last."
     return f"{table(['command', 'seconds'], rows)}\n\n{growth} {setting(results)}"
 
 
@@ -217,8 +219,10 @@ def recommend(results: Result) -> str:
         for name, key in (("mf_triton", "ours"), ("implicit", "implicit"))
     )
     return (
-        f"{table(['', 'seconds', 'peak GB'], rows)}\n\n{results['same_entries']:.2%} of the two libraries' entries are the same. "
-        f"`mf-triton recommend` for one user takes {ranged(results['one_user'])} seconds. {setting(results)}"
+        f"{table(['', 'seconds', 'peak GB'], rows)}\n\n"
+        f"{results['same_entries']:.2%} of the two libraries' entries are the same. "
+        f"`mf-triton recommend` for one user takes {ranged(results['one_user'])} seconds. "
+        f"{setting(results)}"
     )
 
 

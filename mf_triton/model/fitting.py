@@ -73,7 +73,7 @@ def as_factors(
 
 
 def _rescaled(model: Factors, dataset: Dataset) -> Factors:
-    """The same model on the new ratings' scale, if they vary far more than those that set its own."""
+    """The same model on the new ratings' scale, if they vary far more than its first did."""
     mean, deviation = dataset.facts.mean, dataset.facts.deviation
     if deviation < MOST_DEVIATION * model.unit:
         return model
