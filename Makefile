@@ -30,9 +30,9 @@ bench-gpu:
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable .
+	$(BIN)/pip install --quiet $(TORCH) --editable .
 	touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.installed
-	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
