@@ -11,6 +11,7 @@ I16, F16 = ir.IntType(16), ir.HalfType()
 EXPONENT, SIGN = 0x7F800000, 0x80000000
 FP16_MIN_NORMAL = 2.0**-14
 FP16_SPACING = 2.0**-10  # between neighbours in 1..2
+FP16_FINEST = FP16_MIN_NORMAL * FP16_SPACING  # between subnormals
 FP16_DROPPED_BITS = 13
 FP16_REBIAS = (127 - 15) << 23  # the difference of the exponent biases, in place
 FP16_INFINITY = 0x7C00
@@ -49,16 +50,16 @@ class Converter:
         if format == Format.BF16:  # The format is fp32 cut short: add noise, then cut.
             noisy = b.add(self._bits(value), b.lshr(noise, self._int(16)))
             return b.trunc(b.lshr(noisy, self._int(16)), self._of(I16))
-        # The spacing is that just inside |value|, so that -2^n is not nudged into a finer grid.
-        inside = self._bits(b.fmul(value, self._float(1 - 2.0**-24)))
-        power = self._floats(b.and_(inside, self._int(EXPONENT)))
-        power = larger(b, power, self._float(FP16_MIN_NORMAL))
-        fraction = self.uniform(noise)
         if self.f16c:
-            nudge = b.fmul(power, b.fmul(fraction, self._float(FP16_SPACING)), flags=["contract"])
-            return self._fp16_floor(b.fadd(value, nudge, flags=["contract"]))
-        spacing = b.fmul(power, self._float(FP16_SPACING))
-        steps = unary(b, "floor", b.fadd(b.fdiv(value, spacing), fraction))
+            # Cutting likewise settles every normal number. A subnormal keeps bits too many, and is
+            # rounded again with other bits of the noise; the two chances multiply out exactly.
+            noisy = b.add(self._bits(value), b.lshr(noise, self._int(32 - FP16_DROPPED_BITS)))
+            cut = self._floats(b.and_(noisy, self._int(-(2**FP16_DROPPED_BITS))))
+            fraction = self.uniform(b.shl(noise, self._int(FP16_DROPPED_BITS)))
+            return self._fp16_floor(b.fadd(cut, b.fmul(fraction, self._float(FP16_FINEST))))
+        power = self._floats(b.and_(self._bits(value), self._int(EXPONENT)))
+        spacing = larger(b, b.fmul(power, self._float(FP16_SPACING)), self._float(FP16_FINEST))
+        steps = unary(b, "floor", b.fadd(b.fdiv(value, spacing), self.uniform(noise)))
         return self.nearest(b.fmul(steps, spacing), format)
 
     def uniform(self, noise: Any) -> Any:

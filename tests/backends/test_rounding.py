@@ -6,38 +6,34 @@ import pytest
 from tests import reference
 from tests.rig import Rig
 
-STARTS = [
-    1.0,
-    -1.0,
-    0.3,
-    -0.7,
-    0.0,
-    3e-6,
-    -3e-6,
-    2.0**-14,
-    -(2.0**-14),
-    1000.0,
-    -1.999,
-    2.0,
-    -0.5,
-    0.0,
-    6e-5,
-    -4.0,
+# A value, and the fraction of its spacing by which a step moves it. At a power of two the spacing
+# changes, and below 2^-14 that of fp16 stops shrinking.
+MOVES = [
+    *[(0.3, -0.3), (-0.7, 0.5), (1000.0, 0.05), (-1.999, -0.9), (1.0, 0.25), (-1.0, 0.1)],
+    *[(2.0, 0), (-0.5, 0), (-4.0, -0.5), (-1.0, -0.1), (-0.25, -0.3), (0.5, -0.1), (8.0, -0.4)],
+    *[(0.0, 0.4), (0.0, -0.35), (0.0, 0), (3e-6, 0.75), (-3e-6, -0.2), (3e-6, 0), (-3e-6, 0)],
+    *[(6e-5, 0.5), (-4e-5, 0.3), (2.0**-14, -0.6), (-(2.0**-14), 0.3)],
 ]
-FRACTIONS = np.array(
-    [0.25, 0.1, -0.3, 0.5, 0.4, 0.75, -0.2, -0.6, 0.3, 0.05, -0.9, 0, 0, -0.35, 0.5, -0.5]
-)
+STARTS, FRACTIONS = np.array(MOVES).T
 
 
 def nudge(backend, precision, count, side, key=0):
     """Move 16-bit rows by FRACTIONS of a spacing. Returns the exact and the stored results."""
-    start = reference.nearest(np.array(STARTS), precision)
+    start = reference.nearest(STARTS, precision)
     change = FRACTIONS * np.maximum(reference.spacing(start, precision), 2.0**-100)
     # The rows' product is cancelled by the rating, so that e is 1 and the step is the other row.
     rows = [np.tile([*start, 0], (count, 1)), np.tile([*(change * 2.0**-20), 0], (count, 1))]
     pools, order = ("narrow", "wide"), -1 if side else 1
     triples = [(n, n, 2.0**20) for n in range(count)]
-    rig = Rig(backend, triples, 16, pools[::order], precision, rows[::order], conflicts="overwrite")
+    rig = Rig(
+        backend,
+        triples,
+        len(MOVES),
+        pools[::order],
+        precision,
+        rows[::order],
+        conflicts="overwrite",
+    )
     rig.train(lr=1.0, reg=0.0, key=key)
     return (start + change).astype(np.float32).astype(float), rig.rows()[side][:, :-1]
 
