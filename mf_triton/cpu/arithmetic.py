@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mf_triton.cpu.jit import by_kind, inlined
-from mf_triton.cpu.rows import dot, put, wide, zeros
+from mf_triton.cpu.rows import put, wide, zeros
 from mf_triton.cpu.vectors import total
 
 
@@ -23,9 +23,11 @@ class Fp32Rule(NamedTuple):
 
 
 @by_kind
-def residual(arithmetic: Any, p: Any, q: Any, rating: Any, key: Any, totals: Any) -> Any:
-    """The forward pass: rating - p.q."""
-    return rating - dot(p, q)
+def residual(
+    arithmetic: Any, p: Any, q: Any, product: Any, rating: Any, key: Any, totals: Any
+) -> Any:
+    """The forward pass: rating - p.q. `product` is p.q in fp32, and costs nothing if unused."""
+    return rating - product
 
 
 @by_kind

@@ -6,16 +6,28 @@ from typing import Any
 import numpy as np
 
 from mf_triton.cpu.jit import SOURCE_HASH, kernel
-from mf_triton.cpu.rows import dot, in_fp32, prefetch, storage_of, wide
+from mf_triton.cpu.prefetch import prefetch
+from mf_triton.cpu.rows import dot, either_pool, storage_of
 
 AHEAD = 8  # pairs between a prefetch and its use
+
+
+@either_pool
+def _with_item(storage: Any, q: Any, p: Any) -> Any:
+    return dot(p, q), dot(p, p) + dot(q, q)
+
+
+@either_pool
+def _products(storage: Any, p: Any, item_address: Any) -> Any:
+    """p.q, and |p|^2 + |q|^2."""
+    return _with_item(storage, item_address, p)
 
 
 @cache
 def evaluate_kernel(width: int, format: int) -> Any:
     source_hash = SOURCE_HASH
 
-    def evaluate(pairs: Any, bounds: Any, users: Any, items: Any, spare: Any, sums: Any) -> int:
+    def evaluate(pairs: Any, bounds: Any, users: Any, items: Any, sums: Any) -> int:
         """Add the pairs' squared errors to sums[0], and their rows' squared norms to sums[1]."""
         storage = storage_of(width, format, 0)
         (user_addresses, user_biases), (item_addresses, item_biases) = users, items
@@ -29,10 +41,8 @@ def evaluate_kernel(width: int, format: int) -> Any:
             user, item = user_rows[at], item_rows[at]
             prediction = fallback
             if user >= 0 and item >= 0:
-                p = wide(storage, in_fp32(storage, user_addresses[user], spare[0]))
-                q = wide(storage, in_fp32(storage, item_addresses[item], spare[1]))
-                prediction = dot(p, q)
-                norms += dot(p, p) + dot(q, q)
+                prediction, norm = _products(storage, user_addresses[user], item_addresses[item])
+                norms += norm
             if user >= 0:
                 prediction += user_biases[user]
             if item >= 0:

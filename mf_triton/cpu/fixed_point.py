@@ -100,7 +100,9 @@ def extremes(row: Any) -> Any:
 
 
 @residual.register(Fitted)
-def _residual(arithmetic: Any, p: Any, q: Any, rating: Any, key: Any, totals: Any) -> Any:
+def _residual(
+    arithmetic: Any, p: Any, q: Any, product: Any, rating: Any, key: Any, totals: Any
+) -> Any:
     (low_p, high_p), (low_q, high_q) = extremes(p), extremes(q)
     grid_p = fit_grid(lowest(low_p), highest(high_p), arithmetic.limit)
     grid_q = fit_grid(lowest(low_q), highest(high_q), arithmetic.limit)

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numba import njit
-from numba.extending import overload
+from numba import njit, types
+from numba.extending import intrinsic, overload
+
+from mf_triton.cpu.vectors import call
 
 # Numba's cache notices edits to a kernel's own file only. Every cached kernel closes over this
 # number, so that an edit to anything it inlines makes a new cache entry.
@@ -21,6 +23,17 @@ _INLINED = _BARE | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_w
 
 kernel: Callable[[Callable[..., Any]], Any] = njit(nogil=True, cache=True, **_BARE)
 inlined: Callable[[Callable[..., Any]], Any] = njit(**_INLINED)
+
+
+@intrinsic
+def rarely(_: Any, condition: Any) -> Any:
+    """A condition whose branch should cost the common path no registers."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (flag,) = arguments
+        return call(builder, "llvm.expect.i1", flag.type, flag, flag.type(0))
+
+    return types.boolean(types.boolean), lower
 
 
 def by_kind(default: Any) -> Any:

@@ -1,8 +1,7 @@
 """Ratings laid out for the threads: conflict-free blocks of chunks of tiles of runs.
 
-With T threads, each side's rows are dealt to T hands. Thread t owns the users of hand t, and its
-ratings form T blocks, one for each hand of items. A step waits for its own dot product, so a thread
-takes a tile of runs side by side: equally long, of different users, and stored step by step.
+Each side's rows are dealt to H hands, and a block has the ratings of one hand of users for one
+hand of items. A tile is one or two runs, equally long and of different users, stored step by step.
 """
 
 from itertools import pairwise
@@ -11,23 +10,28 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-from mf_triton.data.shuffle import shuffle
+from mf_triton.cpu.index import Index
+from mf_triton.data.ordering import offsets_of
+from mf_triton.data.shuffle import draw_below, shuffle
 from mf_triton.precision.step import Workload
 
-LANES = 8  # runs in a full tile
-# A chunk is the unit of shuffling and of sampling. A block should have enough of them for a 5%
-# sample to be fair, and they should be long, since prefetching starts afresh in each.
+LANES = 2  # runs in a full tile
+# A chunk is the unit of an epoch's shuffle and of sampling. A block should have enough of them for
+# a 5% sample to be fair, and they should be long, since prefetching starts afresh in each.
 CHUNKS_WANTED, SHORTEST_CHUNK, LONGEST_CHUNK = 400, 16, 1024  # the lengths in runs
+# Neighbouring users take their runs together, since memory is quicker to read in order. Such bands
+# must be many, or a sample would miss whole groups.
+BANDS_WANTED, WIDEST_BAND = 4000, 64
 STRIPES = 8  # in each hand
 OVERRUN = 64  # zeros after the last run and rating, for prefetches to look at
 
 
 class Runs(NamedTuple):
-    """One thread's ratings. Rows are unsigned, so that Numba does not test for negative ones."""
+    """One hand's ratings. Slots are unsigned, so that Numba does not test for negative ones."""
 
     tiles: Any  # (tiles + 1, 2) int32: each tile's first run and first rating
-    users: Any  # (runs,) uint32
-    items: Any  # (ratings,) uint32
+    users: Any  # (runs,) uint32, slots of the `Index`
+    items: Any  # (ratings,) uint32, likewise
     values: Any  # (ratings,) fp32, as trained
 
 
@@ -48,21 +52,27 @@ def deal(counts: Any, hands: int) -> Any:
 
 
 def lay_out(
-    work: Workload, user_mask: Any, item_hands: Any, hands: int, run_length: int, seed: list[int]
+    work: Workload, users: Index, items: Index, hand: int, hands: int, run_length: int, seed: int
 ) -> tuple[Runs, list[Any]]:
-    """The runs of the users whose rows are in a mask, and each block's chunks of tiles."""
-    user_rows, item_rows = work.user_rows.numpy(), work.item_rows.numpy()
-    users, item_hands = np.flatnonzero(user_mask[user_rows]), item_hands[item_rows]
-    state = np.random.SeedSequence(seed).generate_state(1, np.uint64)
-    source = work.offsets, work.items, work.values, users, item_hands
+    """The runs of one hand of users, and each block's chunks of tiles."""
+    mine, item_rows = users.hands == hand, work.item_rows.numpy()
+    codes = np.argsort(work.user_rows.numpy())[mine]
+    state = np.random.SeedSequence([seed, hand]).generate_state(1, np.uint64)
+    source = work.offsets, work.items, work.values, codes, items.hands[item_rows]
 
     counts = _count(source, hands)
-    bounds = np.concatenate([[0], (-(-counts // run_length)).sum(axis=0).cumsum()])
+    # Runs are numbered by block, and then by user. This is each user's first in each block.
+    firsts = offsets_of(-(-counts.ravel() // run_length))
+    bounds = firsts[np.arange(hands + 1) * len(codes)]
     chunk = int(np.clip(bounds[-1] // hands // CHUNKS_WANTED, SHORTEST_CHUNK, LONGEST_CHUNK))
-    tiles, run_users, seats = _seat(counts, user_rows[users], bounds, run_length, chunk, state)
+    band = int(np.clip(len(mine) // BANDS_WANTED, 1, WIDEST_BAND))
+    tiles, run_users, seats = _seat(
+        counts, firsts, users.slots[mine], run_length, band, chunk, state
+    )
     size = tiles[-1, 1] + OVERRUN
     runs = Runs(tiles, run_users, np.zeros(size, np.uint32), np.zeros(size, np.float32))
-    _fill(runs, source, item_rows, seats, bounds, run_length, *work.scale, state)
+    slots = items.slots[item_rows].astype(np.uint32)
+    _fill(runs, source, slots, counts, firsts, seats, run_length, *work.scale, state)
 
     blocks = []
     for first, end in pairwise(bounds):
@@ -86,41 +96,41 @@ def count_steps(runs: Any, chunks: Any, user_steps: Any, item_steps: Any) -> Non
 
 @njit(nogil=True, cache=True)
 def _count(source: Any, hands: int) -> Any:
-    """How many ratings each user has in each block."""
+    """How many ratings each block has of each user."""
     offsets, items, _, users, item_hands = source
-    counts = np.zeros((len(users), hands), np.int32)
+    counts = np.zeros((hands, len(users)), np.int32)
     for index, user in enumerate(users):
         for item in items[offsets[user] : offsets[user + 1]]:
-            counts[index, item_hands[item]] += 1
+            counts[item_hands[np.uint32(item)], index] += 1
     return counts
 
 
 @njit(nogil=True, cache=True)
-def _seat(counts: Any, rows: Any, bounds: Any, run_length: int, chunk: int, state: Any) -> Any:
+def _seat(
+    counts: Any, firsts: Any, slots: Any, run_length: int, band: int, chunk: int, state: Any
+) -> Any:
     """Shuffle each block's runs, cut them into chunks, and pack each chunk into tiles.
 
-    Returns `Runs.tiles`, `Runs.users` and, for runs numbered by block and then by user, where
-    the first rating goes and the stride to the next.
+    Returns `Runs.tiles`, `Runs.users` and, for each run, where its first rating goes and the
+    stride to the next.
     """
-    total = bounds[-1]
+    total = firsts[-1]
     lengths, owners = np.empty(total, np.uint8), np.empty(total, np.uint32)
     starts, strides = np.empty(total, np.int32), np.empty(total, np.uint8)
     tiles, users = np.zeros((total + 1, 2), np.int32), np.zeros(total + OVERRUN, np.uint32)
-    waiting, tile = np.empty(chunk, np.int32), 0
-    for block in range(len(bounds) - 1):
-        run = bounds[block]
-        for user, count in enumerate(counts[:, block]):
+    waiting, tile, run = np.empty(chunk, np.int32), 0, 0
+    for block in range(len(counts)):
+        for user, count in enumerate(counts[block]):
             for taken in range(0, count, run_length):
-                lengths[run], owners[run] = min(run_length, count - taken), rows[user]
+                lengths[run], owners[run] = min(run_length, count - taken), slots[user]
                 run += 1
-        order = np.arange(bounds[block], run, dtype=np.int32)
-        shuffle(order, state)
+        order = _shuffle_runs(firsts[block * len(slots) :][: len(slots) + 1], band, state)
         for first in range(0, len(order), chunk):
             for length in range(run_length, 0, -1):
                 left = 0
-                for run in order[first : first + chunk]:
-                    waiting[left] = run
-                    left += lengths[run] == length
+                for candidate in order[first : first + chunk][::-1]:
+                    waiting[left] = candidate
+                    left += lengths[candidate] == length
                 while left:
                     seat, start = tiles[tile, 0], tiles[tile, 1]
                     lanes = _take_distinct(waiting[:left], owners, users[seat:])
@@ -130,6 +140,24 @@ def _seat(counts: Any, rows: Any, bounds: Any, run_length: int, chunk: int, stat
                     tile += 1
                     tiles[tile, 0], tiles[tile, 1] = seat + lanes, start + lanes * length
     return tiles[: tile + 1].copy(), users, (starts, strides)
+
+
+@njit(nogil=True, cache=True)
+def _shuffle_runs(firsts: Any, band: int, state: Any) -> Any:
+    """A block's runs in random order, except that the nth runs of a band's users stay together."""
+    runs = np.diff(firsts)
+    longest = np.array([runs[user : user + band].max() for user in range(0, len(runs), band)])
+    bands, taken = np.repeat(np.arange(len(longest)), longest), np.zeros_like(longest)
+    shuffle(bands, state)
+    order, at = np.empty(firsts[-1] - firsts[0], np.int32), 0
+    for chosen in bands:
+        first = int(chosen * band)
+        for user in range(first, min(first + band, len(runs))):
+            if taken[chosen] < runs[user]:
+                order[at] = firsts[user] + taken[chosen]
+                at += 1
+        taken[chosen] += 1
+    return order
 
 
 @njit(nogil=True, cache=True)
@@ -149,9 +177,10 @@ def _take_distinct(waiting: Any, owners: Any, seated: Any) -> int:
 def _fill(
     runs: Any,
     source: Any,
-    item_rows: Any,
+    item_slots: Any,
+    counts: Any,
+    firsts: Any,
     seats: Any,
-    bounds: Any,
     run_length: int,
     offset: float,
     unit: float,
@@ -160,17 +189,22 @@ def _fill(
     """Deal each user's ratings, in random order, to that user's runs."""
     offsets, items, values, users, item_hands = source
     starts, strides = seats
-    current, taken = bounds[:-1] - 1, np.zeros(len(bounds) - 1, np.int64)
-    for user in users:
-        order = np.arange(offsets[user], offsets[user + 1])
-        shuffle(order, state)
-        taken[:] = run_length
-        for rating in order:
-            block = item_hands[items[rating]]
-            if taken[block] == run_length:
-                current[block] += 1
-                taken[block] = 0
-            at = starts[current[block]] + taken[block] * strides[current[block]]
-            runs.items[at] = item_rows[items[rating]]
-            runs.values[at] = (values[rating] - offset) / unit
-            taken[block] += 1
+    piles = np.empty((len(counts), counts.max() if len(users) else 0), np.uint32)
+    heights = np.empty(len(counts), np.uint32)
+    for index, user in enumerate(users):
+        heights[:] = 0
+        for rating in range(np.uint64(offsets[user]), np.uint64(offsets[user + 1])):
+            block = item_hands[np.uint32(items[rating])]
+            place = np.uint64(draw_below(heights[block] + 1, state))  # a shuffle from the inside
+            piles[block, heights[block]] = piles[block, place]
+            piles[block, place] = rating
+            heights[block] += 1
+        for block, height in enumerate(heights):
+            run = firsts[block * len(users) + index]
+            for taken in range(0, height, run_length):
+                at = np.uint64(starts[run])
+                for rating in piles[block, taken : min(taken + run_length, height)]:
+                    runs.items[at] = item_slots[np.uint32(items[rating])]
+                    runs.values[at] = (values[rating] - offset) / unit
+                    at += strides[run]
+                run += 1

@@ -4,6 +4,7 @@
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,9 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from mf_triton.cpu.jit import inlined
 from mf_triton.cpu.rounding import I16, Converter
-from mf_triton.cpu.vectors import F32, I32, Vector, broadcast, call, constant, total
+from mf_triton.cpu.vectors import F32, I32, Vector, broadcast, constant, total
 from mf_triton.precision.formats import NOISE_PERIOD, NOISE_STRIDE, Format
 
-CACHE_LINE = 64
 FP32 = int(Format.FP32)
 NARROW = 1  # The low bit of a row's address is set if the row has 16 bits.
 I64 = ir.IntType(64)
@@ -68,6 +68,28 @@ def narrow(_: Any, storage: Row, address: Any) -> Any:
 def wide(_: Any, storage: Row, address: Any) -> Any:
     """The fp32 row at an address."""
     return Row(storage.width, FP32, False)(storage, types.int64), lambda _, b, __, args: args[1]
+
+
+def either_pool(function: Callable[..., Any]) -> Any:
+    """Let `function(storage, row, ...)` be called with an address in place of the row."""
+    typed = inlined(function)
+
+    def dispatch(storage: Any, address: Any, *rest: Any) -> Any:
+        if is_narrow(storage, address):
+            return typed(storage, narrow(storage, address), *rest)
+        return typed(storage, wide(storage, address), *rest)
+
+    return inlined(dispatch)
+
+
+@intrinsic
+def width_of(_: Any, row: Row) -> Any:
+    return types.int64(row), lambda *_: I64(row.width)
+
+
+@inlined
+def vector_lanes(row: Any) -> Any:
+    return width_of(row) // len(row)
 
 
 @type_callable(len)
@@ -142,28 +164,6 @@ def rounded(_: Any, vector: Vector, format: Any) -> Any:
         return convert.widen(convert.nearest(arguments[0], target), target)
 
     return vector(vector, format), lower
-
-
-@intrinsic
-def _prefetch(_: Any, row: Row) -> Any:
-    """Start to bring a row into the cache. Past 16 lines the hardware follows by itself."""
-
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        size = min(row.width * (4 if row.format == FP32 else 2), 16 * CACHE_LINE)
-        for offset in range(0, size, CACHE_LINE):
-            line = builder.add(arguments[0], I64(offset))
-            pointer = builder.inttoptr(line, ir.IntType(8).as_pointer())
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
-
-    return types.void(row), lower
-
-
-@inlined
-def prefetch(storage: Any, address: Any) -> None:
-    if is_narrow(storage, address):
-        _prefetch(narrow(storage, address))
-    else:
-        _prefetch(wide(storage, address))
 
 
 @inlined

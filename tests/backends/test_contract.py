@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from mf_triton.cpu.layout import LANES
 from mf_triton.precision.step import SQUARED_ERROR, Span, Step
 from tests import reference
 from tests.rig import LR, POOLS, REG, Rig, one_each
@@ -13,7 +14,7 @@ RAGGED = 77  # ratings: neither whole tiles nor whole chunks
 
 
 @pytest.mark.parametrize("k", [1, 33, 128])
-@pytest.mark.parametrize("pools", itertools.product(POOLS, POOLS), ids="-".join)
+@pytest.mark.parametrize("pools", list(itertools.product(POOLS, POOLS)), ids="-".join)
 def test_a_step_in_each_pair_of_pools(backend, pools, k):
     rig = Rig(backend, one_each(RAGGED), k, pools)
     tally = rig.train()
@@ -61,12 +62,15 @@ def test_a_run_holds_its_user_in_fp32_and_padding_moves_nothing(backend):
 
 @pytest.mark.parametrize("pool", ["wide", "narrow"])
 def test_rows_that_collide_in_a_tile_lose_no_change(backend, pool):
-    rig = Rig(backend, [(user, 0, 1.0 + user) for user in range(4)], 33, ("wide", pool))
+    lanes = LANES if backend == "cpu" else 4
+    rig = Rig(backend, [(user, 0, 1.0 + user) for user in range(lanes)], 33, ("wide", pool))
     rig.train()
     changes = [rig.expected([triple])[0][1] - rig.before[1] for triple in rig.triples]
     # The CPU applies them in turn, so each also decays those before it.
-    decay = 4 * LR * REG * np.abs(changes).sum(0) * (backend == "cpu")
-    rounding = 4 * 2.0**-11 * (np.abs(rig.before[1]) + np.abs(changes).sum(0)) * (pool == "narrow")
+    decay = lanes * LR * REG * np.abs(changes).sum(0) * (backend == "cpu")
+    rounding = (
+        lanes * 2.0**-11 * (np.abs(rig.before[1]) + np.abs(changes).sum(0)) * (pool == "narrow")
+    )
     assert (np.abs(rig.rows()[1] - rig.before[1] - sum(changes)) <= decay + rounding + 1e-5).all()
 
 

@@ -1,14 +1,20 @@
+import itertools
 import os
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from mf_triton import MatrixFactorization
-from mf_triton.cpu import backend
+from mf_triton.cpu import backend, layout
 from mf_triton.cpu.layout import deal
+from mf_triton.cpu.turns import Queue, plan
+from mf_triton.precision.step import Span, Step
 from tests.helpers import planted
 
 
@@ -38,6 +44,73 @@ def test_threads_take_every_rating_once(threads):
     data = planted(count=500)
     model = MatrixFactorization(
         "fp32", factors=16, lr=1e-12, epochs=1, threads=threads, backend="cpu"
+    ).fit(data)
+    errors = model.predict(*data[:2]) - data[2]
+    assert model.history_[0]["train_rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-6)
+
+
+def test_the_result_does_not_depend_on_which_thread_is_slow(monkeypatch):
+    undisturbed, work = fitted(threads=3, epochs=2), Queue.work
+
+    def only_on_the_pool(queue):
+        if threading.current_thread() is not threading.main_thread():
+            work(queue)
+
+    monkeypatch.setattr(Queue, "work", only_on_the_pool)
+    assert np.array_equal(fitted(threads=3, epochs=2), undisturbed)
+
+
+def planned(hands):
+    return plan([[np.zeros((8, 2), int)] * hands] * hands, Step(0.1, 0.1), Span())
+
+
+def on_threads(queue, threads):
+    with ThreadPoolExecutor(threads) as pool:
+        return [pool.submit(queue.work) for _ in range(threads)]
+
+
+def test_each_hand_takes_its_turns_one_at_a_time_and_in_order():
+    turns, events = planned(5), []
+
+    def train(turn):
+        events.append(turn)
+        time.sleep(turn.key % 3 / 1000)
+        events.append(turn)
+
+    on_threads(Queue(turns, train), 4)
+    for side, hand in itertools.product(range(2), range(5)):
+        wanted = [turn.key for turn in turns if turn[side] == hand for _ in range(2)]
+        assert [turn.key for turn in events if turn[side] == hand] == wanted
+
+
+def test_a_stalled_thread_leaves_the_other_every_turn_that_does_not_follow_its_own():
+    turns, done, overtaken = planned(3), [], threading.Event()
+
+    def train(turn):
+        if turn is turns[0]:
+            assert overtaken.wait(60)
+        done.append(turn)
+        if len(done) == 3:  # the rest of the first round, and one turn of the second
+            overtaken.set()
+
+    assert not any(future.exception() for future in on_threads(Queue(turns, train), 2))
+    assert done[3] is turns[0]
+
+
+def test_a_failure_on_one_thread_stops_them_all():
+    turns, done = planned(3), []
+    queue = Queue(turns, lambda turn: done.append(1 / (turn is not turns[4])))
+    failures = [future.exception() for future in on_threads(queue, 2)]
+    assert sum(isinstance(failure, ZeroDivisionError) for failure in failures) == 1
+    assert len(done) < len(turns) - 1
+
+
+@pytest.mark.parametrize("run_length", [1, 8])
+def test_bands_of_users_take_every_rating_once(monkeypatch, run_length):
+    monkeypatch.setattr(layout, "BANDS_WANTED", 10)
+    data = planted(count=2000)
+    model = MatrixFactorization(
+        "fp32", factors=16, lr=1e-12, epochs=1, threads=2, backend="cpu", run_length=run_length
     ).fit(data)
     errors = model.predict(*data[:2]) - data[2]
     assert model.history_[0]["train_rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-6)
