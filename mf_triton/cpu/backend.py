@@ -13,7 +13,7 @@ from mf_triton.cpu.arithmetic import Fp32
 from mf_triton.cpu.evaluate import evaluate_kernel
 from mf_triton.cpu.fixed_point import Fitted
 from mf_triton.cpu.index import PAGE, Index
-from mf_triton.cpu.layout import LANES, count_steps, deal, lay_out
+from mf_triton.cpu.layout import LANES, count_items, count_users, deal, lay_out
 from mf_triton.cpu.loss_scaled import InBf16, InFp16
 from mf_triton.cpu.rows import FP32
 from mf_triton.cpu.sgd import Job, sgd_kernel
@@ -60,11 +60,12 @@ class CpuBackend:
     def train(self, step: Step, span: Span) -> Tally:
         return self._sweep(step, span, plan(self._blocks, step, span))
 
-    def count_steps(self, step: Step, span: Span) -> tuple[torch.Tensor, torch.Tensor]:
-        users, items = (np.zeros(len(side.records), np.int32) for side in (self.users, self.items))
+    def count_steps(self, side: str, step: Step, span: Span) -> torch.Tensor:
+        index, count = (self.items, count_items) if side == "item" else (self.users, count_users)
+        steps = np.zeros(len(index.records), np.int32)
         for turn in plan(self._blocks, step, span):
-            count_steps(self._runs[turn.users], turn.chunks, users, items)
-        return torch.from_numpy(users[self.users.slots]), torch.from_numpy(items[self.items.slots])
+            count(self._runs[turn.users], turn.chunks, steps)
+        return torch.from_numpy(steps[index.slots])
 
     def evaluate(self, pairs: Pairs) -> tuple[float, float]:
         table = self.users.table

@@ -1,5 +1,6 @@
 """The CPU's index of a table: for each row, all that a step needs besides its factors."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,14 @@ from mf_triton.precision.tables import FactorTable
 # The address has NARROW set for a 16-bit row.
 RECORD = np.dtype([("address", np.int64), ("bias", np.float32), ("group", np.uint32)], align=True)
 PAGE = 4096
+GAP = PAGE // RECORD.itemsize
+
+
+def addresses_of(table: FactorTable, rows: torch.Tensor | slice) -> Any:
+    places = table.places[rows].numpy().astype(np.int64)
+    narrow = table.narrow.data_ptr() + places * table.width * 2 + NARROW
+    wide = table.wide.data_ptr() + ~places * table.width * 4
+    return np.where(places < 0, wide, narrow)
 
 
 class Index:
@@ -23,30 +32,32 @@ class Index:
 
     def __init__(self, table: FactorTable, hands: Any) -> None:
         self.table, self.hands = table, hands
-        changes = np.cumsum(np.diff(hands, prepend=hands[:1]) != 0)
-        self.slots = np.arange(len(table)) + changes * (PAGE // RECORD.itemsize)
+        cuts = [0, *(np.flatnonzero(np.diff(hands)) + 1), len(table)]
+        self._stripes = [
+            (slice(first, end), slice(first + n * GAP, end + n * GAP))
+            for n, (first, end) in enumerate(pairwise(cuts))
+        ]
+        self.slots = np.concatenate([np.r_[slots] for _, slots in self._stripes])
         self.records = np.zeros(self.slots.max(initial=0) + 1, RECORD)
         self.records["group"][self.slots] = table.per_row(range(len(table.ends))).numpy()
         self._placed: torch.Tensor | None = None
 
     def addresses(self) -> Any:
         """Each row's address, renewed when the pools have moved."""
-        table = self.table
-        if self._placed is not table.places:
-            self._placed = table.places
-            places = table.places.numpy().astype(np.int64)
-            narrow = table.narrow.data_ptr() + places * table.width * 2 + NARROW
-            wide = table.wide.data_ptr() + ~places * table.width * 4
-            self._addresses = np.where(places < 0, wide, narrow)
+        if self._placed is not self.table.places:
+            self._placed = self.table.places
+            self._addresses = addresses_of(self.table, slice(None))
             self.records["address"][self.slots] = self._addresses
         return self._addresses
 
     def load(self) -> Any:
         """The records, brought up to date with the table."""
         self.addresses()
-        self.records["bias"][self.slots] = self.table.biases.numpy()
+        for rows, slots in self._stripes:
+            self.records["bias"][slots] = self.table.biases.numpy()[rows]
         return self.records
 
     def store(self) -> None:
         """Give the table the biases that were trained in the records."""
-        self.table.biases.numpy()[:] = self.records["bias"][self.slots]
+        for rows, slots in self._stripes:
+            self.table.biases.numpy()[rows] = self.records["bias"][slots]

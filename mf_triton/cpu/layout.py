@@ -82,16 +82,21 @@ def lay_out(
 
 
 @njit(nogil=True, cache=True)
-def count_steps(runs: Any, chunks: Any, user_steps: Any, item_steps: Any) -> None:
-    """Add up how many steps each row takes in some chunks."""
-    for turn in range(len(chunks)):
-        for tile in range(chunks[turn, 0], chunks[turn, 1]):
-            first, start = runs.tiles[tile, 0], runs.tiles[tile, 1]
-            last, end = runs.tiles[tile + 1, 0], runs.tiles[tile + 1, 1]
+def count_users(runs: Any, chunks: Any, steps: Any) -> None:
+    """Add up how many steps each user takes in some chunks."""
+    for first_tile, end_tile in chunks:
+        for tile in range(first_tile, end_tile):
+            (first, start), (last, end) = runs.tiles[tile], runs.tiles[tile + 1]
             for run in range(first, last):
-                user_steps[runs.users[run]] += (end - start) // (last - first)
-            for at in range(start, end):
-                item_steps[runs.items[at]] += 1
+                steps[runs.users[run]] += (end - start) // (last - first)
+
+
+@njit(nogil=True, cache=True)
+def count_items(runs: Any, chunks: Any, steps: Any) -> None:
+    """Add up how many steps each item takes in some chunks."""
+    for first_tile, end_tile in chunks:
+        for item in runs.items[runs.tiles[first_tile, 1] : runs.tiles[end_tile, 1]]:
+            steps[item] += 1
 
 
 @njit(nogil=True, cache=True)

@@ -11,7 +11,6 @@ from mf_triton.distributed.server import Push, Server
 from mf_triton.distributed.sharded import Sharded
 from mf_triton.distributed.team import PATIENCE
 from mf_triton.precision.damping import pace
-from mf_triton.precision.policies import SIDES
 from mf_triton.precision.step import Span, Step
 from mf_triton.precision.tables import FactorTable
 from mf_triton.settings import DistributedSettings
@@ -49,15 +48,18 @@ class ParameterServer(Sharded):
         self._in_flight: Future[dict[Route, Tensor]] | None = None
 
     def after_span(self, step: Step, span: Span) -> None:
-        steps = dict(zip(SIDES, self.backend.count_steps(step, span), strict=True))
         taken = {
             (side, owner): changes
             for side, copies in self.copies.items()
-            for owner, changes in enumerate(copies.take_changes(steps[side]))
+            for owner, changes in enumerate(
+                copies.changes(self.backend.count_steps(side, step, span))
+            )
             if len(changes.rows)
         }
         self._land(taken)
-        messages = {route: changes.pack() for route, changes in taken.items()}
+        for (side, _), changes in taken.items():
+            self.copies[side].rebase(changes.rows)
+        messages = {route: changes.message for route, changes in taken.items()}
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         factor = warmup_factor(self.settings, step.epoch * span.count + span.index + 1)
@@ -82,7 +84,10 @@ class ParameterServer(Sharded):
             for route, message in pulled.items():
                 with self.team.timing("copying"):
                     arrived = message.to(self.device)
-                self.copies[route[0]].receive(arrived, unseen.get(route))
+                copies = self.copies[route[0]]
+                received = copies.receive(arrived)
+                if route in unseen:
+                    copies.restore(received, unseen[route], self.random)
 
     def _deliver(
         self, messages: dict[Route, Tensor], a: float, factor: float

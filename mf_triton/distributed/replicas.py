@@ -8,28 +8,61 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mf_triton.distributed.arithmetic import Term, add, subtract
 from mf_triton.distributed.shards import ABSENT
-from mf_triton.precision.tables import FactorTable
+from mf_triton.precision.tables import FactorTable, Stored
 
 
 class Changes(NamedTuple):
+    """A message, and views of its parts."""
+
+    message: Tensor
     rows: Tensor
     steps: Tensor
     change: Tensor  # (rows, factors + 1) fp32, the bias last
 
-    def pack(self) -> Tensor:
-        return torch.cat(
-            [self.rows.int(), self.steps.int(), self.change.view(torch.int32).flatten()]
-        )
-
     @classmethod
     def unpack(cls, message: Tensor, factors: int) -> "Changes":
         n = len(message) // (factors + 3)
-        return cls(
-            message[:n].long(),
-            message[n : 2 * n],
-            message[2 * n :].view(torch.float32).view(n, factors + 1),
-        )
+        rows, steps, change = message.split([n, n, n * (factors + 1)])
+        return cls(message, rows, steps, change.view(torch.float32).view(n, factors + 1))
+
+    @classmethod
+    def blank(cls, rows: Tensor, steps: Tensor, factors: int) -> "Changes":
+        """A message whose `change` is still to be written."""
+        changes = cls.unpack(rows.new_empty(len(rows) * (factors + 3), dtype=torch.int32), factors)
+        changes.rows.copy_(rows)
+        changes.steps.copy_(steps)
+        return changes
+
+
+def pack_rows(rows: Tensor, stored: Stored) -> Tensor:
+    """Rows as they are stored: their count, their 16-bit count, their numbers, and their bits."""
+    parts = (part.flatten().view(torch.int32) for part in stored)
+    return torch.cat([rows.new_tensor([len(rows), len(stored.narrow)]).int(), rows.int(), *parts])
+
+
+def unpack_rows(message: Tensor, table: FactorTable) -> tuple[Tensor, Stored]:
+    (n, narrow), width = message[:2].tolist(), table.width
+    rows, biases, narrow_bits, wide_bits = message[2:].split(
+        [n, n, narrow * width // 2, (n - narrow) * width]
+    )
+    return rows.long(), Stored(
+        biases.view(torch.float32),
+        narrow_bits.view(table.narrow.dtype).view(-1, width),
+        wide_bits.view(torch.float32).view(-1, width),
+    )
+
+
+class _Slots:
+    """Finds where each of some ascending rows stands among them."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self._slots = rows.new_zeros(int(rows[-1]) + 1 if len(rows) else 0, dtype=torch.int32)
+        self._slots[rows] = torch.arange(len(rows), device=rows.device).int()
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self._slots.index_select(0, rows).long()
 
 
 class Originals:
@@ -38,70 +71,52 @@ class Originals:
     def __init__(self, table: FactorTable, side: dict[str, Tensor], rank: int) -> None:
         local = (side["shared"] & (side["owners"] == rank)).nonzero()[:, 0]
         self.rows, self.copies = side["held"][local], side["copies"]
-        ends = torch.searchsorted(local, local.new_tensor(table.ends)).tolist()
-        self.table = FactorTable(ends, table.promoted, table.factors, table.precision, table.device)
-        self.table.write(torch.arange(len(local), device=table.device), table.read(local))
-
-    def slots(self, rows: Tensor) -> Tensor:
-        return torch.searchsorted(self.rows, rows)
+        self.table, self.slots = table.subset(local), _Slots(self.rows)
 
     def held_by(self, worker: int) -> Tensor:
         return self.copies[worker] != ABSENT
 
-    def add(self, slots: Tensor, change: Tensor, random: torch.Generator) -> None:
-        """Add changes to distinct rows, rounding once."""
-        self.table.write(slots, self.table.read(slots).add_(change), random)
-
     def pack(self, slots: Tensor) -> Tensor:
-        """Rows as they are stored: their count, numbers, biases, 16-bit rows and fp32 rows."""
-        table, places = self.table, self.table.places[slots]
-        stored = (
-            table.narrow.index_select(0, places[places >= 0]),
-            table.wide.index_select(0, ~places[places < 0]),
-        )
-        parts = (x.flatten().view(torch.int32) for x in (table.biases[slots], *stored))
-        return torch.cat([places.new_tensor([len(slots)]), self.rows[slots].int(), *parts])
+        return pack_rows(self.rows[slots], self.table.extract(slots))
 
 
 class Copies:
-    """This worker's shared rows, and what they were when their changes were last taken."""
+    """This worker's shared rows.
+
+    Attributes:
+        base: what they were when their changes were last taken, or when they last arrived.
+    """
 
     def __init__(self, table: FactorTable, side: dict[str, Tensor], workers: int) -> None:
         self.table, self._workers = table, workers
         self._local = side["shared"].nonzero()[:, 0]
         self._rows, self._owners = side["held"][self._local], side["owners"][self._local]
-        self._base = table.read(self._local)
+        self.base, self._slots = table.subset(self._local), _Slots(self._rows)
 
-    def take_changes(self, steps: Tensor) -> list[Changes]:
-        """For each owner, what has changed in the rows that took steps. Each is given once."""
-        steps, taken = steps[self._local], []
+    def changes(self, steps: Tensor) -> list[Changes]:
+        """For each owner, how the rows that took steps differ from their base."""
+        steps, found = steps[self._local], []
         for owner in range(self._workers):
             slots = ((steps > 0) & (self._owners == owner)).nonzero()[:, 0]
-            now = self.table.read(self._local[slots])
-            taken.append(
-                Changes(self._rows[slots], steps[slots], now - self._base.index_select(0, slots))
-            )
-            self._base.index_copy_(0, slots, now)
-        return taken
+            found.append(Changes.blank(self._rows[slots], steps[slots], self.table.factors))
+            subtract(self.table, self._local[slots], self.base, slots, found[-1].change)
+        return found
 
-    def receive(self, message: Tensor, unseen: Changes | None = None) -> None:
-        """Take an owner's rows, and put back on them any changes that it had not yet seen."""
-        table, n = self.table, int(message[0])
-        rows = message[1 : 1 + n].long()
-        slots = torch.searchsorted(self._rows, rows)
-        local = self._local[slots]
-        places = table.places[local]
-        narrow, wide = places[places >= 0].long(), ~places[places < 0].long()
-        _, biases, narrow_bits, wide_bits = message.split(
-            [1 + n, n, len(narrow) * table.width // 2, len(wide) * table.width]
-        )
-        table.biases[local] = biases.view(torch.float32)
-        table.narrow.index_copy_(
-            0, narrow, narrow_bits.view(table.narrow.dtype).view(-1, table.width)
-        )
-        table.wide.index_copy_(0, wide, wide_bits.view(torch.float32).view(-1, table.width))
-        if unseen is not None:
-            both = torch.isin(unseen.rows, rows)
-            again = self._local[torch.searchsorted(self._rows, unseen.rows[both])]
-            table.write(again, table.read(again).add_(unseen.change[both]))
-        self._base.index_copy_(0, slots, table.read(local))
+    def rebase(self, rows: Tensor) -> None:
+        """Count these rows' changes as given, for a worker that trains on before they return."""
+        slots = self._slots(rows)
+        self.base.insert(slots, self.table.extract(self._local[slots]))
+
+    def receive(self, message: Tensor) -> Tensor:
+        """Take an owner's rows. Returns their slots."""
+        rows, stored = unpack_rows(message, self.table)
+        slots = self._slots(rows)
+        self.table.insert(self._local[slots], stored)
+        self.base.insert(slots, stored)
+        return slots
+
+    def restore(self, received: Tensor, unseen: Changes, random: torch.Generator) -> None:
+        """Put back on the slots just received the changes that their owner had not yet seen."""
+        arrived = torch.zeros(len(self._rows), device=received.device).index_fill_(0, received, 1)
+        slots = self._slots(unseen.rows)
+        add(self.table, [Term(self._local[slots], unseen.change, arrived[slots])], random)

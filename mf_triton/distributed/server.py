@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mf_triton.distributed.arithmetic import Term, add
 from mf_triton.distributed.replicas import Changes, Originals
 from mf_triton.distributed.team import Team
 from mf_triton.precision.damping import damping, progress
@@ -85,7 +86,7 @@ class Server:
             expected.sum(0), progress(expected, push.pace).sum(0), push.pace
         )
         with self._lock:
-            originals.add(slots, changes.change * scale[:, None], self._random)
+            add(originals.table, [Term(slots, changes.change, scale)], self._random)
             self._team.count(
                 pulls=1, missed=self._applied[push.side] - self._seen[push.side][worker]
             )

@@ -70,6 +70,7 @@ class Sharded(Exchange):
     def promote(self, side: str, groups: list[int]) -> None:
         if side in self.originals:
             self.originals[side].table.promote(groups)
+            self.copies[side].base.promote(groups)
 
     def broadcast(self, value: Any) -> Any:
         return self.team.broadcast(value)

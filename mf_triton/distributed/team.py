@@ -49,22 +49,25 @@ class Team:
 
     def swap(self, outgoing: list[Tensor]) -> list[Tensor]:
         """Send each worker its flat int32 message, and receive one from each."""
-        sizes, incoming_sizes = (
-            [len(message) for message in outgoing],
-            torch.zeros(self.size, dtype=torch.int64),
-        )
+        own = outgoing[self.rank]
+        others = [x for worker, x in enumerate(outgoing) if worker != self.rank]
+        sizes = [len(message) * (worker != self.rank) for worker, message in enumerate(outgoing)]
+        incoming_sizes = torch.zeros(self.size, dtype=torch.int64)
         with self.timing("waiting"):
             dist.all_to_all_single(incoming_sizes, torch.tensor(sizes))
         with self.timing("copying"):
-            sent = torch.cat(outgoing) if self._nccl else torch.cat(outgoing).cpu()
+            sent = others[0] if len(others) == 1 else torch.cat([own[:0], *others])
+            sent = sent if self._nccl else sent.cpu()
         received = sent.new_empty(int(incoming_sizes.sum()))
         with self.timing("network"):
             dist.all_to_all_single(received, sent, incoming_sizes.tolist(), sizes, group=self._nccl)
             if self._nccl:
                 torch.cuda.synchronize()
-        self.count(bytes=4 * (sum(sizes) - sizes[self.rank]))
+        self.count(bytes=4 * sum(sizes))
         with self.timing("copying"):
-            return list(received.to(outgoing[0].device).split(incoming_sizes.tolist()))
+            incoming = list(received.to(own.device).split(incoming_sizes.tolist()))
+        incoming[self.rank] = own
+        return incoming
 
     @contextmanager
     def timing(self, what: str) -> Iterator[None]:

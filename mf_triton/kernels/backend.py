@@ -77,13 +77,12 @@ class TritonBackend:
     def train(self, step: Step, span: Span) -> Tally:
         return self._sweep(step, span.of(len(self._runs.users)))
 
-    def count_steps(self, step: Step, span: Span) -> tuple[torch.Tensor, torch.Tensor]:
+    def count_steps(self, side: str, step: Step, span: Span) -> torch.Tensor:
         chunks = self._order(step)[span.of(len(self._runs.users))]
         items = self._runs.items[chunks]
-        users = self._runs.users[chunks][:, None].expand_as(items)[items >= 0]
-        return users.bincount(minlength=len(self.users)), items[items >= 0].bincount(
-            minlength=len(self.items)
-        )
+        rows = items if side == "item" else self._runs.users[chunks][:, None].expand_as(items)
+        table = self.items if side == "item" else self.users
+        return rows[items >= 0].bincount(minlength=len(table))
 
     def evaluate(self, pairs: Pairs) -> tuple[float, float]:
         sides = [

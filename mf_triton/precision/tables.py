@@ -1,7 +1,7 @@
 """One side's factors, each row in either a 16-bit pool or an fp32 pool."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,14 @@ from mf_triton.precision.formats import Format, Precision, padded_width
 DTYPES = {Format.FP16: torch.float16, Format.BF16: torch.bfloat16}
 HUGE_PAGE = 2**21
 STRETCH = 2**21  # values
+
+
+class Stored(NamedTuple):
+    """Some rows of a table, bit for bit."""
+
+    biases: Tensor
+    narrow: Tensor  # those of them that are in the 16-bit pool
+    wide: Tensor
 
 
 class FactorTable:
@@ -71,7 +79,8 @@ class FactorTable:
         """The given rows in fp32, each with its bias after it: (len(rows), factors + 1)."""
         values = torch.empty(len(rows), self.factors + 1, device=self.device)
         for pool, chosen, indices in self._by_pool(rows):
-            values[chosen, :-1] = pool.index_select(0, indices)[:, : self.factors].float()
+            found = pool.index_select(0, indices)[:, : self.factors]
+            values[chosen, :-1] = found if isinstance(chosen, slice) else found.float()
         values[:, -1] = self.biases[rows]
         return values
 
@@ -83,6 +92,26 @@ class FactorTable:
                 factors = _round_stochastically(factors, pool.dtype, random)
             pool[indices, : self.factors] = factors.to(pool.dtype)
         self.biases[rows] = values[:, -1]
+
+    def extract(self, rows: Tensor) -> Stored:
+        narrow, wide = self._in_pools(rows)
+        return Stored(
+            self.biases[rows], self.narrow.index_select(0, narrow), self.wide.index_select(0, wide)
+        )
+
+    def insert(self, rows: Tensor, stored: Stored) -> None:
+        """The reverse of `extract`, for rows that are in the same pools as they were there."""
+        narrow, wide = self._in_pools(rows)
+        self.biases[rows] = stored.biases
+        _put_rows(self.narrow, narrow, stored.narrow)
+        _put_rows(self.wide, wide, stored.wide)
+
+    def subset(self, rows: Tensor) -> "FactorTable":
+        """A copy of some ascending rows, in the same groups."""
+        ends = torch.searchsorted(rows, rows.new_tensor(self.ends)).tolist()
+        table = FactorTable(ends, self.promoted, self.factors, self.precision, self.device)
+        table.insert(torch.arange(len(rows), device=self.device), self.extract(rows))
+        return table
 
     def stretches(self) -> Iterator[Tensor]:
         """All the rows, few enough at a time that a copy of them is small."""
@@ -101,6 +130,11 @@ class FactorTable:
             return [(self.wide, slice(None), ~places)]
         narrow, wide = (places >= 0).nonzero()[:, 0], (places < 0).nonzero()[:, 0]
         return [(self.narrow, narrow, places[narrow]), (self.wide, wide, ~places[wide])]
+
+    def _in_pools(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The indices of some rows in the 16-bit pool, and those of the rest in the fp32 pool."""
+        found = {pool is self.wide: indices for pool, _, indices in self._by_pool(rows)}
+        return found.get(False, rows[:0]), found.get(True, rows[:0])
 
     def _allocate(self, promoted: Sequence[bool]) -> None:
         """Make zeroed pools in which the groups of each precision lie back to back."""
@@ -121,6 +155,11 @@ class FactorTable:
         """One integer a group, spread over the groups' rows: (rows,) int32."""
         sizes = torch.tensor([end - first for first, end in self.spans()], device=self.device)
         return torch.tensor(values, dtype=torch.int32, device=self.device).repeat_interleave(sizes)
+
+
+def _put_rows(pool: Tensor, indices: Tensor, rows: Tensor) -> None:
+    """PyTorch scatters an element at a time, so give it 16-bit values in pairs."""
+    pool.view(torch.int32).index_copy_(0, indices.long(), rows.view(torch.int32))
 
 
 def _round_stochastically(values: Tensor, dtype: torch.dtype, random: torch.Generator) -> Tensor:

@@ -27,8 +27,8 @@ class Backend(Protocol):
     def train(self, step: Step, span: Span) -> Tally:
         """Take one step on each rating of a span."""
 
-    def count_steps(self, step: Step, span: Span) -> tuple[Tensor, Tensor]:
-        """How many steps each user row and each item row takes in a span."""
+    def count_steps(self, side: str, step: Step, span: Span) -> Tensor:
+        """How many steps each row of a side takes in a span."""
 
     def evaluate(self, pairs: Pairs) -> tuple[float, float]:
         """The sum of the pairs' squared errors, and that of their rows' squared norms."""

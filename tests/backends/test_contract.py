@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mf_triton.cpu.layout import LANES
+from mf_triton.precision.policies import SIDES
 from mf_triton.precision.step import SQUARED_ERROR, Span, Step
 from tests import reference
 from tests.rig import LR, POOLS, REG, Rig, one_each
@@ -125,7 +126,7 @@ def test_spans_use_each_rating_once_and_count_their_steps(backend):
     for span in (Span(index, 7) for index in range(7)):
         rig.train(span, key=5)
         steps = np.array(
-            [x.cpu().numpy() for x in rig.backend.count_steps(Step(LR, REG, key=5), span)]
+            [rig.backend.count_steps(x, Step(LR, REG, key=5), span).cpu().numpy() for x in SIDES]
         )
         assert np.array_equal(steps, (np.array(rig.rows()) != rig.before).any(axis=2))
         total += steps

@@ -13,6 +13,7 @@ from mf_triton.distributed.asynchronous import ParameterServer
 from mf_triton.distributed.heartbeat import Heartbeat
 from mf_triton.distributed.synchronous import Gasgd, ModelAverage
 from mf_triton.distributed.team import Team
+from mf_triton.precision.policies import SIDES
 from mf_triton.precision.step import Span, Step
 from mf_triton.training.problem import prepare
 from mf_triton.training.timers import Timer
@@ -58,7 +59,7 @@ def one_fold(trainer, store):
     trainer.backend.train(step, span)
     trained = held_rows(trainer)
     trainer.exchange.after_span(step, span)
-    steps = np.concatenate(trainer.backend.count_steps(step, span))
+    steps = np.concatenate([trainer.backend.count_steps(side, step, span) for side in SIDES])
     return start, trained, held_rows(trainer), dict(zip(start, steps, strict=True))
 
 
@@ -70,10 +71,8 @@ def count_with_biases(trainer, store):
         for span in (
             Span(index, trainer.exchange.spans) for index in range(trainer.exchange.spans)
         ):
-            for table, steps in zip(
-                trainer.tables.values(), trainer.backend.count_steps(step, span), strict=True
-            ):
-                table.biases += steps
+            for side, table in trainer.tables.items():
+                table.biases += trainer.backend.count_steps(side, step, span)
             time.sleep(np.random.random() / 200)
             trainer.exchange.after_span(step, span)
     return held_rows(trainer)

@@ -4,11 +4,14 @@ import torch
 
 from mf_triton import read_ratings
 from mf_triton.data.dataset import assemble
+from mf_triton.distributed.arithmetic import add
 from mf_triton.distributed.asynchronous import warmup_factor
 from mf_triton.distributed.partition import partition
 from mf_triton.distributed.replicas import Changes
 from mf_triton.distributed.shards import Division
 from mf_triton.distributed.synchronous import merge
+from mf_triton.precision.formats import Precision
+from mf_triton.precision.tables import FactorTable
 from mf_triton.settings import DistributedSettings, Settings
 from mf_triton.training.problem import prepare
 from mf_triton.training.timers import Timer
@@ -70,17 +73,18 @@ def f(steps):
 )
 def test_merges_equal_a_hand_calculation(rule, wanted):
     workers = [([0, 2], [1, 7], [1.0, 2.0]), ([0], [30], [4.0]), ([], [], [])]
-    arrivals = [
-        Changes(
-            torch.tensor(r).long(), torch.tensor(s).int(), torch.tensor(c)[:, None].repeat(1, 2)
-        )
-        for r, s, c in workers
-    ]
-    changed, change = merge(
-        [Changes.unpack(changes.pack(), 1) for changes in arrivals], 3, rule, 0.1
-    )
+    arrivals = []
+    for rows, steps, change in workers:
+        sent = Changes.blank(torch.tensor(rows), torch.tensor(steps), 1)
+        sent.change[:] = torch.tensor(change)[:, None]
+        arrived = Changes.unpack(sent.message.clone(), 1)
+        arrivals.append(arrived._replace(rows=arrived.rows.long()))
+    table = FactorTable([3], [True], 1, Precision.parse("fp16"), torch.device("cpu"))
+    terms = merge(arrivals, 3, rule, 0.1)
+    changed = add(table, terms, torch.Generator())
     assert changed.tolist() == [True, False, True]
-    np.testing.assert_allclose(change, np.transpose([wanted] * 2), rtol=1e-6)
+    merged = table.read(torch.tensor([0, 2]))
+    np.testing.assert_allclose(merged, np.transpose([wanted] * 2), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,76 @@
+"""Taking and adding changes, by the CPU's kernels and by the PyTorch code that a GPU runs."""
+
+import numpy as np
+import pytest
+import torch
+
+from mf_triton.distributed import arithmetic
+from mf_triton.distributed.arithmetic import Term, add, subtract
+from mf_triton.distributed.replicas import pack_rows, unpack_rows
+from mf_triton.precision.formats import Precision
+from mf_triton.precision.tables import FactorTable
+from tests import reference
+
+ROWS, FACTORS = torch.arange(40), 13
+
+
+@pytest.fixture(autouse=True, params=["compiled", "torch"])
+def _either_way(request, monkeypatch):
+    monkeypatch.setattr(arithmetic, "_is_compiled", lambda _: request.param == "compiled")
+
+
+def normal(rows, seed):
+    return torch.randn(rows, FACTORS + 1, generator=torch.Generator().manual_seed(seed))
+
+
+def mixed_table(precision, seed=0):
+    """Rows 10 to 19 are fp32."""
+    shape = [10, 20, 40], [False, True, False], FACTORS
+    table = FactorTable(*shape, Precision.parse(precision), torch.device("cpu"))
+    table.write(ROWS, normal(40, seed))
+    return table
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16_sr"])
+def test_a_change_is_the_exact_difference_from_the_base(precision):
+    table, held = mixed_table(precision), torch.arange(0, 40, 3)
+    base, slots = mixed_table(precision, 1).subset(held), torch.tensor([0, 4, 5, 13])
+    wanted = table.read(held[slots]) - mixed_table(precision, 1).read(held[slots])
+    subtract(table, held[slots], base, slots, change := torch.full_like(wanted, torch.nan))
+    assert torch.equal(change, wanted)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp16_sr", "bf16", "bf16_sr"])
+def test_terms_are_summed_before_their_rows_are_rounded(precision):
+    table, large = mixed_table(precision), torch.full((20, FACTORS + 1), 64.0)
+    terms = [
+        Term(ROWS[::2], large, torch.ones(20)),
+        Term(ROWS[::3], normal(14, 2), torch.linspace(0, 1, 14)),
+        Term(ROWS[::2], large, -torch.ones(20)),
+        Term(ROWS[:0], large[:0], torch.ones(0)),
+    ]
+    wanted = table.read(ROWS).double().numpy()
+    wanted[::3] += (terms[1].change * terms[1].weights[:, None]).numpy()
+    changed = add(table, terms, torch.Generator())
+    assert torch.equal(changed, (ROWS % 2 == 0) | (ROWS % 3 == 0))
+    rounding = reference.spacing(wanted, precision) * (1 if "sr" in precision else 0.5)
+    rounding[10:20] = rounding[:, -1] = 0
+    assert (np.abs(table.read(ROWS).numpy() - wanted) <= rounding + 64 * 2.0**-22).all()
+    assert not table.narrow[:, FACTORS:].any() and not table.wide[:, FACTORS:].any()
+
+
+@pytest.mark.parametrize("precision", ["fp16_sr", "bf16_sr"])
+def test_changes_too_small_to_store_add_up_under_stochastic_rounding(precision):
+    table, random = mixed_table(precision), torch.Generator().manual_seed(0)
+    table.write(ROWS, torch.ones(40, FACTORS + 1))
+    tenth = float(reference.spacing(np.ones(1), precision)[0]) / 10
+    for _ in range(100):
+        add(table, [Term(ROWS, torch.full((40, FACTORS + 1), tenth), torch.ones(40))], random)
+    assert float(table.read(ROWS[20:]).mean() - 1) == pytest.approx(100 * tenth, rel=0.15)
+
+
+def test_rows_travel_bit_for_bit():
+    sender, receiver, rows = mixed_table("bf16"), mixed_table("bf16", 1), ROWS[5:25:2]
+    receiver.insert(*unpack_rows(pack_rows(rows, sender.extract(rows)), receiver))
+    same = (sender.read(ROWS) == receiver.read(ROWS)).all(dim=1)
+    assert torch.equal(same.nonzero()[:, 0], rows)
