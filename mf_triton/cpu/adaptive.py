@@ -1,4 +1,4 @@
-"""The arithmetic of `afp`: three quantisers a thread, each refitted when its check is due."""
+"""The arithmetic of `afp`: three quantisers a hand, each refitted when its check is due."""
 
 from typing import Any, NamedTuple
 
@@ -106,7 +106,9 @@ def _residual(
 
 
 @backward.register(Refitted)
-def _backward(arithmetic: Any, p: Any, q: Any, e: Any, reg: Any, key: Any, totals: Any) -> Any:
+def _backward(
+    arithmetic: Any, p: Any, q: Any, e: Any, reg: Any, nth: Any, key: Any, totals: Any
+) -> Any:
     if _is_due(arithmetic, BACKWARD):
         largest = max(_largest(p), _largest(q), abs(e), reg)
         scale = _scale_8bit(largest)

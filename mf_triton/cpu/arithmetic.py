@@ -1,12 +1,10 @@
-"""The three operations that an arithmetic supplies to the SGD kernel, and their fp32 forms.
+"""The operations that an arithmetic supplies to the SGD kernel, and their fp32 forms.
 
 An arithmetic is a named tuple, and its class picks the code at compile time. `totals` is the
-thread's `Tally.totals`, and `key` the step's rounding noise.
+hand's `Tally.totals`, and `key` the step's rounding noise.
 """
 
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from mf_triton.cpu.jit import by_kind, inlined
 from mf_triton.cpu.rows import put, wide, zeros
@@ -31,8 +29,10 @@ def residual(
 
 
 @by_kind
-def backward(arithmetic: Any, p: Any, q: Any, e: Any, reg: Any, key: Any, totals: Any) -> Any:
-    """Prepare the backward pass: returns the rule that `gradients` applies to each vector."""
+def backward(
+    arithmetic: Any, p: Any, q: Any, e: Any, reg: Any, nth: Any, key: Any, totals: Any
+) -> Any:
+    """Prepare the backward pass of a run's nth step: the rule that each vector then follows."""
     return Fp32Rule(e, reg)
 
 
@@ -49,11 +49,10 @@ def stepped(rule: Any, p: Any, q: Any, lr: Any) -> Any:
     return p + lr * g_p, q + lr * g_q
 
 
-@stepped.register(Fp32Rule)
-def _stepped_fp32(rule: Any, p: Any, q: Any, lr: Any) -> Any:
-    """The same step with the rate folded in: four operations in place of six."""
-    keep, pull = np.float32(1) - lr * rule.reg, lr * rule.e
-    return keep * p + pull * q, keep * q + pull * p
+@by_kind
+def unscaled(rule: Any, held: Any) -> Any:
+    """The true value of the user's row, or of a product with it, from what `stepped` gave."""
+    return held
 
 
 @inlined

@@ -13,12 +13,13 @@ from mf_triton.cpu.arithmetic import Fp32
 from mf_triton.cpu.evaluate import evaluate_kernel
 from mf_triton.cpu.fixed_point import Fitted
 from mf_triton.cpu.index import PAGE, Index
-from mf_triton.cpu.layout import LANES, count_items, count_users, deal, lay_out
+from mf_triton.cpu.layout import LANES, Runs, count_items, count_users, deal, lay_out
+from mf_triton.cpu.lazy import LARGEST_DECAY, lazy
 from mf_triton.cpu.loss_scaled import InBf16, InFp16
 from mf_triton.cpu.rows import FP32
 from mf_triton.cpu.sgd import Job, sgd_kernel
 from mf_triton.cpu.turns import Queue, Turn, plan
-from mf_triton.precision.formats import Adaptive, Arithmetic, FixedPoint, Format, LossScaled
+from mf_triton.precision.formats import Adaptive, FixedPoint, Format, LossScaled
 from mf_triton.precision.step import TOTALS, Pairs, Span, Step, Tally, Workload
 from mf_triton.precision.tables import FactorTable
 
@@ -50,6 +51,7 @@ class CpuBackend:
             range(hands),
         )
         self._runs, self._blocks = map(list, zip(*layout, strict=True))
+        self._run_length = run_length
         self.details = {"threads": self.threads, "run_length": run_length}
 
     def compile(self, step: Step) -> None:
@@ -70,7 +72,7 @@ class CpuBackend:
     def evaluate(self, pairs: Pairs) -> tuple[float, float]:
         table = self.users.table
         kernel = evaluate_kernel(table.width, int(table.precision.format))
-        sides = [(side.addresses(), side.table.biases.numpy()) for side in (self.users, self.items)]
+        sides = self.users.by_row(), self.items.by_row()
         bounds = np.float32(pairs.fallback), np.float32(pairs.low), np.float32(pairs.high)
         sums = np.zeros((self.threads, 2))
 
@@ -89,23 +91,7 @@ class CpuBackend:
         storage = (table.precision.format, table.precision.stochastic) if in_use else (FP32, False)
         kernel = sgd_kernel(table.width, *map(int, storage))
         users, items = self.users.load(), self.items.load()
-        jobs = [
-            Job(
-                runs=runs,
-                users=users,
-                items=items,
-                user_sums=_private(len(table.ends), table.width + 1),
-                item_sums=_private(len(self.items.table.ends), table.width + 1),
-                totals=_private(TOTALS, dtype=np.float64),
-                spare=_private(LANES, table.width),
-                arithmetic=_kernel_arithmetic(step.arithmetic, runs.tiles[-1, 1], span),
-                lr=np.float32(step.lr),
-                bias_lr=np.float32(step.lr * step.biases),
-                reg=np.float32(step.reg),
-                key=np.uint32(0),
-            )
-            for runs in self._runs
-        ]
+        jobs = [self._job(step, span, runs, users, items) for runs in self._runs]
 
         def train(turn: Turn) -> None:
             kernel(jobs[turn.users]._replace(key=np.uint32(turn.key)), turn.chunks, turn.sampled)
@@ -117,14 +103,33 @@ class CpuBackend:
         sums = zip(*((job.totals, job.user_sums, job.item_sums) for job in jobs), strict=True)
         return Tally(*(np.array(parts, np.float64).sum(axis=0) for parts in sums))
 
+    def _job(self, step: Step, span: Span, runs: Runs, users: Any, items: Any) -> Job:
+        width = self.users.table.width
+        return Job(
+            runs=runs,
+            users=users,
+            items=items,
+            user_sums=_private(len(self.users.table.ends), width + 1),
+            item_sums=_private(len(self.items.table.ends), width + 1),
+            totals=_private(TOTALS, dtype=np.float64),
+            spare=_private(LANES, width),
+            arithmetic=_kernel_arithmetic(step, span, runs.tiles[-1, 1], self._run_length),
+            lr=np.float32(step.lr),
+            bias_lr=np.float32(step.lr * step.biases),
+            reg=np.float32(step.reg),
+            key=np.uint32(0),
+        )
+
     def _each(self, task: Callable[[int], None]) -> None:
         """Run task(0) here and the others on the pool, and wait for them all."""
-        others = [self._pool.submit(task, thread) for thread in range(1, self.threads)]
-        try:
-            task(0)
-        finally:
-            for future in others:
-                future.result()
+
+        def run(thread: int, keep_alive: CpuBackend) -> None:
+            task(thread)  # It has rows by address alone, and after Ctrl-C may outlast its caller.
+
+        others = [self._pool.submit(run, thread, self) for thread in range(1, self.threads)]
+        task(0)
+        for future in others:
+            future.result()
 
 
 def _hands(work: Workload, threads: int) -> int:
@@ -140,9 +145,9 @@ def _private(*shape: int, dtype: Any = np.float32) -> Any:
     return memory[-memory.ctypes.data % PAGE :][:size].view(dtype).reshape(shape)
 
 
-def _kernel_arithmetic(arithmetic: Arithmetic, ratings: int, span: Span) -> Any:
+def _kernel_arithmetic(step: Step, span: Span, ratings: int, run_length: int) -> Any:
     """The named tuple that selects an arithmetic in the kernel, for a hand with `ratings`."""
-    match arithmetic:
+    match step.arithmetic:
         case LossScaled(format, scale):
             return (InFp16 if format == Format.FP16 else InBf16)(np.float32(scale))
         case FixedPoint(bits, stochastic):
@@ -152,4 +157,4 @@ def _kernel_arithmetic(arithmetic: Arithmetic, ratings: int, span: Span) -> Any:
             eager[0] = ratings * (eager_share - span.index / span.count)
             constants = map(np.float32, (tolerance, momentum, patience))
             return Refitted(_private(*QUANTISERS), eager, stochastic, *constants)
-    return Fp32()
+    return lazy(step.lr, step.reg, run_length) if step.lr * step.reg <= LARGEST_DECAY else Fp32()

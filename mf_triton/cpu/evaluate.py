@@ -6,21 +6,31 @@ from typing import Any
 import numpy as np
 
 from mf_triton.cpu.jit import SOURCE_HASH, kernel
-from mf_triton.cpu.prefetch import prefetch
-from mf_triton.cpu.rows import dot, either_pool, storage_of
+from mf_triton.cpu.prefetch import prefetch_part, prefetch_record, prefetch_rest
+from mf_triton.cpu.rows import either_pool, storage_of, zeros
+from mf_triton.cpu.vectors import pin, total
 
-AHEAD = 8  # pairs between a prefetch and its use
-
-
-@either_pool
-def _with_item(storage: Any, q: Any, p: Any) -> Any:
-    return dot(p, q), dot(p, p) + dot(q, q)
+AHEAD = 8  # pairs between the prefetch of a record, that of its row, and their use
 
 
 @either_pool
-def _products(storage: Any, p: Any, item_address: Any) -> Any:
-    """p.q, and |p|^2 + |q|^2."""
-    return _with_item(storage, item_address, p)
+def _with_item(storage: Any, q: Any, p: Any, coming: Any) -> Any:
+    products = squares = zeros(p)
+    for c in range(len(p)):
+        products, squares = products + p[c] * q[c], squares + (p[c] * p[c] + q[c] * q[c])
+        pin(products)
+        pin(squares)
+        prefetch_part(storage, coming[0], c)
+        prefetch_part(storage, coming[1], c)
+    prefetch_rest(storage, coming[0])
+    prefetch_rest(storage, coming[1])
+    return total(products), total(squares)
+
+
+@either_pool
+def _products(storage: Any, p: Any, item_address: Any, coming: Any) -> Any:
+    """p.q, and |p|^2 + |q|^2, while the rows at two coming addresses are fetched."""
+    return _with_item(storage, item_address, p, coming)
 
 
 @cache
@@ -30,23 +40,25 @@ def evaluate_kernel(width: int, format: int) -> Any:
     def evaluate(pairs: Any, bounds: Any, users: Any, items: Any, sums: Any) -> int:
         """Add the pairs' squared errors to sums[0], and their rows' squared norms to sums[1]."""
         storage = storage_of(width, format, 0)
-        (user_addresses, user_biases), (item_addresses, item_biases) = users, items
         user_rows, item_rows, values = pairs
         fallback, low, high = bounds
         errors = norms = 0.0
         for at in range(len(values)):
-            ahead = min(at + AHEAD, len(values) - 1)
-            prefetch(storage, user_addresses[max(user_rows[ahead], 0)])
-            prefetch(storage, item_addresses[max(item_rows[ahead], 0)])
+            far, near = min(at + 2 * AHEAD, len(values) - 1), min(at + AHEAD, len(values) - 1)
+            prefetch_record(users[max(user_rows[far], 0)])
+            prefetch_record(items[max(item_rows[far], 0)])
+            coming = users[max(user_rows[near], 0)].address, items[max(item_rows[near], 0)].address
             user, item = user_rows[at], item_rows[at]
             prediction = fallback
             if user >= 0 and item >= 0:
-                prediction, norm = _products(storage, user_addresses[user], item_addresses[item])
+                prediction, norm = _products(
+                    storage, users[user].address, items[item].address, coming
+                )
                 norms += norm
             if user >= 0:
-                prediction += user_biases[user]
+                prediction += users[user].bias
             if item >= 0:
-                prediction += item_biases[item]
+                prediction += items[item].bias
             if np.isfinite(prediction):  # Clipping must not hide a divergence.
                 prediction = min(max(prediction, low), high)
             errors += np.float64(values[at] - prediction) ** 2

@@ -110,7 +110,9 @@ def _residual(
 
 
 @backward.register(Fitted)
-def _backward(arithmetic: Any, p: Any, q: Any, e: Any, reg: Any, key: Any, totals: Any) -> Any:
+def _backward(
+    arithmetic: Any, p: Any, q: Any, e: Any, reg: Any, nth: Any, key: Any, totals: Any
+) -> Any:
     (low_p, high_p), (low_q, high_q) = extremes(p), extremes(q)
     low = min(lowest(minimum(low_p, low_q)), e, -reg)
     high = max(highest(maximum(high_p, high_q)), e, -reg)

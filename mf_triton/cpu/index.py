@@ -42,20 +42,20 @@ class Index:
         self.records["group"][self.slots] = table.per_row(range(len(table.ends))).numpy()
         self._placed: torch.Tensor | None = None
 
-    def addresses(self) -> Any:
-        """Each row's address, renewed when the pools have moved."""
-        if self._placed is not self.table.places:
-            self._placed = self.table.places
-            self._addresses = addresses_of(self.table, slice(None))
-            self.records["address"][self.slots] = self._addresses
-        return self._addresses
-
     def load(self) -> Any:
         """The records, brought up to date with the table."""
-        self.addresses()
+        if self._placed is not self.table.places:
+            self._placed = self.table.places
+            self.records["address"][self.slots] = addresses_of(self.table, slice(None))
         for rows, slots in self._stripes:
             self.records["bias"][slots] = self.table.biases.numpy()[rows]
         return self.records
+
+    def by_row(self) -> Any:
+        """A copy of the up-to-date records, without the gaps, and with a blank one at the end."""
+        words = self.load().view(np.int64).reshape(-1, 2)  # NumPy copies records field by field.
+        parts = [*(words[slots] for _, slots in self._stripes), np.zeros((1, 2), np.int64)]
+        return np.concatenate(parts).view(RECORD).ravel()
 
     def store(self) -> None:
         """Give the table the biases that were trained in the records."""

@@ -15,7 +15,7 @@ from mf_triton.data.ordering import offsets_of
 from mf_triton.data.shuffle import draw_below, shuffle
 from mf_triton.precision.step import Workload
 
-LANES = 2  # runs in a full tile
+LANES = 2  # runs in a full tile; the kernel is written for two
 # A chunk is the unit of an epoch's shuffle and of sampling. A block should have enough of them for
 # a 5% sample to be fair, and they should be long, since prefetching starts afresh in each.
 CHUNKS_WANTED, SHORTEST_CHUNK, LONGEST_CHUNK = 400, 16, 1024  # the lengths in runs

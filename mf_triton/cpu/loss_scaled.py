@@ -62,7 +62,9 @@ def _scaled_gradients(rule: Any, p: Any, q: Any) -> Any:
 
 @backward.register(InFp16)
 @backward.register(InBf16)
-def _backward(arithmetic: Any, p: Any, q: Any, e: Any, reg: Any, key: Any, totals: Any) -> Any:
+def _backward(
+    arithmetic: Any, p: Any, q: Any, e: Any, reg: Any, nth: Any, key: Any, totals: Any
+) -> Any:
     largest = zero = zeros(p)
     scaled_e = half(arithmetic, zero + arithmetic.scale * e)
     scaled_reg = half(arithmetic, zero + arithmetic.scale * reg)

@@ -7,7 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from mf_triton.cpu.jit import inlined
-from mf_triton.cpu.rows import is_narrow, vector_lanes, width_of
+from mf_triton.cpu.rows import address_of, either_pool, size_of
 from mf_triton.cpu.vectors import I32, call
 
 CACHE_LINE = 64
@@ -30,17 +30,30 @@ def prefetch_record(_: Any, record: Any) -> Any:
 
 
 @inlined
-def prefetch(storage: Any, address: Any) -> None:
+def _lines(address: Any, start: int, end: int) -> None:
+    for offset in range(start, min(end, start + LONGEST), CACHE_LINE):
+        _line(address + offset)
+    if end % CACHE_LINE:  # Such rows straddle lines.
+        _line(address + end - 1)
+
+
+@either_pool
+def prefetch(storage: Any, row: Any) -> None:
     """A whole row."""
-    if is_narrow(storage, address):
-        for offset in range(0, min(2 * width_of(storage), LONGEST), CACHE_LINE):
-            _line(address + offset)
-    else:
-        for offset in range(0, min(4 * width_of(storage), LONGEST), CACHE_LINE):
-            _line(address + offset)
+    _lines(address_of(row), 0, size_of(row))
 
 
 @inlined
-def prefetch_vector(storage: Any, address: Any, index: Any) -> None:
-    """One vector of a row. Requests that are spread through a loop do not stall as a burst does."""
-    _line(address + index * vector_lanes(storage) * (2 if is_narrow(storage, address) else 4))
+def prefetch_part(storage: Any, address: Any, c: Any) -> None:
+    """Part of a row, in each turn of a loop over vectors: a burst of requests would stall.
+
+    The parts add up to a row of the storage's format. `prefetch_rest` does what may be left.
+    """
+    offset = c * (size_of(storage) // len(storage))
+    if offset % CACHE_LINE == 0:
+        _line(address + offset)
+
+
+@either_pool
+def prefetch_rest(storage: Any, row: Any) -> None:
+    _lines(address_of(row), size_of(storage), size_of(row))

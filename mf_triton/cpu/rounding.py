@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from mf_triton.cpu.vectors import F32, I32, call, constant, larger, pick, unary
+from mf_triton.cpu.vectors import F32, I32, call, constant, larger, pick, target_features, unary
 from mf_triton.precision.formats import Format
 
 I16, F16 = ir.IntType(16), ir.HalfType()
@@ -21,8 +21,8 @@ class Converter:
     """Emits conversions of vectors of `lanes` values for the processor that Numba targets."""
 
     def __init__(self, context: Any, builder: ir.IRBuilder, lanes: int) -> None:
-        triple, _, features = context.codegen().magic_tuple()
-        self.f16c = "+f16c" in features.split(",")
+        triple = context.codegen().magic_tuple()[0]
+        self.f16c = "+f16c" in target_features(context)
         # Elsewhere LLVM would call a conversion routine that Numba does not link.
         self.native_fp16 = self.f16c or triple.startswith(("aarch64", "arm64"))
         self.b, self.lanes = builder, lanes
@@ -52,25 +52,28 @@ class Converter:
             return b.trunc(b.lshr(noisy, self._int(16)), self._of(I16))
         if self.f16c:
             # Cutting likewise settles every normal number. A subnormal keeps bits too many, and is
-            # rounded again with other bits of the noise; the two chances multiply out exactly.
+            # rounded again with other bits of the noise; two fair roundings make one.
             noisy = b.add(self._bits(value), b.lshr(noise, self._int(32 - FP16_DROPPED_BITS)))
             cut = self._floats(b.and_(noisy, self._int(-(2**FP16_DROPPED_BITS))))
-            fraction = self.uniform(b.shl(noise, self._int(FP16_DROPPED_BITS)))
-            return self._fp16_floor(b.fadd(cut, b.fmul(fraction, self._float(FP16_FINEST))))
+            nudge = self.uniform(b.shl(noise, self._int(FP16_DROPPED_BITS)), FP16_FINEST)
+            return self._fp16_floor(b.fadd(cut, nudge))
         power = self._floats(b.and_(self._bits(value), self._int(EXPONENT)))
         spacing = larger(b, b.fmul(power, self._float(FP16_SPACING)), self._float(FP16_FINEST))
         steps = unary(b, "floor", b.fadd(b.fdiv(value, spacing), self.uniform(noise)))
         return self.nearest(b.fmul(steps, spacing), format)
 
-    def uniform(self, noise: Any) -> Any:
-        """Noise as fractions in [0, 1), so coarse that adding one to an fp16 value is exact."""
-        top = self.b.lshr(noise, self._int(32 - FP16_DROPPED_BITS))
-        return self.b.fmul(self.b.sitofp(top, self._of(F32)), self._float(2.0**-FP16_DROPPED_BITS))
+    def uniform(self, noise: Any, top: float = 1.0) -> Any:
+        """Noise as numbers in [0, top), a power of two. With only 13 bits, sums are exact."""
+        b = self.b
+        fraction = b.and_(b.lshr(noise, self._int(9)), self._int(0x7FFC00))
+        return b.fsub(self._floats(b.or_(fraction, self._bits(self._float(top)))), self._float(top))
 
     def _fp16_floor(self, value: Any) -> Any:
         downwards, eight = I32(1), ir.VectorType(I16, 8)
         eights = (pick(self.b, value, range(at, at + 8)) for at in range(0, self.lanes, 8))
         parts = [call(self.b, "llvm.x86.vcvtps2ph.256", eight, x, downwards) for x in eights]
+        # Through a register: converting straight to memory takes Zen twice as long.
+        parts = [self.b.asm(ir.FunctionType(eight, [eight]), "", "=x,0", [x], False) for x in parts]
         return pick(self.b, parts[0], range(self.lanes), parts[-1])
 
     def _fp16_from_integers(self, half: Any) -> Any:

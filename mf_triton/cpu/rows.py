@@ -83,13 +83,14 @@ def either_pool(function: Callable[..., Any]) -> Any:
 
 
 @intrinsic
-def width_of(_: Any, row: Row) -> Any:
-    return types.int64(row), lambda *_: I64(row.width)
+def address_of(_: Any, row: Row) -> Any:
+    return types.int64(row), lambda _, b, __, args: args[0]
 
 
-@inlined
-def vector_lanes(row: Any) -> Any:
-    return width_of(row) // len(row)
+@intrinsic
+def size_of(_: Any, row: Row) -> Any:
+    """In bytes."""
+    return types.int64(row), lambda *_: I64(row.width * (4 if row.format == FP32 else 2))
 
 
 @type_callable(len)

@@ -15,8 +15,9 @@ import numpy as np
 from mf_triton.precision.step import Span, Step
 
 # A user who meets each hand of items all at once ends up fitted to the last: on Jester that cost
-# 0.03 RMSE. So an epoch passes over the blocks several times, taking a part of each.
-PASSES = 4
+# 0.03 RMSE. So an epoch passes over the blocks several times, taking a part of each. With many
+# hands fewer passes do, and turns stay long enough to be worth handing out.
+MOST_PASSES, ROUNDS_WANTED = 4, 24
 
 
 class Turn(NamedTuple):
@@ -33,7 +34,7 @@ def plan(blocks: list[list[Any]], step: Step, span: Span) -> list[Turn]:
     """A span's turns, given the chunks of `blocks[users][items]`. The step's key decides all."""
     hands, random = len(blocks), np.random.default_rng(step.key)
     orders = [[random.permutation(len(chunks)) for chunks in row] for row in blocks]
-    passes = math.ceil(PASSES / span.count) if hands > 1 else 1
+    passes = math.ceil(min(MOST_PASSES, ROUNDS_WANTED / hands) / span.count) if hands > 1 else 1
     random, turns = np.random.default_rng([step.key, span.index, 1]), []
     for index in range(span.index * passes, (span.index + 1) * passes):
         for shift in random.permutation(hands).tolist():

@@ -28,6 +28,10 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
+def target_features(context: Any) -> list[str]:
+    return context.codegen().magic_tuple()[2].split(",")
+
+
 def constant(element: ir.Type, lanes: int, value: float) -> ir.Constant:
     return ir.Constant(ir.VectorType(element, lanes), [value] * lanes)
 
@@ -135,3 +139,17 @@ def integers(_: Any, vector: Vector) -> Any:
         return builder.fptosi(arguments[0], ir.VectorType(I32, vector.lanes))
 
     return Vector(vector.lanes, types.int32)(vector), lower
+
+
+@intrinsic
+def pin(_: Any, vector: Vector) -> Any:
+    """Have a vector computed here. LLVM may put a sum off until its use, and spill every term."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        features = target_features(context)
+        if "+avx" in features:  # Naming a part of each register is enough.
+            for at in range(0, vector.lanes, 16 if "+avx512f" in features else 8):
+                part = pick(builder, arguments[0], range(at, at + 8))
+                builder.asm(ir.FunctionType(ir.VoidType(), [part.type]), "", "x", [part], True)
+
+    return types.void(vector), lower

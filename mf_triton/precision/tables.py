@@ -80,6 +80,7 @@ class FactorTable:
         values = torch.empty(len(rows), self.factors + 1, device=self.device)
         for pool, chosen, indices in self._by_pool(rows):
             found = pool.index_select(0, indices)[:, : self.factors]
+            # A slice converts as it copies, and an index does not.
             values[chosen, :-1] = found if isinstance(chosen, slice) else found.float()
         values[:, -1] = self.biases[rows]
         return values

@@ -61,6 +61,19 @@ def test_a_run_holds_its_user_in_fp32_and_padding_moves_nothing(backend):
         assert any(max(p[user].max(), q[rated].max()) <= 1 for p, q in excesses)
 
 
+@pytest.mark.parametrize("reg", [4.0, 8.0, 15.0, 16.0])
+def test_a_long_run_under_a_decay_that_leaves_little_or_nothing(reg):
+    # The items are alike, so the order of the run does not matter to the user.
+    rows = [np.full((1, 9), 0.25), np.full((64, 9), 0.125)]
+    rig = Rig("cpu", [(0, item, 1.0) for item in range(64)], 8, rows=rows, run_length=64)
+    tally = rig.train(reg=reg, sample_every=1)
+    users, items, steps = reference.train(*rig.before, rig.triples, LR, reg)
+    np.testing.assert_allclose(rig.rows()[0], users, rtol=1e-5)
+    spacing = np.spacing(np.float32(0.125))  # A step that cancels a value keeps its rounding.
+    np.testing.assert_allclose(np.sort(rig.rows()[1], 0), np.sort(items, 0), 1e-5, spacing)
+    np.testing.assert_allclose(tally.items.sum(0)[:-1], sum(g for _, _, g in steps), rtol=1e-5)
+
+
 @pytest.mark.parametrize("pool", ["wide", "narrow"])
 def test_rows_that_collide_in_a_tile_lose_no_change(backend, pool):
     lanes = LANES if backend == "cpu" else 4
