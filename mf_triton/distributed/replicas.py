@@ -84,7 +84,7 @@ class Copies:
     """This worker's shared rows.
 
     Attributes:
-        base: what they were when their changes were last taken, or when they last arrived.
+        base: what they were when they were last received or rebased.
     """
 
     def __init__(self, table: FactorTable, side: dict[str, Tensor], workers: int) -> None:

@@ -14,6 +14,7 @@ from mf_triton.distributed.team import Team
 from mf_triton.precision.damping import damping, progress
 from mf_triton.precision.policies import SIDES
 
+SERVER_THREAD = "parameter-server"
 _REQUEST, _PUSHED, _REPLY, _PULLED = range(1, 5)  # message tags
 _GOODBYE = -1  # in place of a side
 
@@ -37,7 +38,7 @@ class Server:
         self._random = torch.Generator(periods.device).manual_seed(team.rank)
         self._applied = dict.fromkeys(originals, 0)
         self._seen = {side: [0] * team.size for side in originals}
-        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=SERVER_THREAD, daemon=True)
         self._thread.start()
 
     def exchange(self, owner: int, push: Push) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from mf_triton.distributed.arithmetic import add
 from mf_triton.distributed.replicas import Copies, Originals
 from mf_triton.distributed.shards import Division, Shard
 from mf_triton.distributed.team import Team
@@ -56,6 +57,9 @@ class Sharded(Exchange):
         self.originals = {
             side: Originals(tables[side], self._sides[side], self.rank) for side in shared
         }
+        for side, copies in self.copies.items():  # Compile what an exchange runs, on no rows.
+            copies.changes(torch.zeros(len(copies.table), dtype=torch.int32, device=self.device))
+            add(self.originals[side].table, [], self.random)
 
     def publish(self, side: str, changed: torch.Tensor) -> None:
         """All workers together: send the originals in a mask to every worker with a copy."""
@@ -68,6 +72,7 @@ class Sharded(Exchange):
             self.copies[side].receive(message)
 
     def promote(self, side: str, groups: list[int]) -> None:
+        """No push can be on its way: workers meet in `figures` before the next epoch starts."""
         if side in self.originals:
             self.originals[side].table.promote(groups)
             self.copies[side].base.promote(groups)

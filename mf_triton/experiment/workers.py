@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from mf_triton.data.catalogue import find_origin
 from mf_triton.distributed.asynchronous import ParameterServer
 from mf_triton.distributed.heartbeat import Heartbeat
+from mf_triton.distributed.server import SERVER_THREAD
 from mf_triton.distributed.synchronous import Gasgd, ModelAverage
 from mf_triton.distributed.team import Team, claim_gpu
 from mf_triton.errors import Interrupted, UserError, WorkerLostError
@@ -108,10 +110,11 @@ def _work(
     run: Run, store: Any, rank: int, size: int, report: Callable[[BaseException], None]
 ) -> float:
     """Be one worker, with the first one's settings."""
-    job = None
+    job, leaving = None, threading.Lock()
 
     def leave(error: BaseException) -> NoReturn:
         """Exit without waiting for threads that may be blocked on a lost worker."""
+        leaving.acquire()  # for good: only the first thread to get here reports
         if isinstance(error, WorkerLostError):
             error = WorkerLostError(f"{error} {resume_advice(run)}")
         report(error)
@@ -124,6 +127,21 @@ def _work(
 
     heartbeat = Heartbeat(store.clone(), rank, size, run.settings.distributed.timeout_seconds)
     heartbeat.watch(leave)
+
+    def fail(error: BaseException | None) -> NoReturn:
+        """All that gloo says of a lost worker is that a connection closed, so ask who is there."""
+        loss = heartbeat.roll_call()
+        if loss is None:
+            traceback.print_exception(error)
+        leave(loss or UserError(f"Worker {rank} failed: {error}"))
+
+    def in_a_thread(raised: threading.ExceptHookArgs) -> None:
+        """The other workers would wait for ever on a parameter server that had failed."""
+        if raised.thread and raised.thread.name == SERVER_THREAD:
+            fail(raised.exc_value)
+        threading.__excepthook__(raised)
+
+    threading.excepthook = in_a_thread
     try:
         on_gpu = choose_backend(run.settings.backend)[1].type == "cuda"
         team = Team(store, rank, size, heartbeat, nccl=on_gpu and claim_gpu())
@@ -150,8 +168,5 @@ def _work(
         leave(error)
     except KeyboardInterrupt:
         leave(Interrupted("Interrupted.", 130))
-    except RuntimeError as error:  # All that gloo says is that a connection closed.
-        loss = heartbeat.roll_call()
-        if loss is None:
-            traceback.print_exc()
-        leave(loss or UserError(f"Worker {rank} failed: {error}"))
+    except RuntimeError as error:
+        fail(error)

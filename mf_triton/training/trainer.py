@@ -76,7 +76,8 @@ class Trainer:
 
     def epochs(self) -> Iterator[Record]:
         """Train, pausing after each epoch to give its record."""
-        self.exchange.attach(self.tables, self.backend)
+        with self.timer("compile"):
+            self.exchange.attach(self.tables, self.backend)
         while len(self.history) < self.settings.train.epochs and not self._out_of_patience():
             self.history.append(self._run_epoch(len(self.history)))
             if self.settings.train.patience and self.kept() is self.history[-1]:

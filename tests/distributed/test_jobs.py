@@ -83,6 +83,21 @@ def test_a_users_mistake_comes_back_from_the_workers():
     assert "line 2" in cli(*UNTRACKED, "distributed=gasgd", status=1).stderr
 
 
+def test_a_failure_in_a_servers_thread_ends_the_job():
+    Path("broken.py").write_text(
+        "from mf_triton.cli.main import program\n"
+        "from mf_triton.distributed.server import Server\n"
+        "Server._serve = lambda self: bytes(2**60)\n"
+        "if __name__ == '__main__':\n"
+        "    program()\n"
+    )
+    with running(
+        sys.executable, "broken.py", *UNTRACKED, "distributed=parameter_server"
+    ) as process:
+        said = process.communicate(timeout=120)[1]
+    assert process.returncode == 1 and "MemoryError" in said and "Error: Worker" in said
+
+
 def test_torchrun_restarts_from_the_checkpoint_after_a_worker_freezes():
     launcher = [
         sys.executable,
