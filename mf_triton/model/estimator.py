@@ -1,7 +1,7 @@
 """`MatrixFactorization`: the library's one class."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,11 +18,9 @@ from mf_triton.model.factors import Factors
 from mf_triton.model.file import load_model, save_model
 from mf_triton.model.fold_in import fold_in
 from mf_triton.model.inputs import as_pairs, as_ratings, check_length, excluded_pairs, positions
-from mf_triton.model.params import Parameters
+from mf_triton.model.params import Callback, Parameters
 from mf_triton.model.ranking import Ranker
 from mf_triton.settings import Settings, check_choice
-
-Callback = Callable[[dict[str, Any]], object]
 
 
 class NotFittedError(UserError, AttributeError):

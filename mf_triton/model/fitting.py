@@ -1,6 +1,5 @@
 """From ratings to `Factors`, through the trainer. Importing this imports PyTorch."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from mf_triton.data.ids import alike, find
 from mf_triton.data.ratings import Ratings
 from mf_triton.errors import warn
 from mf_triton.model.factors import Factors, Side
+from mf_triton.model.params import Callback
 from mf_triton.precision.step import Scale
 from mf_triton.settings import Settings
 from mf_triton.tensor_files import Arrays
@@ -21,7 +21,6 @@ from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Record, Trainer
 
 MOST_DEVIATION = 2  # of new ratings as trained; past this the usual rate is too high
-Callback = Callable[[Record], object]
 
 
 def fit(

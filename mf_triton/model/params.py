@@ -1,6 +1,7 @@
 """The estimator's parameters, and how they map to and from `Settings`."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from mf_triton.settings import (
     validate,
 )
 
+Callback = Callable[[dict[str, Any]], object]  # given each epoch's figures
 _SHARED = ("precision", "backend", "threads", "seed")
 _FROM_RECIPE = (
     "factors",

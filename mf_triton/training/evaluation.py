@@ -7,6 +7,7 @@ import torch
 
 from mf_triton.data.dataset import HeldOut
 from mf_triton.precision.step import Pairs
+from mf_triton.precision.tables import STRETCH
 from mf_triton.settings import TrainSettings
 from mf_triton.training.backends import Backend
 from mf_triton.training.exchange import Exchange
@@ -81,12 +82,15 @@ class Evaluator:
     def _pairs(self, part: HeldOut, *, clip: bool) -> Pairs:
         problem, calibration = self._problem, self._problem.calibration
         device = problem.users.of_code.device
+        lookups = [
+            torch.nn.functional.pad(rows.of_code, (0, 1), value=-1)  # so that -1 stays -1
+            for rows in (problem.users, problem.items)
+        ]
         users, items, values = (torch.tensor(column, device=device) for column in part)
-        users, items = (
-            torch.nn.functional.pad(rows.of_code, (0, 1), value=-1)[codes]  # so that -1 stays -1
-            for rows, codes in ((problem.users, users), (problem.items, items))
-        )
-        values = ((values.double() - calibration.scale.offset) / calibration.scale.unit).float()
+        for start in range(0, len(values), STRETCH):  # in place, as these may be all the ratings
+            here = slice(start, start + STRETCH)
+            users[here], items[here] = lookups[0][users[here]], lookups[1][items[here]]
+            values[here] = calibration.as_trained(values[here].double())
         bounds = (calibration.low, calibration.high) if clip else (-math.inf, math.inf)
         return Pairs(
             users, items, values, *map(calibration.as_trained, (calibration.mean, *bounds))

@@ -1,6 +1,7 @@
 """Turning a data set into what the epoch loop needs: rows, groups and a scale."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from mf_triton.precision.step import Scale
 from mf_triton.settings import Settings, TrainSettings
 from mf_triton.training.timers import Timer
 
+Number = TypeVar("Number", float, Tensor)
 YAHOO_SETS = ("yahoo", "synthetic_yahoo")
 YAHOO_SCALE = Scale(offset=-25.0, unit=25.0)  # r / 25 + 1, on which its RMSE is published
 YAHOO_START_BITS = 12
@@ -32,7 +34,7 @@ class Calibration:
     high: float
     rmse_unit: float  # RMSE is reported as that of the trained ratings times this
 
-    def as_trained(self, rating: float) -> float:
+    def as_trained(self, rating: Number) -> Number:
         return (rating - self.scale.offset) / self.scale.unit
 
 
