@@ -23,6 +23,7 @@ test-gpu:
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
+	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.document
 
 bench-gpu:

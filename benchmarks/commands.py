@@ -21,6 +21,7 @@ from mf_triton.data.synthetic import SHAPES, generate
 from mf_triton.settings import METHODS
 
 UNTRACKED = "tracking.enabled=false"
+DISTRIBUTED_ROUNDS = 4
 PROBE_SHARE = 0.014
 
 
@@ -110,9 +111,10 @@ def loading() -> Result:
 
 
 def distributed() -> Result:
-    common, runs = ("dataset=synthetic_netflix", "threads=1", "train.epochs=3"), []
+    common, runs = ("dataset=synthetic_netflix", "threads=1", "train.epochs=5"), []
     trained(common[0], "train.epochs=1", "train.factors=16")  # fills the cache
-    for mode, workers in (("none", 1), ("gasgd", 2), ("parameter_server", 2), ("gasgd", 4)):
+    in_turn = [("none", 1), ("gasgd", 2), ("parameter_server", 2)]
+    for mode, workers in [*in_turn * DISTRIBUTED_ROUNDS, ("gasgd", 4)]:
         metrics = trained(*common, f"distributed={mode}", f"distributed.workers={workers}")[
             "metrics"
         ]
@@ -125,7 +127,7 @@ def distributed() -> Result:
             {
                 "mode": mode,
                 "workers": workers,
-                "updates_per_second": spread(speeds),
+                "updates_per_second": speeds,
                 "rmse": metrics["test_rmse"],
             }
             | {

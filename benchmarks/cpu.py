@@ -13,31 +13,31 @@ from mf_triton.machine import peak_memory
 from mf_triton.precision.formats import padded_width
 from mf_triton.settings import METHODS, TrainSettings
 
-EPOCHS = {"synthetic_ml10m": 20, "jester": 20, "synthetic_netflix": 3}
-OURS = (
-    *(method for method in METHODS if method != "mascot_naive"),
-    "mem_quant fp16_sr",
-)  # one code
-HEADLINE = ("fp32", "mem_quant", "mem_quant fp16_sr", "mascot", "libmf")  # These get more rounds.
+# Every contender runs once at each k. The main ones run longer at the largest, and in rounds.
+EPOCHS = {"synthetic_ml10m": (20, 20), "jester": (20, 20), "synthetic_netflix": (3, 10)}
+ROUNDS = {"synthetic_ml10m": 5, "jester": 5, "synthetic_netflix": 3}
+MAIN = ("fp32", "mem_quant", "mascot", "libmf")
+# On the CPU, mascot_naive is mascot.
+OURS = (*(method for method in METHODS if method != "mascot_naive"), "mem_quant fp16_sr")
 PEERS = {"cornac": cpu_peers.cornac, "surprise": cpu_peers.surprise}
 
 
 def trials(name: str, args: argparse.Namespace) -> Iterator[tuple[str, int, int]]:
-    """(contender, k, threads). Surprise keeps ratings as Python objects, so it gets only Jester."""
+    """(contender, k, epochs). Surprise keeps ratings as Python objects, so it gets only Jester."""
     peers = ["libmf"] * bool(args.libmf) + [
         p for p in PEERS if find_spec(p) and (p != "surprise" or name == "jester")
     ]
+    (short, long), largest = EPOCHS[name], max(args.factors)
     for k in args.factors:
-        yield from ((contender, k, args.threads) for contender in (*OURS, *peers))
-    for _ in range(args.rounds - 1 if name == "synthetic_ml10m" else 0):
-        yield from ((c, args.factors[-1], args.threads) for c in HEADLINE if c in (*OURS, *peers))
-        yield "fp32", args.factors[-1], 1
+        yield from ((c, k, short) for c in (*OURS, *peers) if k < largest or c not in MAIN)
+    for _ in range(args.rounds or ROUNDS[name]):
+        yield from ((c, largest, long) for c in MAIN if c in (*OURS, *peers))
 
 
 def measure(
-    name: str, contender: str, k: int, threads: int, args: argparse.Namespace, folder: Path
+    name: str, contender: str, k: int, epochs: int, args: argparse.Namespace, folder: Path
 ) -> Result:
-    dataset, epochs = load(name, args.jester), EPOCHS[name]
+    dataset, threads = load(name, args.jester), args.threads
     rows = len(dataset.user_ids) + len(dataset.item_ids)
     if contender == "libmf":
         found = cpu_peers.libmf(dataset, k, epochs, threads, args.libmf, folder)
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--data", nargs="+", choices=EPOCHS, default=list(EPOCHS))
     parser.add_argument("--factors", nargs="+", type=int, default=[32, 64, 128])
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int)
     args, results = parser.parse_args(), []
     # Load the compiled set-up code before forking, as LIBMF has its code before its clock starts.
     MatrixFactorization(backend="cpu", threads=1, epochs=1).fit([(0, 0, 1)])

@@ -1,6 +1,7 @@
 """Rewrites the tables between `<!-- NAME -->` marks in the docs, and the chart, from results."""
 
 import json
+import math
 import statistics
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -56,11 +57,14 @@ class CpuTrials:
         )
 
     def seconds_to(self, target: float, **where: Any) -> str:
-        reached = (
-            next((at for at, rmse in t["curve"] if rmse <= target), None) for t in self.of(**where)
+        """The median over the rounds, of which one that fell short counts as endless."""
+        reached = [
+            next((at for at, rmse in t["curve"] if rmse <= target), math.inf)
+            for t in self.of(**where)
+        ]
+        return (
+            f"{median:.2f}" if (median := statistics.median(reached)) < math.inf else "not reached"
         )
-        seconds = [at for at in reached if at is not None]
-        return f"{statistics.median(seconds):.1f}" if seconds else "not reached"
 
     def section(self, data: str) -> str:
         ks, rows = self.each("k", data=data), []
@@ -78,31 +82,17 @@ class CpuTrials:
         header = ["", *(f"k = {k}" for k in ks), "x LIBMF", "test RMSE", f"seconds to {target:.4f}"]
         return f"### {TITLES[data]}\n\n{table([*header, 'factor MB', 'peak MB'], rows)}"
 
-    def costs(self, data: str) -> str:
-        def median(contender: str, **where: Any) -> float:
-            return self.speed(data=data, contender=contender, **where)["median"]
-
+    def statistics_cost(self, data: str) -> str:
         shares = []
         for trial in self.of(data=data, contender="mascot"):
             seconds = trial["epoch_seconds"]
             checks = (at for at, sampled in enumerate(trial["sampled"]) if sampled)
             extra = sum(seconds[at] - (seconds[at - 1] + seconds[at + 1]) / 2 for at in checks)
             shares.append(100 * (extra + trial["policy_seconds"]) / sum(seconds))
-        rows = [
-            [
-                "Time of `fp16_sr` over `fp16`",
-                f"{median('mem_quant') / median('mem_quant fp16_sr'):.2f}",
-            ],
-            ["MASCOT's statistics and promotions, % of update time", ranged(spread(shares))],
-        ]
-        if self.of(data=data, threads=1):
-            rows.append(
-                [
-                    f"Speed of {self.threads} threads over 1",
-                    f"{median('fp32') / median('fp32', threads=1):.2f}",
-                ]
-            )
-        return f"### What the options cost\n\n{table([f'{TITLES[data]}, k = {self.k}', ''], rows)}"
+        return (
+            f"MASCOT's statistics and promotions take {ranged(spread(shares))}% of its update time "
+            f"in the {TITLES[data]}."
+        )
 
 
 def cpu(results: Result) -> str:
@@ -119,7 +109,35 @@ def cpu(results: Result) -> str:
     title = f"{TITLES[data[0]]}, k = {trials.k}, {trials.threads} threads"
     (DOCS / "cpu-speed.svg").write_text(bar_chart(title, "million updates a second", bars))
     parts = [setting(results), "![Updates a second on the CPU](cpu-speed.svg)"]
-    return "\n\n".join([*parts, *map(trials.section, data), trials.costs(data[0])])
+    return "\n\n".join([*parts, *map(trials.section, data), trials.statistics_cost(data[0])])
+
+
+def costs(results: Result) -> str:
+    seconds = {case["case"]: case["epoch_seconds"] for case in results["cases"]}
+
+    def speed(case: str) -> str:
+        return ranged(spread([results["ratings"] / s / 1e6 for s in seconds[case]]))
+
+    def ratio(slower: str, faster: str) -> str:
+        pairs = zip(seconds[slower], seconds[faster], strict=True)
+        return ranged(spread([a / b for a, b in pairs]), 2)
+
+    steps = {
+        "A step's vector instructions alone, in L1": ", bare",
+        "The kernel, with all rows in L2": ", in L2",
+        "The kernel": "",
+    }
+    speeds = ([name, speed(f"fp32{case}"), speed(f"fp16{case}")] for name, case in steps.items())
+    ratios = [
+        [f"Speed of {results['threads']} threads over one", ratio("fp32, one thread", "fp32")],
+        ["Time of `fp16_sr` over `fp16`", ratio("fp16_sr", "fp16")],
+        ["Time with every other group promoted, over `fp16`", ratio("mixed", "fp16")],
+    ]
+    tables = (
+        table(["million updates a second", "fp32", "fp16"], speeds),
+        table(["", "ratio"], ratios),
+    )
+    return "\n\n".join([*tables, setting(results)])
 
 
 def gpu(results: Result) -> str:
@@ -230,32 +248,30 @@ def distributed(results: Result) -> str:
     def megabytes(sizes: list[float]) -> str:
         return ", ".join(f"{size / 1e6:,.0f}" for size in sizes)
 
+    speeds: dict[tuple[str, int], list[float]] = {}
+    latest = {(run["mode"], run["workers"]): run for run in results["runs"]}
+    for run in results["runs"]:
+        speeds.setdefault((run["mode"], run["workers"]), []).extend(run["updates_per_second"])
+    alone = speeds["none", 1]
     rows = (
         [
-            f"`{r['mode']}`",
-            r["workers"],
-            ranged({k: v / 1e6 for k, v in r["updates_per_second"].items()}),
+            f"`{mode}`",
+            workers,
+            ranged(spread([speed / 1e6 for speed in speeds[mode, workers]])),
+            *(f"{of(speeds[mode, workers]) / of(alone):.2f}" for of in (statistics.median, max)),
+            f"{run['rmse']:.4f}",
+            *map(megabytes, ([run["bytes_per_sync"]], run["resident_bytes"], run["peak_bytes"])),
         ]
-        + [
-            f"{r['rmse']:.4f}",
-            *map(megabytes, ([r["bytes_per_sync"]], r["resident_bytes"], r["peak_bytes"])),
-        ]
-        for r in results["runs"]
+        for (mode, workers), run in latest.items()
     )
-    header = [
-        "mode",
-        "workers",
-        "million updates/s",
-        "test RMSE",
-        "MB a sync",
-        "MB held by each",
-        "peak MB of each",
-    ]
+    header = ["mode", "workers", "million updates/s", "x one", "x one, best epochs", "test RMSE"]
+    header += ["MB a sync", "MB held by each", "peak MB of each"]
     return f"{table(header, rows)}\n\n{setting(results)}"
 
 
 SECTIONS: list[Callable[[Result], str]] = [
     cpu,
+    costs,
     gpu,
     kernels,
     start,
