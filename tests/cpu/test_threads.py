@@ -12,7 +12,7 @@ import pytest
 
 from mf_triton import MatrixFactorization
 from mf_triton.cpu import backend, layout
-from mf_triton.cpu.layout import deal
+from mf_triton.cpu.layout import BANDS_WANTED, deal
 from mf_triton.cpu.turns import Queue, plan
 from mf_triton.precision.step import Span, Step
 from tests.helpers import planted
@@ -39,11 +39,21 @@ def test_a_seed_and_a_thread_count_decide_the_result(threads):
     assert np.std(fitted(threads=threads) - planted()[2]) < 0.3
 
 
-@pytest.mark.parametrize("threads", [2, 7])
-def test_threads_take_every_rating_once(threads):
-    data = planted(count=500)
+@pytest.mark.parametrize(
+    ("threads", "count", "run_length", "bands"),
+    [(2, 500, 8, BANDS_WANTED), (7, 500, 8, BANDS_WANTED), (2, 2000, 1, 10), (2, 2000, 8, 10)],
+)
+def test_threads_take_every_rating_once(monkeypatch, threads, count, run_length, bands):
+    monkeypatch.setattr(layout, "BANDS_WANTED", bands)
+    data = planted(count=count)
     model = MatrixFactorization(
-        "fp32", factors=16, lr=1e-12, epochs=1, threads=threads, backend="cpu"
+        "fp32",
+        factors=16,
+        lr=1e-12,
+        epochs=1,
+        threads=threads,
+        backend="cpu",
+        run_length=run_length,
     ).fit(data)
     errors = model.predict(*data[:2]) - data[2]
     assert model.history_[0]["train_rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-6)
@@ -103,17 +113,6 @@ def test_a_failure_on_one_thread_stops_them_all():
     failures = [future.exception() for future in on_threads(queue, 2)]
     assert sum(isinstance(failure, ZeroDivisionError) for failure in failures) == 1
     assert len(done) < len(turns) - 1
-
-
-@pytest.mark.parametrize("run_length", [1, 8])
-def test_bands_of_users_take_every_rating_once(monkeypatch, run_length):
-    monkeypatch.setattr(layout, "BANDS_WANTED", 10)
-    data = planted(count=2000)
-    model = MatrixFactorization(
-        "fp32", factors=16, lr=1e-12, epochs=1, threads=2, backend="cpu", run_length=run_length
-    ).fit(data)
-    errors = model.predict(*data[:2]) - data[2]
-    assert model.history_[0]["train_rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-6)
 
 
 def test_hands_are_balanced_stripes():
