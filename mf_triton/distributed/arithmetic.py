@@ -1,7 +1,7 @@
 """Taking changes from a table and adding them to one.
 
 PyTorch does each in several passes over memory. A GPU has the bandwidth for that, but on a CPU
-they would take a third as long as the training between two syncs, so it has kernels for them.
+those passes slow every sync, so it has kernels that make one.
 """
 
 from typing import NamedTuple
