@@ -98,11 +98,11 @@ def _row_grid(arithmetic: Any, which: int, row: Any, totals: Any, counter: int) 
 
 @residual.register(Refitted)
 def _residual(
-    arithmetic: Any, p: Any, q: Any, product: Any, rating: Any, key: Any, totals: Any
+    arithmetic: Any, p: Any, q: Any, products: Any, rating: Any, key: Any, totals: Any
 ) -> Any:
     grid_p = _row_grid(arithmetic, USER, p, totals, USER_8BIT)
     grid_q = _row_grid(arithmetic, ITEM, q, totals, ITEM_8BIT)
-    return rating - grid_dot(p, q, grid_p, grid_q, arithmetic.stochastic, key)
+    return rating - grid_dot(p, q, grid_p, grid_q, arithmetic.stochastic, key), zeros(p)
 
 
 @backward.register(Refitted)

@@ -22,10 +22,13 @@ class Fp32Rule(NamedTuple):
 
 @by_kind
 def residual(
-    arithmetic: Any, p: Any, q: Any, product: Any, rating: Any, key: Any, totals: Any
+    arithmetic: Any, p: Any, q: Any, products: Any, rating: Any, key: Any, totals: Any
 ) -> Any:
-    """The forward pass: rating - p.q. `product` is p.q in fp32, and costs nothing if unused."""
-    return rating - product
+    """The forward pass, rating - p.q, as a number and a vector whose total is to be taken from it.
+
+    `products` add up to p.q in fp32.
+    """
+    return rating, products
 
 
 @by_kind

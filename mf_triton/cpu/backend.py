@@ -55,12 +55,25 @@ class CpuBackend:
         self.details = {"threads": self.threads, "run_length": run_length}
 
     def compile(self, step: Step) -> None:
-        self._sweep(step, Span(), [Turn(0, 0, self._blocks[0][0][:0], np.zeros(0, bool), 0)])
-        nothing = torch.zeros(0, dtype=torch.int32)
-        self.evaluate(Pairs(nothing, nothing, nothing.float()))
+        users, items, nothing = self.users.records, self.items.records, np.zeros(0, np.int32)
+        job = self._job(step, Span(), self._runs[0], users, items)
+        self._sgd_kernel()(job, self._blocks[0][0][:0], nothing.astype(bool))
+        columns, bounds = (nothing, nothing, nothing.astype(np.float32)), (np.float32(0),) * 3
+        self._evaluate_kernel()(columns, bounds, users, items, np.zeros(2))
 
     def train(self, step: Step, span: Span) -> Tally:
-        return self._sweep(step, span, plan(self._blocks, step, span))
+        kernel, users, items = self._sgd_kernel(), self.users.load(), self.items.load()
+        jobs = [self._job(step, span, runs, users, items) for runs in self._runs]
+
+        def train(turn: Turn) -> None:
+            kernel(jobs[turn.users]._replace(key=np.uint32(turn.key)), turn.chunks, turn.sampled)
+
+        queue = Queue(plan(self._blocks, step, span), train)
+        self._each(lambda _: queue.work())
+        self.users.store()
+        self.items.store()
+        sums = zip(*((job.totals, job.user_sums, job.item_sums) for job in jobs), strict=True)
+        return Tally(*(np.array(parts, np.float64).sum(axis=0) for parts in sums))
 
     def count_steps(self, side: str, step: Step, span: Span) -> torch.Tensor:
         index, count = (self.items, count_items) if side == "item" else (self.users, count_users)
@@ -70,9 +83,7 @@ class CpuBackend:
         return torch.from_numpy(steps[index.slots])
 
     def evaluate(self, pairs: Pairs) -> tuple[float, float]:
-        table = self.users.table
-        kernel = evaluate_kernel(table.width, int(table.precision.format))
-        sides = self.users.by_row(), self.items.by_row()
+        kernel, sides = self._evaluate_kernel(), (self.users.by_row(), self.items.by_row())
         bounds = np.float32(pairs.fallback), np.float32(pairs.low), np.float32(pairs.high)
         sums = np.zeros((self.threads, 2))
 
@@ -85,23 +96,14 @@ class CpuBackend:
         errors, norms = sums.sum(axis=0)
         return float(errors), float(norms)
 
-    def _sweep(self, step: Step, span: Span, turns: list[Turn]) -> Tally:
+    def _sgd_kernel(self) -> Any:
         table = self.users.table
         in_use = len(table.narrow) or len(self.items.table.narrow)
         storage = (table.precision.format, table.precision.stochastic) if in_use else (FP32, False)
-        kernel = sgd_kernel(table.width, *map(int, storage))
-        users, items = self.users.load(), self.items.load()
-        jobs = [self._job(step, span, runs, users, items) for runs in self._runs]
+        return sgd_kernel(table.width, *map(int, storage))
 
-        def train(turn: Turn) -> None:
-            kernel(jobs[turn.users]._replace(key=np.uint32(turn.key)), turn.chunks, turn.sampled)
-
-        queue = Queue(turns, train)
-        self._each(lambda _: queue.work())
-        self.users.store()
-        self.items.store()
-        sums = zip(*((job.totals, job.user_sums, job.item_sums) for job in jobs), strict=True)
-        return Tally(*(np.array(parts, np.float64).sum(axis=0) for parts in sums))
+    def _evaluate_kernel(self) -> Any:
+        return evaluate_kernel(self.users.table.width, int(self.users.table.precision.format))
 
     def _job(self, step: Step, span: Span, runs: Runs, users: Any, items: Any) -> Job:
         width = self.users.table.width

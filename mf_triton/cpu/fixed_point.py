@@ -101,12 +101,12 @@ def extremes(row: Any) -> Any:
 
 @residual.register(Fitted)
 def _residual(
-    arithmetic: Any, p: Any, q: Any, product: Any, rating: Any, key: Any, totals: Any
+    arithmetic: Any, p: Any, q: Any, products: Any, rating: Any, key: Any, totals: Any
 ) -> Any:
     (low_p, high_p), (low_q, high_q) = extremes(p), extremes(q)
     grid_p = fit_grid(lowest(low_p), highest(high_p), arithmetic.limit)
     grid_q = fit_grid(lowest(low_q), highest(high_q), arithmetic.limit)
-    return rating - grid_dot(p, q, grid_p, grid_q, arithmetic.stochastic, key)
+    return rating - grid_dot(p, q, grid_p, grid_q, arithmetic.stochastic, key), zeros(p)
 
 
 @backward.register(Fitted)

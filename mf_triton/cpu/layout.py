@@ -16,13 +16,14 @@ from mf_triton.data.shuffle import draw_below, shuffle
 from mf_triton.precision.step import Workload
 
 LANES = 2  # runs in a full tile; the kernel is written for two
-# A chunk is the unit of an epoch's shuffle and of sampling. A block should have enough of them for
-# a 5% sample to be fair, and they should be long, since prefetching starts afresh in each.
-CHUNKS_WANTED, SHORTEST_CHUNK, LONGEST_CHUNK = 400, 16, 1024  # the lengths in runs
+# A chunk is the unit of an epoch's shuffle and of sampling. There should be enough of them for a 5%
+# sample to be fair, and they should be long, since prefetching and pairing start afresh in each.
+CHUNKS_TO_A_HAND, CHUNKS_TO_A_BLOCK = 400, 100  # at least
+SHORTEST_CHUNK, LONGEST_CHUNK = 16, 1024  # runs
 # Neighbouring users take their runs together, since memory is quicker to read in order. Such bands
 # must be many, or a sample would miss whole groups.
 BANDS_WANTED, WIDEST_BAND = 4000, 64
-STRIPES = 8  # in each hand
+STRIPES, NARROWEST_STRIPE = 8, 16  # in each hand; in rows, on average
 OVERRUN = 64  # zeros after the last run and rating, for prefetches to look at
 
 
@@ -42,7 +43,8 @@ def deal(counts: Any, hands: int) -> Any:
     rows. Single rows dealt in turn would make each core prefetch rows that another is writing.
     So deal stripes with equal numbers of ratings, the largest first, to the lightest hand.
     """
-    stripes = (counts.cumsum() - counts) * (hands * STRIPES) // max(counts.sum(), 1)
+    each = np.clip(len(counts) // hands // NARROWEST_STRIPE, 1, STRIPES)
+    stripes = (counts.cumsum() - counts) * (hands * each) // max(counts.sum(), 1)
     sizes = np.bincount(stripes, counts)
     loads, stripe_hands = np.zeros(hands), np.zeros(len(sizes), np.uint16)
     for stripe in np.argsort(-sizes, kind="stable"):
@@ -56,15 +58,17 @@ def lay_out(
 ) -> tuple[Runs, list[Any]]:
     """The runs of one hand of users, and each block's chunks of tiles."""
     mine, item_rows = users.hands == hand, work.item_rows.numpy()
-    codes = np.argsort(work.user_rows.numpy())[mine]
+    codes = np.empty(len(mine), np.int64)
+    codes[work.user_rows.numpy()] = np.arange(len(mine))
     state = np.random.SeedSequence([seed, hand]).generate_state(1, np.uint64)
-    source = work.offsets, work.items, work.values, codes, items.hands[item_rows]
+    source = work.offsets, work.items, work.values, codes[mine], items.hands[item_rows]
 
     counts = _count(source, hands)
     # Runs are numbered by block, and then by user. This is each user's first in each block.
     firsts = offsets_of(-(-counts.ravel() // run_length))
-    bounds = firsts[np.arange(hands + 1) * len(codes)]
-    chunk = int(np.clip(bounds[-1] // hands // CHUNKS_WANTED, SHORTEST_CHUNK, LONGEST_CHUNK))
+    bounds = firsts[np.arange(hands + 1) * mine.sum()]
+    chunks = max(CHUNKS_TO_A_HAND, hands * CHUNKS_TO_A_BLOCK)
+    chunk = int(np.clip(bounds[-1] // chunks, SHORTEST_CHUNK, LONGEST_CHUNK))
     band = int(np.clip(len(mine) // BANDS_WANTED, 1, WIDEST_BAND))
     tiles, run_users, seats = _seat(
         counts, firsts, users.slots[mine], run_length, band, chunk, state

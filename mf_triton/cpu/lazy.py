@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mf_triton.cpu.arithmetic import backward, gradients, stepped, unscaled
+from mf_triton.cpu.arithmetic import Fp32Rule, backward, gradients, stepped, unscaled
 
 LARGEST_DECAY = 0.5  # lr reg; with more, 1 / keep^n could overflow within a run
 SCALE, NEXT_SCALE, PULL_P, PULL_Q = range(4)
@@ -47,8 +47,7 @@ def _backward(
 
 @gradients.register(LazyRule)
 def _gradients(rule: Any, p: Any, q: Any) -> Any:
-    p = rule.scale * p
-    return rule.e * q - rule.reg * p, rule.e * p - rule.reg * q
+    return gradients(Fp32Rule(rule.e, rule.reg), rule.scale * p, q)
 
 
 @stepped.register(LazyRule)

@@ -43,12 +43,12 @@ def _half_bf16(arithmetic: Any, vector: Any) -> Any:
 @residual.register(InFp16)
 @residual.register(InBf16)
 def _residual(
-    arithmetic: Any, p: Any, q: Any, product: Any, rating: Any, key: Any, totals: Any
+    arithmetic: Any, p: Any, q: Any, products: Any, rating: Any, key: Any, totals: Any
 ) -> Any:
-    products = zero = zeros(p)
+    halves = zero = zeros(p)
     for c in range(len(p)):
-        products = products + half(arithmetic, half(arithmetic, p[c]) * half(arithmetic, q[c]))
-    return highest(half(arithmetic, zero + rating) - half(arithmetic, zero + total(products)))
+        halves = halves + half(arithmetic, half(arithmetic, p[c]) * half(arithmetic, q[c]))
+    return highest(half(arithmetic, zero + rating) - half(arithmetic, zero + total(halves))), zero
 
 
 @inlined

@@ -6,8 +6,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from mf_triton.cpu.jit import inlined
-from mf_triton.cpu.rows import address_of, either_pool, size_of
+from mf_triton.cpu.jit import inlined, rarely
+from mf_triton.cpu.rows import I64, Row, is_narrow, narrow, size_of, wide
 from mf_triton.cpu.vectors import I32, call
 
 CACHE_LINE = 64
@@ -29,18 +29,18 @@ def prefetch_record(_: Any, record: Any) -> Any:
     return types.void(record), lambda _, b, __, args: _fetch(b, b.bitcast(args[0], POINTER))
 
 
-@inlined
-def _lines(address: Any, start: int, end: int) -> None:
-    for offset in range(start, min(end, start + LONGEST), CACHE_LINE):
-        _line(address + offset)
-    if end % CACHE_LINE:  # Such rows straddle lines.
-        _line(address + end - 1)
+@intrinsic
+def _lines(_: Any, row: Row, done: Row) -> Any:
+    """What a row has beyond the size of another."""
 
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        offsets = list(range(done.size, min(row.size, done.size + LONGEST), CACHE_LINE))
+        if row.size % CACHE_LINE:  # Such rows straddle lines.
+            offsets.append(row.size - 1)
+        for offset in offsets:
+            _fetch(builder, builder.inttoptr(builder.add(arguments[0], I64(offset)), POINTER))
 
-@either_pool
-def prefetch(storage: Any, row: Any) -> None:
-    """A whole row."""
-    _lines(address_of(row), 0, size_of(row))
+    return types.void(row, done), lower
 
 
 @inlined
@@ -54,6 +54,9 @@ def prefetch_part(storage: Any, address: Any, c: Any) -> None:
         _line(address + offset)
 
 
-@either_pool
-def prefetch_rest(storage: Any, row: Any) -> None:
-    _lines(address_of(row), size_of(storage), size_of(row))
+@inlined
+def prefetch_rest(storage: Any, address: Any) -> None:
+    if rarely(not is_narrow(storage, address)):
+        _lines(wide(storage, address), storage)
+    else:
+        _lines(narrow(storage, address), storage)

@@ -15,6 +15,7 @@ FP16_FINEST = FP16_MIN_NORMAL * FP16_SPACING  # between subnormals
 FP16_DROPPED_BITS = 13
 FP16_REBIAS = (127 - 15) << 23  # the difference of the exponent biases, in place
 FP16_INFINITY = 0x7C00
+TO_NEAREST, DOWNWARDS = I32(0), I32(1)  # F16C's rounding modes
 
 
 class Converter:
@@ -40,6 +41,8 @@ class Converter:
         b = self.b
         if format == Format.BF16:
             return b.trunc(self._shift_to_even(self._bits(value), 16), self._of(I16))
+        if self.f16c:
+            return self._fp16_by_f16c(value, TO_NEAREST)
         if self.native_fp16:
             return b.bitcast(b.fptrunc(value, self._of(F16)), self._of(I16))
         return b.trunc(self._fp16_with_integers(value), self._of(I16))
@@ -56,7 +59,7 @@ class Converter:
             noisy = b.add(self._bits(value), b.lshr(noise, self._int(32 - FP16_DROPPED_BITS)))
             cut = self._floats(b.and_(noisy, self._int(-(2**FP16_DROPPED_BITS))))
             nudge = self.uniform(b.shl(noise, self._int(FP16_DROPPED_BITS)), FP16_FINEST)
-            return self._fp16_floor(b.fadd(cut, nudge))
+            return self._fp16_by_f16c(b.fadd(cut, nudge), DOWNWARDS)
         power = self._floats(b.and_(self._bits(value), self._int(EXPONENT)))
         spacing = larger(b, b.fmul(power, self._float(FP16_SPACING)), self._float(FP16_FINEST))
         steps = unary(b, "floor", b.fadd(b.fdiv(value, spacing), self.uniform(noise)))
@@ -68,10 +71,10 @@ class Converter:
         fraction = b.and_(b.lshr(noise, self._int(9)), self._int(0x7FFC00))
         return b.fsub(self._floats(b.or_(fraction, self._bits(self._float(top)))), self._float(top))
 
-    def _fp16_floor(self, value: Any) -> Any:
-        downwards, eight = I32(1), ir.VectorType(I16, 8)
+    def _fp16_by_f16c(self, value: Any, rounding: Any) -> Any:
+        eight = ir.VectorType(I16, 8)
         eights = (pick(self.b, value, range(at, at + 8)) for at in range(0, self.lanes, 8))
-        parts = [call(self.b, "llvm.x86.vcvtps2ph.256", eight, x, downwards) for x in eights]
+        parts = [call(self.b, "llvm.x86.vcvtps2ph.256", eight, x, rounding) for x in eights]
         # Through a register: converting straight to memory takes Zen twice as long.
         parts = [self.b.asm(ir.FunctionType(eight, [eight]), "", "=x,0", [x], False) for x in parts]
         return pick(self.b, parts[0], range(self.lanes), parts[-1])

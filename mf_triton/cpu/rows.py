@@ -14,7 +14,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from mf_triton.cpu.jit import inlined
 from mf_triton.cpu.rounding import I16, Converter
-from mf_triton.cpu.vectors import F32, I32, Vector, broadcast, constant, total
+from mf_triton.cpu.vectors import F32, I32, Vector, broadcast, constant
 from mf_triton.precision.formats import NOISE_PERIOD, NOISE_STRIDE, Format
 
 FP32 = int(Format.FP32)
@@ -25,6 +25,7 @@ I64 = ir.IntType(64)
 class Row(types.Type):
     def __init__(self, width: int, format: int, stochastic: int) -> None:
         self.width, self.format, self.stochastic = width, Format(format), bool(stochastic)
+        self.size = width * (4 if format == FP32 else 2)  # bytes
         self.vector = Vector(8 if width % 16 else 16)
         super().__init__(f"Row({width}, {self.format.name}, {self.stochastic})")
 
@@ -83,14 +84,9 @@ def either_pool(function: Callable[..., Any]) -> Any:
 
 
 @intrinsic
-def address_of(_: Any, row: Row) -> Any:
-    return types.int64(row), lambda _, b, __, args: args[0]
-
-
-@intrinsic
 def size_of(_: Any, row: Row) -> Any:
     """In bytes."""
-    return types.int64(row), lambda *_: I64(row.width * (4 if row.format == FP32 else 2))
+    return types.int64(row), lambda *_: I64(row.size)
 
 
 @type_callable(len)
@@ -181,18 +177,12 @@ def copy(source: Any, target: Any, key: Any) -> None:
         put(target, c, source[c], key)
 
 
-@inlined
-def in_fp32(storage: Any, address: Any, spare: Any) -> Any:
-    """The address of a row as fp32: its own, or that of the spare array it was widened into."""
-    if not is_narrow(storage, address):
-        return address
-    copy(narrow(storage, address), wide(storage, spare.ctypes.data), 0)
-    return np.int64(spare.ctypes.data)
+@intrinsic
+def in_fp32(_: Any, row: Row, spare: Any) -> Any:
+    """Where a row can be held in fp32: in its own place, or else in the spare array."""
 
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(spare)(context, builder, arguments[1])
+        return arguments[0] if row.format == FP32 else builder.ptrtoint(array.data, I64)
 
-@inlined
-def dot(p: Any, q: Any) -> Any:
-    products = p[0] * q[0]
-    for c in range(1, len(p)):
-        products = products + p[c] * q[c]
-    return total(products)
+    return Row(row.width, FP32, False)(row, spare), lower

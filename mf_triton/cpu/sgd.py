@@ -1,7 +1,7 @@
 """The SGD kernel. One call trains some chunks of one block, on one thread.
 
 A step is one pass over its two rows, which also multiplies the new user row by the run's next item
-and fetches a later item. Two runs take steps in turn, so that neither waits for its own error.
+and fetches a later item. Two runs take steps in turn, and each adds up the other's products.
 """
 
 from functools import cache
@@ -12,9 +12,9 @@ from numba import uint64
 
 from mf_triton.cpu.arithmetic import backward, gather_statistics, residual, stepped, unscaled
 from mf_triton.cpu.jit import SOURCE_HASH, inlined, kernel, rarely
-from mf_triton.cpu.prefetch import prefetch, prefetch_part, prefetch_record, prefetch_rest
-from mf_triton.cpu.rows import dot, either_pool, in_fp32, mix, put, storage_of, wide, zeros
-from mf_triton.cpu.vectors import pin, total
+from mf_triton.cpu.prefetch import prefetch_part, prefetch_record, prefetch_rest
+from mf_triton.cpu.rows import either_pool, in_fp32, mix, put, size_of, storage_of, zeros
+from mf_triton.cpu.vectors import folded, here, pin, total
 from mf_triton.precision.step import SQUARED_ERROR
 
 # How many ratings, or for a user runs, before their use a row and its record are fetched.
@@ -39,33 +39,77 @@ class Job(NamedTuple):
     key: np.uint32
 
 
+class Tile(NamedTuple):
+    lanes: Any
+    end: Any  # of its ratings
+    sampled: Any
+
+
+class Error(NamedTuple):
+    """known - scale * total(products): an error whose last additions are still to be done."""
+
+    known: Any
+    scale: Any
+    products: Any
+
+
 class Lane(NamedTuple):
     """A run in progress."""
 
     user: Any  # a slot of `Job.users`
     p: Any  # the user's row in fp32, as the arithmetic holds it
-    e: Any  # the error of its next rating
+    error: Any  # of its next rating
 
 
 @inlined
-def error(job: Any, user: Any, p: Any, q: Any, product: Any, at: Any) -> Any:
+def error(job: Any, user: Any, p: Any, q: Any, scale: Any, products: Any, at: Any) -> Any:
     """e = r - (p.q + b_u + b_i)"""
     r, item = job.runs.values[at], job.items[job.runs.items[at]]
-    e = residual(job.arithmetic, p, q, product, r, mix(job.key, at), job.totals)
-    return e - (job.users[user].bias + item.bias)
+    r, products = residual(job.arithmetic, p, q, products, r, mix(job.key, at), job.totals)
+    return Error(r - (job.users[user].bias + item.bias), scale, here(folded(products)))
+
+
+@inlined
+def settled(error: Any) -> Any:
+    return here(error.known - error.scale * total(here(error.products)))
+
+
+@inlined
+def is_time_to_settle(row: Any, c: Any) -> Any:
+    """Right after the products, or right before the error's use, the additions stall the core."""
+    return c == len(row) // 8
 
 
 @either_pool
-def begin(storage: Any, q: Any, job: Any, user: Any, p: Any, at: Any) -> Any:
-    return Lane(user, p, error(job, user, p, q, dot(p, q), at))
+def begin(storage: Any, q: Any, job: Any, user: Any, home: Any, p: Any, run: Any, at: Any) -> Any:
+    """Bring a user's row from its home to `p`, and multiply it by the run's first item."""
+    coming, products = job.users[job.runs.users[run + ROW_AHEAD]].address, zeros(q)
+    for c in range(len(q)):
+        values = home[c]
+        if size_of(home) < size_of(p):
+            put(p, c, values, 0)
+        products = products + values * q[c]
+        pin(products)
+        prefetch_part(storage, coming, c)
+    prefetch_rest(storage, coming)
+    return Lane(user, p, error(job, user, p, q, np.float32(1), products, at))
 
 
 @either_pool
 def go_on(
-    storage: Any, q_next: Any, job: Any, rule: Any, lane: Any, q: Any, at: Any, then: Any
+    storage: Any,
+    q_next: Any,
+    job: Any,
+    rule: Any,
+    lane: Any,
+    other: Any,
+    q: Any,
+    at: Any,
+    then: Any,
 ) -> Any:
-    """Take a step, and find the error of the rating after it."""
+    """Take a step, and multiply the new row by the run's next item."""
     coming, products = job.items[job.runs.items[at + ROW_AHEAD]].address, zeros(q)
+    e = np.float32(0)
     for c in range(len(q)):
         p_new, q_new = stepped(rule, lane.p[c], q[c], job.lr)
         put(lane.p, c, p_new, 0)
@@ -73,29 +117,36 @@ def go_on(
         products = products + p_new * q_next[c]
         pin(products)
         prefetch_part(storage, coming, c)
+        if is_time_to_settle(q, c):
+            e = settled(other.error)
+    begun = error(job, lane.user, lane.p, q_next, unscaled(rule, np.float32(1)), products, then)
     prefetch_rest(storage, coming)
-    e = error(job, lane.user, lane.p, q_next, unscaled(rule, total(products)), then)
-    return Lane(lane.user, lane.p, e)
+    return Lane(lane.user, lane.p, begun), e
 
 
 @either_pool
-def conclude(storage: Any, home: Any, job: Any, rule: Any, lane: Any, q: Any, at: Any) -> None:
+def conclude(
+    storage: Any, home: Any, job: Any, rule: Any, lane: Any, other: Any, q: Any, at: Any
+) -> Any:
     """Take a run's last step, which puts the user's row back in its pool."""
-    coming = job.items[job.runs.items[at + ROW_AHEAD]].address
+    coming, e = job.items[job.runs.items[at + ROW_AHEAD]].address, np.float32(0)
     for c in range(len(q)):
         p_new, q_new = stepped(rule, lane.p[c], q[c], job.lr)
         put(home, c, unscaled(rule, p_new), mix(job.key, ~at))
         put(q, c, q_new, mix(job.key, at))
         prefetch_part(storage, coming, c)
+        if is_time_to_settle(q, c):
+            e = settled(other.error)
     prefetch_rest(storage, coming)
+    return lane, e
 
 
 @either_pool
 def step(
-    storage: Any, q: Any, job: Any, lane: Any, at: Any, nth: Any, then: Any, end: Any, sample: Any
+    storage: Any, q: Any, job: Any, tile: Any, lane: Any, other: Any, e: Any, at: Any, nth: Any
 ) -> Any:
-    """Train on the rating `at`, its run's nth. The next is `then`, if that is before the end."""
-    user, item, e = job.users[lane.user], job.items[job.runs.items[at]], lane.e
+    """Train on the rating `at`, its run's nth. Returns the lane, and the other lane's error."""
+    user, item = job.users[lane.user], job.items[job.runs.items[at]]
     prefetch_record(job.items[job.runs.items[at + RECORD_AHEAD]])
     # b += lr (e - reg b)
     keep = np.float32(1) - job.bias_lr * job.reg
@@ -103,41 +154,44 @@ def step(
     item.bias = keep * item.bias + job.bias_lr * e
     # p += lr (e q - reg p) and q += lr (e p - reg q), by the arithmetic's rule
     rule = backward(job.arithmetic, lane.p, q, e, job.reg, nth, mix(job.key, at), job.totals)
-    if rarely(sample):
+    if rarely(tile.sampled):
         sums = job.user_sums[user.group], job.item_sums[item.group]
         gather_statistics(rule, lane.p, q, *sums)
-    if then < end:
-        return go_on(storage, job.items[job.runs.items[then]].address, job, rule, lane, q, at, then)
-    conclude(storage, user.address, job, rule, lane, q, at)
-    return lane
+    then = at + tile.lanes
+    if then < tile.end:
+        q_next = job.items[job.runs.items[then]].address
+        return go_on(storage, q_next, job, rule, lane, other, q, at, then)
+    return conclude(storage, user.address, job, rule, lane, other, q, at)
 
 
-@inlined
-def take(storage: Any, job: Any, run: Any, at: Any, spare: Any) -> Any:
+@either_pool
+def take(storage: Any, home: Any, job: Any, run: Any, at: Any, spare: Any) -> Any:
     """Start the run whose first rating is `at`."""
     prefetch_record(job.users[job.runs.users[run + RECORD_AHEAD]])
-    prefetch(storage, job.users[job.runs.users[run + ROW_AHEAD]].address)
-    user, item = job.runs.users[run], job.items[job.runs.items[at]]
-    p = wide(storage, in_fp32(storage, job.users[user].address, spare))
-    return begin(storage, item.address, job, user, p, at)
+    q = job.items[job.runs.items[at]].address
+    return begin(storage, q, job, job.runs.users[run], home, in_fp32(home, spare), run, at)
 
 
 @inlined
-def train_tile(storage: Any, job: Any, tile: Any, sample: Any) -> None:
-    tiles = job.runs.tiles
-    run, start = uint64(tiles[tile, 0]), uint64(tiles[tile, 1])
-    lanes, end = uint64(tiles[tile + ONE, 0]) - run, uint64(tiles[tile + ONE, 1])
-    lane = other = take(storage, job, run, start, job.spare[0])
-    if lanes == 2:
-        other = take(storage, job, run + ONE, start + ONE, job.spare[1])
-    squared_error = np.float32(0)
-    for at in range(start, end):
-        squared_error += lane.e * lane.e
-        q = job.items[job.runs.items[at]].address
-        nth = (at - start) >> (lanes - ONE)
-        lane = step(storage, q, job, lane, at, nth, at + lanes, end, sample)
-        if lanes == 2:
-            lane, other = other, lane
+def train_tile(storage: Any, job: Any, index: Any, sampled: Any) -> None:
+    tiles, users, items = job.runs.tiles, job.runs.users, job.runs.items
+    run, start = uint64(tiles[index, 0]), uint64(tiles[index, 1])
+    tile = Tile(uint64(tiles[index + ONE, 0]) - run, uint64(tiles[index + ONE, 1]), sampled)
+    a = b = take(storage, job.users[users[run]].address, job, run, start, job.spare[0])
+    if tile.lanes == 2:
+        home = job.users[users[run + ONE]].address
+        b = take(storage, home, job, run + ONE, start + ONE, job.spare[1])
+    squared_error, e, nth = np.float32(0), settled(a.error), uint64(0)
+    for at in range(start, tile.end, tile.lanes):
+        squared_error += e * e
+        a, e = step(storage, job.items[items[at]].address, job, tile, a, b, e, at, nth)
+        if rarely(tile.lanes == 1):
+            e = settled(a.error)
+        else:
+            squared_error += e * e
+            q = job.items[items[at + ONE]].address
+            b, e = step(storage, q, job, tile, b, a, e, at + ONE, nth)
+        nth += ONE
     job.totals[SQUARED_ERROR] += squared_error
 
 

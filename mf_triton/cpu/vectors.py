@@ -97,14 +97,18 @@ def _elementwise(function: Any, emit: Callable[..., Any]) -> Any:
     return function
 
 
+def _narrowed(builder: ir.IRBuilder, emit: Callable[..., Any], value: Any, lanes: int) -> Any:
+    """Combine a vector's halves until so many lanes are left."""
+    while (half := value.type.count // 2) >= lanes:
+        halves = range(half), range(half, 2 * half)
+        value = emit(builder, *(pick(builder, value, part) for part in halves))
+    return value
+
+
 def _reduction(emit: Callable[..., Any]) -> Any:
     def reduce(_: Any, vector: Vector) -> Any:
         def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-            value = arguments[0]
-            while (half := value.type.count // 2) > 0:
-                halves = range(half), range(half, 2 * half)
-                value = emit(builder, *(pick(builder, value, lanes) for lanes in halves))
-            return builder.extract_element(value, I32(0))
+            return builder.extract_element(_narrowed(builder, emit, arguments[0], 1), I32(0))
 
         return vector.dtype(vector), lower
 
@@ -119,6 +123,16 @@ minimum = _elementwise(lambda a, b: None, _smaller)
 total = _reduction(_arithmetic("add"))
 highest = _reduction(larger)
 lowest = _reduction(_smaller)
+
+
+@intrinsic
+def folded(_: Any, vector: Vector) -> Any:
+    """Four lanes with the same total."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        return _narrowed(builder, _arithmetic("add"), arguments[0], 4)
+
+    return Vector(4)(vector), lower
 
 
 @intrinsic
@@ -153,3 +167,16 @@ def pin(_: Any, vector: Vector) -> Any:
                 builder.asm(ir.FunctionType(ir.VoidType(), [part.type]), "", "x", [part], True)
 
     return types.void(vector), lower
+
+
+@intrinsic
+def here(_: Any, value: Any) -> Any:
+    """A number, or a vector of up to 8 lanes, that LLVM can neither finish later nor use sooner."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        if "+avx" not in target_features(context):
+            return arguments[0]
+        kind = arguments[0].type
+        return builder.asm(ir.FunctionType(kind, [kind]), "", "=x,0", arguments, True)
+
+    return value(value), lower
