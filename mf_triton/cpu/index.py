@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from mf_triton.cpu.rows import NARROW
-from mf_triton.precision.tables import FactorTable
+from mf_triton.precision.tables import FactorTable, Stored
 
 # The address has NARROW set for a 16-bit row.
 RECORD = np.dtype([("address", np.int64), ("bias", np.float32), ("group", np.uint32)], align=True)
@@ -15,11 +15,11 @@ PAGE = 4096
 GAP = PAGE // RECORD.itemsize
 
 
-def addresses_of(table: FactorTable, rows: torch.Tensor | slice) -> Any:
-    places = table.places[rows].numpy().astype(np.int64)
-    narrow = table.narrow.data_ptr() + places * table.width * 2 + NARROW
-    wide = table.wide.data_ptr() + ~places * table.width * 4
-    return np.where(places < 0, wide, narrow)
+def addresses_in(pools: FactorTable | Stored, places: Any) -> Any:
+    """Of the rows at some places, as `FactorTable.places` gives them."""
+    places, width = places.astype(np.int64), pools.wide.shape[1]
+    narrow = pools.narrow.data_ptr() + NARROW + places * (width * 2)
+    return np.where(places < 0, pools.wide.data_ptr() + ~places * (width * 4), narrow)
 
 
 class Index:
@@ -46,7 +46,7 @@ class Index:
         """The records, brought up to date with the table."""
         if self._placed is not self.table.places:
             self._placed = self.table.places
-            self.records["address"][self.slots] = addresses_of(self.table, slice(None))
+            self.records["address"][self.slots] = addresses_in(self.table, self._placed.numpy())
         for rows, slots in self._stripes:
             self.records["bias"][slots] = self.table.biases.numpy()[rows]
         return self.records

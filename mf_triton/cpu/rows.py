@@ -171,12 +171,6 @@ def mix(key: Any, position: Any) -> Any:
     return np.uint32(bits ^ (bits >> np.uint32(13)))
 
 
-@inlined
-def copy(source: Any, target: Any, key: Any) -> None:
-    for c in range(len(source)):
-        put(target, c, source[c], key)
-
-
 @intrinsic
 def in_fp32(_: Any, row: Row, spare: Any) -> Any:
     """Where a row can be held in fp32: in its own place, or else in the spare array."""

@@ -4,22 +4,22 @@ PyTorch does each in several passes over memory. A GPU has the bandwidth for tha
 those passes slow every sync, so it has kernels that make one.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mf_triton.cpu.changes import add_kernel, subtract_kernel
-from mf_triton.cpu.index import addresses_of
-from mf_triton.precision.tables import FactorTable
+from mf_triton.cpu.index import addresses_in
+from mf_triton.precision.tables import FactorTable, Stored
 
 
 class Term(NamedTuple):
-    """Changes to distinct rows of a table, and what each is multiplied by."""
+    """Values for distinct rows of a table, and what each is multiplied by."""
 
     rows: Tensor
-    change: Tensor  # (rows, factors + 1) fp32, contiguous
+    values: Stored  # all in fp32, or else each in the format of its row
     weights: Tensor  # (rows,) fp32
 
 
@@ -28,53 +28,78 @@ def _is_compiled(table: FactorTable) -> bool:
 
 
 def subtract(
-    table: FactorTable, rows: Tensor, base: FactorTable, slots: Tensor, change: Tensor
+    table: FactorTable, rows: Tensor, base: FactorTable, slots: Tensor, change: Stored
 ) -> None:
-    """Write `table.read(rows) - base.read(slots)` into `change`."""
-    if not _is_compiled(table):
-        torch.sub(table.read(rows), base.read(slots), out=change)
-        return
-    subtract_kernel(table.width, int(table.precision.format))(
-        addresses_of(table, rows),
-        addresses_of(base, slots),
-        (table.biases[rows] - base.biases[slots]).numpy(),
-        change.numpy(),
-        np.empty((2, table.width), np.float32),
-    )
+    """Write some rows of a table, less those at the slots of a base, into `change` in fp32."""
+    if _is_compiled(table):
+        subtract_kernel(table.width, int(table.precision.format))(
+            _addresses(table, rows),
+            _addresses(base, slots),
+            addresses_in(change, ~np.arange(len(rows))),
+        )
+    else:
+        change.wide[:, : table.factors] = (table.read(rows) - base.read(slots))[:, :-1]
+        change.wide[:, table.factors :] = 0
+    torch.sub(table.biases[rows], base.biases[slots], out=change.biases)
 
 
-def add(table: FactorTable, terms: list[Term], random: torch.Generator) -> Tensor:
-    """Add the terms to their rows, rounding each row once. Returns a mask of those rows."""
+def add(
+    table: FactorTable, terms: list[Term], random: torch.Generator, *, moved: bool = False
+) -> Tensor:
+    """Add the terms to their rows, rounding each row once. Returns a mask of those rows.
+
+    The terms' values are changes or, if `moved`, what the rows have become elsewhere.
+    """
     changed = torch.zeros(len(table), dtype=torch.bool, device=table.device)
-    for term in terms:
-        changed.index_fill_(0, term.rows, True)
+    biases = table.biases.clone()
+    for rows, values, weights in terms:
+        changed.index_fill_(0, rows, True)
+        change = values.biases - table.biases.index_select(0, rows) if moved else values.biases
+        biases.index_add_(0, rows, weights * change)
     rows, places = changed.nonzero()[:, 0], changed.cumsum(0) - 1
     terms = [term._replace(rows=places.index_select(0, term.rows)) for term in terms]
-    (_add_compiled if _is_compiled(table) else _add_in_torch)(table, rows, terms, random)
+    (_add_compiled if _is_compiled(table) else _add_in_torch)(table, rows, terms, random, moved)
+    table.biases.copy_(biases)
     return changed
 
 
+def _addresses(table: FactorTable, rows: Tensor) -> Any:
+    return addresses_in(table, table.places.index_select(0, rows).numpy())
+
+
+def _places(values: Stored, narrow: Tensor) -> Tensor:
+    """Where each of some values is, as in `FactorTable.places`, given which rows have 16 bits."""
+    narrow = narrow & (len(values.narrow) > 0)
+    before = narrow.cumsum(0)
+    return torch.where(
+        narrow, before - 1, ~(torch.arange(len(narrow), device=narrow.device) - before)
+    )
+
+
 def _add_in_torch(
-    table: FactorTable, rows: Tensor, terms: list[Term], random: torch.Generator
+    table: FactorTable, rows: Tensor, terms: list[Term], random: torch.Generator, moved: bool
 ) -> None:
-    values = table.read(rows)
-    for places, change, weights in terms:
-        values.index_add_(0, places, change * weights[:, None])
-    table.write(rows, values, random)
+    sums, narrow = table.read(rows), table.is_narrow(rows)
+    factors = sums[:, :-1]
+    origins = factors * moved
+    for chosen, values, weights in terms:
+        pools = torch.cat([values.narrow.float(), values.wide.flip(0)])  # so that ~p finds wide[p]
+        change = pools[_places(values, narrow[chosen]), : table.factors] - origins[chosen]
+        factors.index_add_(0, chosen, change * weights[:, None])
+    table.write(rows, sums, random)
 
 
 def _add_compiled(
-    table: FactorTable, rows: Tensor, terms: list[Term], random: torch.Generator
+    table: FactorTable, rows: Tensor, terms: list[Term], random: torch.Generator, moved: bool
 ) -> None:
-    changes = np.zeros((len(rows), len(terms)), np.int64)
-    weights, biases = np.zeros(changes.shape, np.float32), table.biases[rows]
+    sources, narrow = np.zeros((len(rows), len(terms)), np.int64), table.is_narrow(rows)
+    weights = np.zeros(sources.shape, np.float32)
     for n, term in enumerate(terms):
-        places, size = term.rows.numpy(), 4 * (table.factors + 1)
-        changes[places, n] = term.change.data_ptr() + np.arange(len(places)) * size
-        weights[places, n] = term.weights.numpy()
+        places = _places(term.values, narrow.index_select(0, term.rows))
+        sources[term.rows.numpy(), n] = addresses_in(term.values, places.numpy())
+        weights[term.rows.numpy(), n] = term.weights.numpy()
     add_kernel(table.width, int(table.precision.format), int(table.precision.stochastic))(
-        *(addresses_of(table, rows), biases.numpy(), changes, weights, table.factors),
+        *(_addresses(table, rows), sources, weights, moved),
         np.uint32(torch.randint(2**32, (), generator=random).item()),
-        np.empty(table.width, np.float32),
+        np.zeros((2, table.width), np.float32),
     )
-    table.biases[rows] = biases

@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mf_triton.distributed.replicas import Changes
+from mf_triton.distributed.parcels import Parcel
+from mf_triton.distributed.replicas import DriftingCopies
 from mf_triton.distributed.server import Push, Server
 from mf_triton.distributed.sharded import Sharded
 from mf_triton.distributed.team import PATIENCE
@@ -30,7 +31,9 @@ def warmup_factor(settings: DistributedSettings, sync: int) -> float:
     return min(1.0, rising[settings.warmup])
 
 
-class ParameterServer(Sharded):
+class ParameterServer(Sharded[DriftingCopies]):
+    copies_class = DriftingCopies
+
     def count_spans(self) -> int:
         period = self.settings.sync_period
         return (
@@ -52,13 +55,15 @@ class ParameterServer(Sharded):
             (side, owner): changes
             for side, copies in self.copies.items()
             for owner, changes in enumerate(
-                copies.changes(self.backend.count_steps(side, step, span))
+                copies.progress(self.backend.count_steps(side, step, span))
             )
             if len(changes.rows)
         }
         self._land(taken)
-        for (side, _), changes in taken.items():
-            self.copies[side].rebase(changes.rows)
+        is_last = span.index == span.count - 1
+        if overlaps := self.settings.pipeline and not is_last:
+            for (side, _), changes in taken.items():
+                self.copies[side].rebase(changes.rows)
         messages = {route: changes.message for route, changes in taken.items()}
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -67,8 +72,7 @@ class ParameterServer(Sharded):
             self._deliver, messages, pace(step.lr, self.rms), factor
         )
         self.team.count(syncs=1)
-        is_last = span.index == span.count - 1
-        if is_last or not self.settings.pipeline:
+        if not overlaps:
             self._land({})
         if is_last:
             with self.team.timing("waiting"):
@@ -76,7 +80,12 @@ class ParameterServer(Sharded):
             for side, originals in self.originals.items():
                 self.publish(side, torch.ones_like(originals.rows, dtype=torch.bool))
 
-    def _land(self, unseen: dict[Route, Changes]) -> None:
+    def promote(self, side: str, groups: list[int]) -> None:
+        super().promote(side, groups)
+        if side in self.copies:
+            self.copies[side].base.promote(groups)
+
+    def _land(self, unseen: dict[Route, Parcel]) -> None:
         """Take the rows pulled by the exchange in flight, keeping the progress made meanwhile."""
         if self._in_flight is not None:
             with self.team.timing("waiting"):
@@ -85,9 +94,9 @@ class ParameterServer(Sharded):
                 with self.team.timing("copying"):
                     arrived = message.to(self.device)
                 copies = self.copies[route[0]]
-                received = copies.receive(arrived)
+                copies.receive(arrived)
                 if route in unseen:
-                    copies.restore(received, unseen[route], self.random)
+                    copies.restore(arrived, unseen[route], self.random)
 
     def _deliver(
         self, messages: dict[Route, Tensor], a: float, factor: float

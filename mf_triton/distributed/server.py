@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mf_triton.distributed.arithmetic import Term, add
-from mf_triton.distributed.replicas import Changes, Originals
+from mf_triton.distributed.parcels import Parcel
+from mf_triton.distributed.replicas import Originals
 from mf_triton.distributed.team import Team
 from mf_triton.precision.damping import damping, progress
 from mf_triton.precision.policies import SIDES
@@ -22,7 +23,7 @@ _GOODBYE = -1  # in place of a side
 @dataclass(frozen=True)
 class Push:
     side: str
-    message: Tensor  # packed `Changes`, on the CPU
+    message: Tensor  # of a `Parcel` of changes, on the CPU
     pace: float
     factor: float  # for the warm-up
 
@@ -79,7 +80,7 @@ class Server:
 
     def _apply(self, worker: int, push: Push) -> Tensor:
         originals = self._originals[push.side]
-        changes = Changes.unpack(push.message.to(originals.table.device), originals.table.factors)
+        changes = Parcel.unpack(push.message.to(originals.table.device), originals.table)
         slots = originals.slots(changes.rows)
         # The other workers' steps are not known, so take what each is expected to make.
         expected = originals.copies[:, slots].clamp(min=0) / self._periods[:, None]
@@ -87,7 +88,7 @@ class Server:
             expected.sum(0), progress(expected, push.pace).sum(0), push.pace
         )
         with self._lock:
-            add(originals.table, [Term(slots, changes.change, scale)], self._random)
+            add(originals.table, [Term(slots, changes.stored, scale)], self._random)
             self._team.count(
                 pulls=1, missed=self._applied[push.side] - self._seen[push.side][worker]
             )

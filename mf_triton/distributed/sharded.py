@@ -1,7 +1,7 @@
 """What all distributed modes have in common: shards, sums over workers, and whole tables."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +20,12 @@ from mf_triton.training.backends import Backend
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.problem import Problem
 
+Held = TypeVar("Held", bound=Copies)
 
-class Sharded(Exchange):
+
+class Sharded(Exchange, Generic[Held]):
+    copies_class: type[Held]
+
     def __init__(self, team: Team, settings: DistributedSettings, device: torch.device) -> None:
         self.team, self.settings, self.device = team, settings, device
         self.rank, self.workers = team.rank, team.size
@@ -52,13 +56,14 @@ class Sharded(Exchange):
         self.backend = backend
         shared = [side for side in SIDES if self.replication[side] > 1]  # Other rows never travel.
         self.copies = {
-            side: Copies(tables[side], self._sides[side], self.workers) for side in shared
+            side: self.copies_class(tables[side], self._sides[side], self.workers)
+            for side in shared
         }
         self.originals = {
             side: Originals(tables[side], self._sides[side], self.rank) for side in shared
         }
         for side, copies in self.copies.items():  # Compile what an exchange runs, on no rows.
-            copies.changes(torch.zeros(len(copies.table), dtype=torch.int32, device=self.device))
+            copies.progress(torch.zeros(len(copies.table), dtype=torch.int32, device=self.device))
             add(self.originals[side].table, [], self.random)
 
     def publish(self, side: str, changed: torch.Tensor) -> None:
@@ -75,7 +80,6 @@ class Sharded(Exchange):
         """No push can be on its way: workers meet in `figures` before the next epoch starts."""
         if side in self.originals:
             self.originals[side].table.promote(groups)
-            self.copies[side].base.promote(groups)
 
     def broadcast(self, value: Any) -> Any:
         return self.team.broadcast(value)

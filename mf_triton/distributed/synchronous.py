@@ -3,15 +3,16 @@
 import torch
 
 from mf_triton.distributed.arithmetic import Term, add
-from mf_triton.distributed.replicas import Changes
+from mf_triton.distributed.parcels import Parcel
+from mf_triton.distributed.replicas import Copies
 from mf_triton.distributed.sharded import Sharded
 from mf_triton.precision.damping import damping, pace, progress
 from mf_triton.precision.step import Span, Step
 
 
-def merge(arrivals: list[Changes], size: int, rule: str, a: float) -> list[Term]:
-    """Weigh one `Changes` from each worker, whose rows are slots below `size`."""
-    steps, progressed = arrivals[0].change.new_zeros(2, size, dtype=torch.float64)
+def merge(arrivals: list[Parcel], size: int, rule: str, a: float) -> list[Term]:
+    """Weigh one parcel from each worker, whose rows are slots below `size`."""
+    steps, progressed = arrivals[0].rows.new_zeros(2, size, dtype=torch.float64)
     for _, slots, own_steps, _ in arrivals:
         steps.index_add_(0, slots, own_steps.double())
         progressed.index_add_(0, slots, progress(own_steps, a))
@@ -21,12 +22,13 @@ def merge(arrivals: list[Changes], size: int, rule: str, a: float) -> list[Term]
         "average": torch.full_like(steps, 1 / len(arrivals)),
     }[rule].float()
     return [
-        Term(slots, change, scales[slots] * own_steps if rule == "mean" else scales[slots])
-        for _, slots, own_steps, change in arrivals
+        Term(slots, stored, scales[slots] * own_steps if rule == "mean" else scales[slots])
+        for _, slots, own_steps, stored in arrivals
     ]
 
 
-class Gasgd(Sharded):
+class Gasgd(Sharded[Copies]):
+    copies_class = Copies
     reports_objective = True
 
     @property
@@ -37,14 +39,12 @@ class Gasgd(Sharded):
         self.random.manual_seed(step.key * span.count + span.index)
         for side, copies in self.copies.items():
             originals = self.originals[side]
-            outgoing = copies.changes(self.backend.count_steps(side, step, span))
-            messages = self.team.swap([changes.message for changes in outgoing])
-            arrivals = [Changes.unpack(message, copies.table.factors) for message in messages]
-            arrivals = [
-                changes._replace(rows=originals.slots(changes.rows)) for changes in arrivals
-            ]
+            outgoing = copies.progress(self.backend.count_steps(side, step, span))
+            messages = self.team.swap([parcel.message for parcel in outgoing])
+            arrivals = [Parcel.unpack(message, copies.table) for message in messages]
+            arrivals = [parcel._replace(rows=originals.slots(parcel.rows)) for parcel in arrivals]
             terms = merge(arrivals, len(originals.rows), self.rule, pace(step.lr, self.rms))
-            self.publish(side, add(originals.table, terms, self.random))
+            self.publish(side, add(originals.table, terms, self.random, moved=True))
         self.team.count(syncs=1)
 
 

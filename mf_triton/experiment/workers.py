@@ -20,6 +20,7 @@ from mf_triton.data.catalogue import find_origin
 from mf_triton.distributed.asynchronous import ParameterServer
 from mf_triton.distributed.heartbeat import Heartbeat
 from mf_triton.distributed.server import SERVER_THREAD
+from mf_triton.distributed.sharded import Sharded
 from mf_triton.distributed.synchronous import Gasgd, ModelAverage
 from mf_triton.distributed.team import Team, claim_gpu
 from mf_triton.errors import Interrupted, UserError, WorkerLostError
@@ -29,7 +30,11 @@ from mf_triton.experiment.run import Run
 from mf_triton.machine import usable_cores
 from mf_triton.training.backends import choose_backend
 
-EXCHANGES = {"gasgd": Gasgd, "parameter_server": ParameterServer, "model_average": ModelAverage}
+EXCHANGES: dict[str, type[Sharded[Any]]] = {
+    "gasgd": Gasgd,
+    "parameter_server": ParameterServer,
+    "model_average": ModelAverage,
+}
 DEFAULT_WORKERS = 2
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 

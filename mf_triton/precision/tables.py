@@ -94,16 +94,18 @@ class FactorTable:
             pool[indices, : self.factors] = factors.to(pool.dtype)
         self.biases[rows] = values[:, -1]
 
-    def extract(self, rows: Tensor) -> Stored:
-        narrow, wide = self._in_pools(rows)
-        return Stored(
-            self.biases[rows], self.narrow.index_select(0, narrow), self.wide.index_select(0, wide)
-        )
+    def is_narrow(self, rows: Tensor) -> Tensor:
+        return self.places.index_select(0, rows) >= 0
+
+    def extract(self, rows: Tensor, into: Stored | None = None) -> Stored:
+        sources, indices = (self.biases, self.narrow, self.wide), (rows, *self._in_pools(rows))
+        parts = zip(sources, indices, into or (None,) * 3, strict=True)
+        return Stored(*(torch.index_select(x, 0, at, out=out) for x, at, out in parts))
 
     def insert(self, rows: Tensor, stored: Stored) -> None:
         """The reverse of `extract`, for rows that are in the same pools as they were there."""
         narrow, wide = self._in_pools(rows)
-        self.biases[rows] = stored.biases
+        self.biases.index_copy_(0, rows, stored.biases)
         _put_rows(self.narrow, narrow, stored.narrow)
         _put_rows(self.wide, wide, stored.wide)
 
@@ -124,7 +126,7 @@ class FactorTable:
 
     def _by_pool(self, rows: Tensor) -> list[tuple[Tensor, Any, Tensor]]:
         """Each pool in use, which of the rows it holds, and their indices in it."""
-        places = self.places[rows]
+        places = self.places.index_select(0, rows)
         if not len(self.wide):
             return [(self.narrow, slice(None), places)]
         if not len(self.narrow):

@@ -6,8 +6,8 @@ from mf_triton import read_ratings
 from mf_triton.data.dataset import assemble
 from mf_triton.distributed.arithmetic import add
 from mf_triton.distributed.asynchronous import warmup_factor
+from mf_triton.distributed.parcels import Parcel
 from mf_triton.distributed.partition import partition
-from mf_triton.distributed.replicas import Changes
 from mf_triton.distributed.shards import Division
 from mf_triton.distributed.synchronous import merge
 from mf_triton.precision.formats import Precision
@@ -73,18 +73,18 @@ def f(steps):
 )
 def test_merges_equal_a_hand_calculation(rule, wanted):
     workers = [([0, 2], [1, 7], [1.0, 2.0]), ([0], [30], [4.0]), ([], [], [])]
-    arrivals = []
-    for rows, steps, change in workers:
-        sent = Changes.blank(torch.tensor(rows), torch.tensor(steps), 1)
-        sent.change[:] = torch.tensor(change)[:, None]
-        arrived = Changes.unpack(sent.message.clone(), 1)
-        arrivals.append(arrived._replace(rows=arrived.rows.long()))
+    start, arrivals = torch.tensor([[8.0] * 2, [0.0] * 2, [-3.0] * 2]), []
     table = FactorTable([3], [True], 1, Precision.parse("fp16"), torch.device("cpu"))
-    terms = merge(arrivals, 3, rule, 0.1)
-    changed = add(table, terms, torch.Generator())
+    for rows, steps, change in workers:
+        rows = torch.tensor(rows, dtype=torch.int64)
+        table.write(rows, start[rows] + torch.tensor(change)[:, None])
+        sent = Parcel.pack(rows, torch.tensor(steps), table, rows)
+        arrivals.append(Parcel.unpack(sent.message.clone(), table)._replace(rows=rows))
+    table.write(torch.arange(3), start)
+    changed = add(table, merge(arrivals, 3, rule, 0.1), torch.Generator(), moved=True)
     assert changed.tolist() == [True, False, True]
     merged = table.read(torch.tensor([0, 2]))
-    np.testing.assert_allclose(merged, np.transpose([wanted] * 2), rtol=1e-6)
+    np.testing.assert_allclose(merged, start[::2].numpy() + np.transpose([wanted] * 2), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
