@@ -51,12 +51,12 @@ def folded(dataset: Dataset) -> Dataset:
     )
 
 
-def bare(format: int, steps: int, threads: int) -> Epoch:
+def bare(format: int, steps: int, threads: int, stochastic: int = 0) -> Epoch:
     """A step's vector instructions alone, on six rows in L1, with no error, bias or lookup."""
 
     @njit(nogil=True)
     def loop(address: int, count: int, keep: Any, pull: Any) -> Any:
-        storage, size = storage_of(K, format, 0), 4 * K
+        storage, size = storage_of(K, format, stochastic), 4 * K
         products = zeros(storage)
         for at in range(count):
             p = wide(storage, address + (at & 1) * size)
@@ -66,7 +66,7 @@ def bare(format: int, steps: int, threads: int) -> Epoch:
             for c in range(len(p)):
                 p_new, q_new = p[c] + pull * q[c], keep * q[c] + pull * p[c]
                 put(p, c, p_new, 0)
-                put(q, c, q_new, 0)
+                put(q, c, q_new, np.uint32(count))
                 products = products + p_new * q_next[c]
                 pin(products)
         return total(products)
@@ -91,6 +91,8 @@ def main() -> None:
         "fp32, in L2": training(small, "fp32", threads),
         "fp32, bare": bare(FP32, ratings, threads),
         "fp16, bare": bare(int(Format.FP16), ratings, threads),
+        "fp16_sr, bare": bare(int(Format.FP16), ratings, threads, stochastic=1),
+        "fp16_sr, in L2": training(small, "mem_quant fp16_sr", threads),
         "fp16, in L2": training(small, "mem_quant", threads),
         "mixed": training(dataset, "mascot", threads, promoted=True),
         "fp16": training(dataset, "mem_quant", threads),

@@ -14,7 +14,8 @@ from mf_triton.precision.formats import padded_width
 from mf_triton.settings import METHODS, TrainSettings
 
 # Every contender runs once at each k. The main ones run longer at the largest, and in rounds.
-EPOCHS = {"synthetic_ml10m": (20, 20), "jester": (20, 20), "synthetic_netflix": (3, 10)}
+# On Jester even serial fp32 needs over 20 epochs to reach LIBMF's best RMSE.
+EPOCHS = {"synthetic_ml10m": (20, 20), "jester": (25, 25), "synthetic_netflix": (3, 10)}
 ROUNDS = {"synthetic_ml10m": 5, "jester": 5, "synthetic_netflix": 3}
 MAIN = ("fp32", "mem_quant", "mascot", "libmf")
 # On the CPU, mascot_naive is mascot.

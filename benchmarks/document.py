@@ -127,14 +127,16 @@ def costs(results: Result) -> str:
         "The kernel, with all rows in L2": ", in L2",
         "The kernel": "",
     }
-    speeds = ([name, speed(f"fp32{case}"), speed(f"fp16{case}")] for name, case in steps.items())
+    rows = ("fp32", "fp16", "fp16_sr")
+    speeds = ([name, *(speed(row + case) for row in rows)] for name, case in steps.items())
     ratios = [
         [f"Speed of {results['threads']} threads over one", ratio("fp32, one thread", "fp32")],
         ["Time of `fp16_sr` over `fp16`", ratio("fp16_sr", "fp16")],
+        ["The same, of their vector instructions alone", ratio("fp16_sr, bare", "fp16, bare")],
         ["Time with every other group promoted, over `fp16`", ratio("mixed", "fp16")],
     ]
     tables = (
-        table(["million updates a second", "fp32", "fp16"], speeds),
+        table(["million updates a second", *rows], speeds),
         table(["", "ratio"], ratios),
     )
     return "\n\n".join([*tables, setting(results)])

@@ -1,7 +1,7 @@
 """The SGD kernel. One call trains some chunks of one block, on one thread.
 
 A step is one pass over its two rows, which also multiplies the new user row by the run's next item
-and fetches a later item. Two runs take steps in turn, and each adds up the other's products.
+and fetches a later item. Two runs take steps in turn, and each finishes the other's error.
 """
 
 from functools import cache
@@ -40,6 +40,8 @@ class Job(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """One or two runs, whose ratings alternate."""
+
     lanes: Any
     end: Any  # of its ratings
     sampled: Any
@@ -76,7 +78,7 @@ def settled(error: Any) -> Any:
 
 @inlined
 def is_time_to_settle(row: Any, c: Any) -> Any:
-    """Right after the products, or right before the error's use, the additions stall the core."""
+    """Early in the other run's step. Sooner or later, waiting for the sum would stall the core."""
     return c == len(row) // 8
 
 
@@ -97,17 +99,9 @@ def begin(storage: Any, q: Any, job: Any, user: Any, home: Any, p: Any, run: Any
 
 @either_pool
 def go_on(
-    storage: Any,
-    q_next: Any,
-    job: Any,
-    rule: Any,
-    lane: Any,
-    other: Any,
-    q: Any,
-    at: Any,
-    then: Any,
+    storage: Any, q_next: Any, job: Any, rule: Any, lane: Any, due: Any, q: Any, at: Any, then: Any
 ) -> Any:
-    """Take a step, and multiply the new row by the run's next item."""
+    """Take a step, and begin the error of the run's next rating, `then`."""
     coming, products = job.items[job.runs.items[at + ROW_AHEAD]].address, zeros(q)
     e = np.float32(0)
     for c in range(len(q)):
@@ -118,7 +112,7 @@ def go_on(
         pin(products)
         prefetch_part(storage, coming, c)
         if is_time_to_settle(q, c):
-            e = settled(other.error)
+            e = settled(due)
     begun = error(job, lane.user, lane.p, q_next, unscaled(rule, np.float32(1)), products, then)
     prefetch_rest(storage, coming)
     return Lane(lane.user, lane.p, begun), e
@@ -126,7 +120,7 @@ def go_on(
 
 @either_pool
 def conclude(
-    storage: Any, home: Any, job: Any, rule: Any, lane: Any, other: Any, q: Any, at: Any
+    storage: Any, home: Any, job: Any, rule: Any, lane: Any, due: Any, q: Any, at: Any
 ) -> Any:
     """Take a run's last step, which puts the user's row back in its pool."""
     coming, e = job.items[job.runs.items[at + ROW_AHEAD]].address, np.float32(0)
@@ -136,16 +130,16 @@ def conclude(
         put(q, c, q_new, mix(job.key, at))
         prefetch_part(storage, coming, c)
         if is_time_to_settle(q, c):
-            e = settled(other.error)
+            e = settled(due)
     prefetch_rest(storage, coming)
     return lane, e
 
 
 @either_pool
 def step(
-    storage: Any, q: Any, job: Any, tile: Any, lane: Any, other: Any, e: Any, at: Any, nth: Any
+    storage: Any, q: Any, job: Any, tile: Any, lane: Any, due: Any, e: Any, at: Any, nth: Any
 ) -> Any:
-    """Train on the rating `at`, its run's nth. Returns the lane, and the other lane's error."""
+    """Train on the rating `at`, its run's nth. Returns the lane, and the `due` error settled."""
     user, item = job.users[lane.user], job.items[job.runs.items[at]]
     prefetch_record(job.items[job.runs.items[at + RECORD_AHEAD]])
     # b += lr (e - reg b)
@@ -160,8 +154,8 @@ def step(
     then = at + tile.lanes
     if then < tile.end:
         q_next = job.items[job.runs.items[then]].address
-        return go_on(storage, q_next, job, rule, lane, other, q, at, then)
-    return conclude(storage, user.address, job, rule, lane, other, q, at)
+        return go_on(storage, q_next, job, rule, lane, due, q, at, then)
+    return conclude(storage, user.address, job, rule, lane, due, q, at)
 
 
 @either_pool
@@ -181,16 +175,17 @@ def train_tile(storage: Any, job: Any, index: Any, sampled: Any) -> None:
     if tile.lanes == 2:
         home = job.users[users[run + ONE]].address
         b = take(storage, home, job, run + ONE, start + ONE, job.spare[1])
+    # The step is written out for each lane, as swapping the two costs a twentieth of the speed.
     squared_error, e, nth = np.float32(0), settled(a.error), uint64(0)
     for at in range(start, tile.end, tile.lanes):
         squared_error += e * e
-        a, e = step(storage, job.items[items[at]].address, job, tile, a, b, e, at, nth)
+        a, e = step(storage, job.items[items[at]].address, job, tile, a, b.error, e, at, nth)
         if rarely(tile.lanes == 1):
             e = settled(a.error)
         else:
             squared_error += e * e
             q = job.items[items[at + ONE]].address
-            b, e = step(storage, q, job, tile, b, a, e, at + ONE, nth)
+            b, e = step(storage, q, job, tile, b, a.error, e, at + ONE, nth)
         nth += ONE
     job.totals[SQUARED_ERROR] += squared_error
 
