@@ -45,12 +45,13 @@ def test_biases_can_be_held_still(backend):
     assert rig.matches(rig.expected(biases=False)[0])
 
 
-def test_a_run_holds_its_user_in_fp32_and_padding_moves_nothing(backend):
+@pytest.mark.parametrize("k", [33, 128])
+def test_a_run_holds_its_user_in_fp32_and_padding_moves_nothing(backend, k):
     lengths, items = [3] * 12 + [2, 2, 1], itertools.count()
     runs = [
         [(user, next(items), 0.5 * step - 1) for step in range(n)] for user, n in enumerate(lengths)
     ]
-    rig = Rig(backend, sum(runs, []), 33, ("mixed", "mixed"), run_length=3)
+    rig = Rig(backend, sum(runs, []), k, ("mixed", "mixed"), run_length=3)
     assert rig.backend.details["run_length"] == 3
     rig.train()
     for user, run in enumerate(runs):  # The order within a run is the back end's own.

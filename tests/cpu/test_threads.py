@@ -12,10 +12,13 @@ import pytest
 
 from mf_triton import MatrixFactorization
 from mf_triton.cpu import backend, layout
+from mf_triton.cpu.evaluate import evaluate_kernel
 from mf_triton.cpu.layout import BANDS_WANTED, deal
+from mf_triton.cpu.sgd import sgd_kernel
 from mf_triton.cpu.turns import Queue, plan
 from mf_triton.precision.step import Span, Step
 from tests.helpers import planted
+from tests.rig import LR, REG, Rig, one_each
 
 
 @pytest.fixture(autouse=True)
@@ -120,6 +123,23 @@ def test_hands_are_balanced_stripes():
     hands = deal(counts, 4)
     assert np.bincount(hands, counts).max() < 1.02 * counts.sum() / 4
     assert 8 < np.count_nonzero(np.diff(hands)) < 32
+
+
+def test_few_rows_get_few_stripes():
+    assert np.count_nonzero(np.diff(deal(np.full(96, 1000), 3))) == 5
+
+
+def test_what_is_compiled_beforehand_is_what_runs():
+    sgd_kernel.cache_clear()
+    evaluate_kernel.cache_clear()
+    rig = Rig("cpu", one_each(20))
+    rig.backend.compile(Step(LR, REG))
+    assert all(map(np.array_equal, rig.rows(), rig.before))
+    kernels = rig.backend._sgd_kernel(), rig.backend._evaluate_kernel()
+    assert [len(kernel.signatures) for kernel in kernels] == [1, 1]
+    rig.train(sample_every=2)
+    rig.evaluate([0], [1], [0.5], 0, -1, 1)
+    assert [len(kernel.signatures) for kernel in kernels] == [1, 1]
 
 
 def test_a_processor_without_half_precision_instructions():

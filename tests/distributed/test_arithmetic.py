@@ -98,3 +98,4 @@ def test_rows_travel_bit_for_bit():
     same = (sender.read(ROWS) == receiver.read(ROWS)).all(dim=1)
     assert torch.equal(same.nonzero()[:, 0], rows)
     assert parcel.steps.tolist() == (rows + 7).tolist()
+    assert parcel.message.nbytes == 12 + 10 * 12 + 5 * 2 * WIDTH + 5 * 4 * WIDTH
