@@ -23,7 +23,8 @@ SHORTEST_CHUNK, LONGEST_CHUNK = 16, 1024  # runs
 # Neighbouring users take their runs together, since memory is quicker to read in order. Such bands
 # must be many, or a sample would miss whole groups.
 BANDS_WANTED, WIDEST_BAND = 4000, 64
-STRIPES, NARROWEST_STRIPE = 8, 16  # in each hand; in rows, on average
+# More stripes to a hand balance it better, but cores disturb each other at the edges.
+FEWEST_STRIPES, MOST_STRIPES, NARROWEST_STRIPE = 2, 8, 16  # the last in rows, on average
 OVERRUN = 64  # zeros after the last run and rating, for prefetches to look at
 
 
@@ -43,7 +44,7 @@ def deal(counts: Any, hands: int) -> Any:
     rows. Single rows dealt in turn would make each core prefetch rows that another is writing.
     So deal stripes with equal numbers of ratings, the largest first, to the lightest hand.
     """
-    each = np.clip(len(counts) // hands // NARROWEST_STRIPE, 1, STRIPES)
+    each = np.clip(len(counts) // hands // NARROWEST_STRIPE, FEWEST_STRIPES, MOST_STRIPES)
     stripes = (counts.cumsum() - counts) * (hands * each) // max(counts.sum(), 1)
     sizes = np.bincount(stripes, counts)
     loads, stripe_hands = np.zeros(hands), np.zeros(len(sizes), np.uint16)

@@ -180,7 +180,7 @@ def train_tile(storage: Any, job: Any, index: Any, sampled: Any) -> None:
     for at in range(start, tile.end, tile.lanes):
         squared_error += e * e
         a, e = step(storage, job.items[items[at]].address, job, tile, a, b.error, e, at, nth)
-        if rarely(tile.lanes == 1):
+        if rarely(tile.lanes == 1):  # b is then a stand-in
             e = settled(a.error)
         else:
             squared_error += e * e

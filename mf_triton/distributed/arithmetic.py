@@ -51,7 +51,7 @@ def add(
     The terms' values are changes or, if `moved`, what the rows have become elsewhere.
     """
     changed = torch.zeros(len(table), dtype=torch.bool, device=table.device)
-    biases = table.biases.clone()
+    biases = table.biases.clone()  # Every term is measured from the old ones.
     for rows, values, weights in terms:
         changed.index_fill_(0, rows, True)
         change = values.biases - table.biases.index_select(0, rows) if moved else values.biases
@@ -67,25 +67,24 @@ def _addresses(table: FactorTable, rows: Tensor) -> Any:
     return addresses_in(table, table.places.index_select(0, rows).numpy())
 
 
-def _places(values: Stored, narrow: Tensor) -> Tensor:
-    """Where each of some values is, as in `FactorTable.places`, given which rows have 16 bits."""
-    narrow = narrow & (len(values.narrow) > 0)
-    before = narrow.cumsum(0)
-    return torch.where(
-        narrow, before - 1, ~(torch.arange(len(narrow), device=narrow.device) - before)
-    )
+def _in_16_bits(values: Stored, narrow: Tensor) -> Tensor:
+    """Which of a term's values have 16 bits, given which of its rows do. Changes never have."""
+    return narrow if len(values.narrow) else torch.zeros_like(narrow)
 
 
 def _add_in_torch(
     table: FactorTable, rows: Tensor, terms: list[Term], random: torch.Generator, moved: bool
 ) -> None:
     sums, narrow = table.read(rows), table.is_narrow(rows)
-    factors = sums[:, :-1]
-    origins = factors * moved
+    origins = sums.clone() if moved else None
     for chosen, values, weights in terms:
-        pools = torch.cat([values.narrow.float(), values.wide.flip(0)])  # so that ~p finds wide[p]
-        change = pools[_places(values, narrow[chosen]), : table.factors] - origins[chosen]
-        factors.index_add_(0, chosen, change * weights[:, None])
+        short = _in_16_bits(values, narrow[chosen])
+        change = values.wide.new_empty(len(chosen), table.width)
+        change[short], change[~short] = values.narrow.float(), values.wide
+        change = change[:, : table.factors]
+        if origins is not None:
+            change -= origins[chosen, :-1]
+        sums[:, :-1].index_add_(0, chosen, change * weights[:, None])
     table.write(rows, sums, random)
 
 
@@ -95,8 +94,9 @@ def _add_compiled(
     sources, narrow = np.zeros((len(rows), len(terms)), np.int64), table.is_narrow(rows)
     weights = np.zeros(sources.shape, np.float32)
     for n, term in enumerate(terms):
-        places = _places(term.values, narrow.index_select(0, term.rows))
-        sources[term.rows.numpy(), n] = addresses_in(term.values, places.numpy())
+        short = _in_16_bits(term.values, narrow.index_select(0, term.rows)).numpy()
+        places = np.where(short, short.cumsum() - 1, ~((~short).cumsum() - 1))
+        sources[term.rows.numpy(), n] = addresses_in(term.values, places)
         weights[term.rows.numpy(), n] = term.weights.numpy()
     add_kernel(table.width, int(table.precision.format), int(table.precision.stochastic))(
         *(_addresses(table, rows), sources, weights, moved),

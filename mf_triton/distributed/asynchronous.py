@@ -61,7 +61,8 @@ class ParameterServer(Sharded[DriftingCopies]):
         }
         self._land(taken)
         is_last = span.index == span.count - 1
-        if overlaps := self.settings.pipeline and not is_last:
+        overlaps = self.settings.pipeline and not is_last
+        if overlaps:
             for (side, _), changes in taken.items():
                 self.copies[side].rebase(changes.rows)
         messages = {route: changes.message for route, changes in taken.items()}
@@ -77,8 +78,7 @@ class ParameterServer(Sharded[DriftingCopies]):
         if is_last:
             with self.team.timing("waiting"):
                 dist.barrier()  # Every worker's pushes have now been applied.
-            for side, originals in self.originals.items():
-                self.publish(side, torch.ones_like(originals.rows, dtype=torch.bool))
+            self.publish_all()
 
     def promote(self, side: str, groups: list[int]) -> None:
         super().promote(side, groups)
@@ -91,9 +91,9 @@ class ParameterServer(Sharded[DriftingCopies]):
             with self.team.timing("waiting"):
                 pulled, self._in_flight = self._in_flight.result(), None
             for route, message in pulled.items():
-                with self.team.timing("copying"):
-                    arrived = message.to(self.device)
                 copies = self.copies[route[0]]
+                with self.team.timing("copying"):
+                    arrived = Parcel.unpack(message.to(self.device), copies.table)
                 copies.receive(arrived)
                 if route in unseen:
                     copies.restore(arrived, unseen[route], self.random)

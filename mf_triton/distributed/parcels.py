@@ -7,6 +7,10 @@ from torch import Tensor
 
 from mf_triton.precision.tables import FactorTable, Stored
 
+# Words. The header, the rows' bits and a whole message are multiples of this, so that a GPU can
+# move the bits 16 bytes at a time.
+ALIGNMENT = 4
+
 
 class Parcel(NamedTuple):
     """A flat int32 message, and views of its parts."""
@@ -18,25 +22,16 @@ class Parcel(NamedTuple):
 
     @classmethod
     def unpack(cls, message: Tensor, table: FactorTable) -> "Parcel":
-        (n, counted, narrow), width = message[:3].tolist(), table.width
-        rows, steps, biases, narrow_bits, wide_bits = message[3:].split(
-            [n, counted, n, narrow * width // 2, (n - narrow) * width]
-        )
-        stored = Stored(
-            biases.view(torch.float32),
-            narrow_bits.view(table.narrow.dtype).view(-1, width),
-            wide_bits.view(torch.float32).view(-1, width),
-        )
-        return cls(message, rows, steps, stored)
+        return cls._viewing(message, table, *message[:3].tolist())
 
     @classmethod
     def blank(cls, rows: Tensor, steps: Tensor, table: FactorTable, narrow: int = 0) -> "Parcel":
         """A parcel whose `stored`, with so many 16-bit rows, is still to be written."""
-        n = len(rows)
-        size = 3 + 2 * n + len(steps) + (2 * n - narrow) * table.width // 2
-        message = rows.new_empty(size, dtype=torch.int32)
-        message[:3] = torch.tensor([n, len(steps), narrow])
-        parcel = cls.unpack(message, table)
+        counts = len(rows), len(steps), narrow
+        message = rows.new_empty(sum(_sizes(table, *counts)), dtype=torch.int32)
+        message[-ALIGNMENT:] = 0
+        message[:ALIGNMENT] = torch.tensor([*counts, 0])
+        parcel = cls._viewing(message, table, *counts)
         parcel.rows.copy_(rows)
         parcel.steps.copy_(steps)
         return parcel
@@ -47,3 +42,19 @@ class Parcel(NamedTuple):
         parcel = cls.blank(rows, steps, table, int(table.is_narrow(slots).sum()))
         table.extract(slots, parcel.stored)
         return parcel
+
+    @classmethod
+    def _viewing(cls, message: Tensor, table: FactorTable, *counts: int) -> "Parcel":
+        _, narrow, wide, biases, rows, steps, _ = message.split(_sizes(table, *counts))
+        stored = Stored(
+            biases.view(torch.float32),
+            narrow.view(table.narrow.dtype).view(-1, table.width),
+            wide.view(torch.float32).view(-1, table.width),
+        )
+        return cls(message, rows, steps, stored)
+
+
+def _sizes(table: FactorTable, rows: int, steps: int, narrow: int) -> list[int]:
+    """In words: header, 16-bit rows, fp32 rows, biases, row numbers, steps and padding."""
+    bits = narrow * table.width // 2, (rows - narrow) * table.width
+    return [ALIGNMENT, *bits, rows, rows, steps, -(2 * rows + steps) % ALIGNMENT]

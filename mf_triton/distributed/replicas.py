@@ -56,9 +56,8 @@ class Copies:
             for _, rows, local, taken in self._touched(steps)
         ]
 
-    def receive(self, message: Tensor) -> None:
+    def receive(self, parcel: Parcel) -> None:
         """Take an owner's rows."""
-        parcel = Parcel.unpack(message, self.table)
         self.table.insert(self._local.index_select(0, self._slots(parcel.rows)), parcel.stored)
 
     def _touched(self, steps: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -93,14 +92,13 @@ class DriftingCopies(Copies):
         slots = self._slots(rows)
         self.base.insert(slots, self.table.extract(self._local[slots]))
 
-    def receive(self, message: Tensor) -> None:
-        super().receive(message)
-        parcel = Parcel.unpack(message, self.table)
+    def receive(self, parcel: Parcel) -> None:
+        super().receive(parcel)
         self.base.insert(self._slots(parcel.rows), parcel.stored)
 
-    def restore(self, received: Tensor, unseen: Parcel, random: torch.Generator) -> None:
-        """Put back on the rows of a message just received the changes their owner had not seen."""
-        arrived = torch.zeros(len(self._rows), device=received.device)
-        arrived.index_fill_(0, self._slots(Parcel.unpack(received, self.table).rows), 1)
+    def restore(self, received: Parcel, unseen: Parcel, random: torch.Generator) -> None:
+        """Put back on the rows just received the changes that their owner had not yet seen."""
+        arrived = torch.zeros(len(self._rows), device=self.table.device)
+        arrived.index_fill_(0, self._slots(received.rows), 1)
         slots = self._slots(unseen.rows)
         add(self.table, [Term(self._local[slots], unseen.stored, arrived[slots])], random)

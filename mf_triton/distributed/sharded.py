@@ -9,6 +9,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from mf_triton.distributed.arithmetic import add
+from mf_triton.distributed.parcels import Parcel
 from mf_triton.distributed.replicas import Copies, Originals
 from mf_triton.distributed.shards import Division, Shard
 from mf_triton.distributed.team import Team
@@ -62,7 +63,11 @@ class Sharded(Exchange, Generic[Held]):
         self.originals = {
             side: Originals(tables[side], self._sides[side], self.rank) for side in shared
         }
-        for side, copies in self.copies.items():  # Compile what an exchange runs, on no rows.
+        self.publish_all()  # Workers on different devices draw different starting values.
+        self.team.take_tally()
+
+    def compile(self) -> None:
+        for side, copies in self.copies.items():
             copies.progress(torch.zeros(len(copies.table), dtype=torch.int32, device=self.device))
             add(self.originals[side].table, [], self.random)
 
@@ -74,7 +79,11 @@ class Sharded(Exchange, Generic[Held]):
             for w in range(self.workers)
         ]
         for message in self.team.swap(messages):
-            self.copies[side].receive(message)
+            self.copies[side].receive(Parcel.unpack(message, originals.table))
+
+    def publish_all(self) -> None:
+        for side, originals in self.originals.items():
+            self.publish(side, torch.ones_like(originals.rows, dtype=torch.bool))
 
     def promote(self, side: str, groups: list[int]) -> None:
         """No push can be on its way: workers meet in `figures` before the next epoch starts."""

@@ -27,7 +27,10 @@ class Exchange:
         return value
 
     def attach(self, tables: dict[str, FactorTable], backend: Backend) -> None:
-        """Start from these tables, which all workers have filled alike."""
+        """Start from these tables. Where workers differ on a row, its owner's value holds."""
+
+    def compile(self) -> None:
+        """Run the kernels of an exchange on no rows."""
 
     def after_span(self, step: Step, span: Span) -> None:
         """Share the progress made in a span. After an epoch's last, all copies of a row agree."""

@@ -76,8 +76,10 @@ class Trainer:
 
     def epochs(self) -> Iterator[Record]:
         """Train, pausing after each epoch to give its record."""
-        with self.timer("compile"):
+        with self.timer("setup"):
             self.exchange.attach(self.tables, self.backend)
+        with self.timer("compile"):
+            self.exchange.compile()
         while len(self.history) < self.settings.train.epochs and not self._out_of_patience():
             self.history.append(self._run_epoch(len(self.history)))
             if self.settings.train.patience and self.kept() is self.history[-1]:

@@ -54,6 +54,8 @@ def train(trainer, store):
 
 def one_fold(trainer, store):
     """The rows at the start, after a fold, and after its exchange; and the fold's steps."""
+    for table in trainer.tables.values():  # as if each worker's device drew other values
+        table.biases += trainer.exchange.rank / 8
     trainer.exchange.attach(trainer.tables, trainer.backend)
     step, span, start = Step(0.05, 0.04, key=trainer.exchange.rank), Span(0, 3), held_rows(trainer)
     trainer.backend.train(step, span)

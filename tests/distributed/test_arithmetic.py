@@ -98,4 +98,5 @@ def test_rows_travel_bit_for_bit():
     same = (sender.read(ROWS) == receiver.read(ROWS)).all(dim=1)
     assert torch.equal(same.nonzero()[:, 0], rows)
     assert parcel.steps.tolist() == (rows + 7).tolist()
-    assert parcel.message.nbytes == 12 + 10 * 12 + 5 * 2 * WIDTH + 5 * 4 * WIDTH
+    assert parcel.message.nbytes == 16 + 5 * 2 * WIDTH + 5 * 4 * WIDTH + 10 * 12 + 8
+    assert parcel.stored.narrow.data_ptr() % 16 == parcel.stored.wide.data_ptr() % 16 == 0
