@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mf_triton.cpu.jit import by_kind, inlined
 from mf_triton.cpu.rows import put, wide, zeros
-from mf_triton.cpu.vectors import total
+from mf_triton.cpu.vectors import pin, total
 
 
 class Fp32(NamedTuple):
@@ -68,5 +68,7 @@ def gather_statistics(rule: Any, p: Any, q: Any, user_sums: Any, item_sums: Any)
         put(s_p, c, s_p[c] + g_p, 0)
         put(s_q, c, s_q[c] + g_q, 0)
         n_p, n_q = n_p + g_p * g_p, n_q + g_q * g_q
+        pin(n_p)
+        pin(n_q)
     user_sums[-1] += total(n_p)
     item_sums[-1] += total(n_q)
