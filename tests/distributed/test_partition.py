@@ -73,7 +73,7 @@ def f(steps):
 )
 def test_merges_equal_a_hand_calculation(rule, wanted):
     workers = [([0, 2], [1, 7], [1.0, 2.0]), ([0], [30], [4.0]), ([], [], [])]
-    start, arrivals = torch.tensor([[8.0] * 2, [0.0] * 2, [-3.0] * 2]), []
+    start, arrivals = torch.tensor([[0.5] * 2, [0.0] * 2, [-0.25] * 2]), []
     table = FactorTable([3], [True], 1, Precision.parse("fp16"), torch.device("cpu"))
     for rows, steps, change in workers:
         rows = torch.tensor(rows, dtype=torch.int64)
@@ -83,8 +83,8 @@ def test_merges_equal_a_hand_calculation(rule, wanted):
     table.write(torch.arange(3), start)
     changed = add(table, merge(arrivals, 3, rule, 0.1), torch.Generator(), moved=True)
     assert changed.tolist() == [True, False, True]
-    merged = table.read(torch.tensor([0, 2]))
-    np.testing.assert_allclose(merged, start[::2].numpy() + np.transpose([wanted] * 2), rtol=1e-6)
+    merged = table.read(torch.tensor([0, 2])) - start[::2]
+    np.testing.assert_allclose(merged, np.transpose([wanted] * 2), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
