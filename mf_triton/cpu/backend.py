@@ -55,15 +55,15 @@ class CpuBackend:
         self.details = {"threads": self.threads, "run_length": run_length}
 
     def compile(self, step: Step) -> None:
-        users, items, nothing = self.users.records, self.items.records, np.zeros(0, np.int32)
-        job = self._job(step, Span(), self._runs[0], users, items)
+        job, nothing = self._job(step, Span(), self._runs[0]), np.zeros(0, np.int32)
         self._sgd_kernel()(job, self._blocks[0][0][:0], nothing.astype(bool))
         columns, bounds = (nothing, nothing, nothing.astype(np.float32)), (np.float32(0),) * 3
-        self._evaluate_kernel()(columns, bounds, users, items, np.zeros(2))
+        self._evaluate_kernel()(columns, bounds, job.users, job.items, np.zeros(2))
 
     def train(self, step: Step, span: Span) -> Tally:
-        kernel, users, items = self._sgd_kernel(), self.users.load(), self.items.load()
-        jobs = [self._job(step, span, runs, users, items) for runs in self._runs]
+        self.users.load()
+        self.items.load()
+        kernel, jobs = self._sgd_kernel(), [self._job(step, span, runs) for runs in self._runs]
 
         def train(turn: Turn) -> None:
             kernel(jobs[turn.users]._replace(key=np.uint32(turn.key)), turn.chunks, turn.sampled)
@@ -105,12 +105,12 @@ class CpuBackend:
     def _evaluate_kernel(self) -> Any:
         return evaluate_kernel(self.users.table.width, int(self.users.table.precision.format))
 
-    def _job(self, step: Step, span: Span, runs: Runs, users: Any, items: Any) -> Job:
+    def _job(self, step: Step, span: Span, runs: Runs) -> Job:
         width = self.users.table.width
         return Job(
             runs=runs,
-            users=users,
-            items=items,
+            users=self.users.records,
+            items=self.items.records,
             user_sums=_private(len(self.users.table.ends), width + 1),
             item_sums=_private(len(self.items.table.ends), width + 1),
             totals=_private(TOTALS, dtype=np.float64),

@@ -8,20 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from mf_triton.cpu.jit import SOURCE_HASH, kernel
+from mf_triton.cpu.jit import SOURCE_HASH, inlined, kernel
 from mf_triton.cpu.rows import either_pool, mix, put, storage_of, wide
+
+
+@inlined
+def _copy(source: Any, target: Any, key: Any) -> None:
+    for c in range(len(source)):
+        put(target, c, source[c], key)
 
 
 @either_pool
 def _load(storage: Any, row: Any, values: Any) -> None:
-    for c in range(len(row)):
-        put(values, c, row[c], 0)
+    _copy(row, values, 0)
 
 
 @either_pool
 def _store(storage: Any, row: Any, values: Any, key: Any) -> None:
-    for c in range(len(row)):
-        put(row, c, values[c], key)
+    _copy(values, row, key)
 
 
 @either_pool

@@ -78,7 +78,7 @@ def settled(error: Any) -> Any:
 
 @inlined
 def is_time_to_settle(row: Any, c: Any) -> Any:
-    """Early in the other run's step. Sooner or later, waiting for the sum would stall the core."""
+    """Early in the other run's step. At its very start or end, the sum would stall the core."""
     return c == len(row) // 8
 
 
