@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 test-gpu:
-	$(GPU_PYTHON) -m pytest -m gpu tests/backends tests/model/test_ranking.py $(ARGS)
+	$(GPU_PYTHON) -m pytest --require-gpu -m gpu tests/backends tests/model/test_ranking.py $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.cpu $(ARGS)

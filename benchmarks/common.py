@@ -16,6 +16,7 @@ import psutil
 
 from mf_triton.data.catalogue import load_dataset
 from mf_triton.data.dataset import Dataset, HeldOut
+from mf_triton.files import write_text
 from mf_triton.machine import processor, usable_cores, versions
 from mf_triton.settings import DatasetSettings, MethodSettings, Settings, TrainSettings
 from mf_triton.training.backends import choose_backend
@@ -70,11 +71,16 @@ def settings_for(
     )
 
 
-def time_ours(dataset: Dataset, settings: Settings) -> Result:
-    """Train. `curve` is (seconds from ratings in memory, less compiling; test RMSE) by epoch."""
+def time_ours(dataset: Dataset, settings: Settings, *, mixed: bool = False) -> Result:
+    """Train. `curve` is (seconds from ratings in memory, less compiling; test RMSE) by epoch.
+
+    With `mixed`, every other group is promoted before the first epoch.
+    """
     device = choose_backend(settings.backend)[1]
     timer, began, curve = Timer(device), time.perf_counter(), []
     trainer = Trainer(prepare(dataset, settings, device, timer), settings, timer)
+    for table in trainer.tables.values() if mixed else ():
+        table.promote(range(1, len(table.ends), 2))
     for record in trainer.epochs():
         curve.append((time.perf_counter() - began - timer.seconds["compile"], record["test_rmse"]))
     return {
@@ -123,4 +129,4 @@ def record(name: str, results: Result, *packages: str, folder: Path = RESULTS) -
         )
         for key, value in rounded.items()
     ]
-    (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    write_text(folder / f"{name}.json", "{\n" + ",\n".join(lines) + "\n}\n")

@@ -3,11 +3,13 @@
 import argparse
 import itertools
 import json
+import signal
 import statistics
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -16,28 +18,60 @@ from benchmarks.gpu_peers import Baselines, published
 from mf_triton.data.dataset import Dataset, assemble
 from mf_triton.data.ratings import select
 from mf_triton.data.synthetic import Shape, generate
+from mf_triton.errors import UserError
+from mf_triton.files import write_text
+from mf_triton.kernels.device import active_gpu
 from mf_triton.kernels.launch import LAUNCH_TABLE
-from mf_triton.settings import METHODS, TrainSettings
+from mf_triton.kernels.variant import INTERPRETED
+from mf_triton.settings import LOOKUPS, METHODS, TrainSettings
 from mf_triton.training.backends import choose_backend, device_name
 from mf_triton.training.timers import Timer
 
-CONTENDERS = (*METHODS, "mem_quant fp16_sr")
-RMSE_ALLOWANCE = 1.002  # A launch may cost this much of the best RMSE and still be chosen.
-BYTES_PER_RATING = 8  # its item and value, beside its rows
+HEADLINE = ("mascot", "fp32", "mem_quant")
+OTHERS = (
+    *(name for name in METHODS if name not in HEADLINE),
+    "mem_quant fp16_sr",
+    "mem_quant bf16",
+)
+BRIEF = 5  # epochs of a trial that is about speed alone
+RMSE_ALLOWANCE = 1.002  # A launch may cost this much of the best RMSE and still be chosen,
+CLEAR_GAIN = 1.03  # if it is this much faster than the default.
+
+
+class TimeUp(BaseException):
+    """The deadline has come. No handler of errors may catch this."""
+
+
+@contextmanager
+def deadline(minutes: float) -> Iterator[None]:
+    """End the block when the time is up, whatever it is doing."""
+
+    def stop(*_: Any) -> NoReturn:
+        raise TimeUp
+
+    before = signal.signal(signal.SIGALRM, stop)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 60 * minutes)
+        yield
+    except TimeUp:
+        print("The time is up, so the remaining trials are left out.")
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 class Bench:
     """With `tiny`, everything is just large enough to exercise the logic in the interpreter."""
 
-    def __init__(self, tiny: bool, minutes: float) -> None:
-        self.tiny, self.device = tiny, choose_backend("triton")[1]
-        self.deadline = time.monotonic() + 60 * minutes
-        self.trials: list[Result] = []
-        on_gpu = self.device.type == "cuda"
-        self.multiprocessors = (
-            torch.cuda.get_device_properties(self.device).multi_processor_count if on_gpu else 1
-        )
+    def __init__(self, tiny: bool, out: Path, table: Path) -> None:
+        self.tiny, self.out, self.table = tiny, out, table
+        self.device = choose_backend("triton")[1]
+        gpu = None if INTERPRETED else active_gpu()
+        self.target = f"sm_{gpu.arch}" if gpu else "interpreter"
+        self.multiprocessors = gpu.multiprocessors if gpu else 1
         self.bandwidth = self._copy_bandwidth(2**16 if tiny else 2**30)
+        self.trials: list[Result] = []
+        self.data: dict[str, Dataset] = {}
 
     def _copy_bandwidth(self, size: int) -> float:
         """Bytes read and written a second by a plain copy."""
@@ -52,107 +86,116 @@ class Bench:
     def train(self, k: int = 128, epochs: int = 20, **changes: Any) -> TrainSettings:
         return replace(TrainSettings(k, 1 if self.tiny else epochs), **changes)
 
-    def add(
-        self, study: str, name: str, dataset: Dataset, contender: str, k: int, found: Result
-    ) -> Result:
-        speed = len(dataset.values) / statistics.median(found["epoch_seconds"])
-        trial = {
-            "study": study,
-            "data": name,
-            "contender": contender,
-            "k": k,
-            "ratings": len(dataset.values),
-        } | found
-        if "fp32_share" in found:  # Each row is read and written: the user's once a run.
-            moved = (
-                2 * (1 + 1 / found["run_length"]) * 2 * k * (1 + found["fp32_share"])
-                + BYTES_PER_RATING
-            )
-            trial["share_of_copy_bandwidth"] = speed * moved / self.bandwidth
-        self.trials.append(trial | {"updates_per_second": speed})
+    def some(self, *values: Any) -> tuple[Any, ...]:
+        return values[:2] if self.tiny else values
+
+    def add(self, study: str, data: str, contender: str, k: int, found: Result) -> Result:
+        """Take a trial's results, and save all so far."""
+        ratings = len(self.data[data].values)
+        speed = ratings / statistics.median(found["epoch_seconds"])
+        trial = {"study": study, "data": data, "contender": contender, "k": k, "ratings": ratings}
+        self.trials.append(trial | found | {"updates_per_second": speed})
+        results = {
+            "gpu": device_name(self.device),
+            "copy_bytes_per_second": self.bandwidth,
+            "trials": self.trials,
+        }
+        record("gpu", results, "cupy-cuda13x", folder=self.out)
         print(
-            study, name, contender, k, f"{speed / 1e6:,.1f} M/s, RMSE {found['rmse']}", flush=True
+            study, data, contender, k, f"{speed / 1e6:,.1f} M/s, RMSE {found['rmse']}", flush=True
         )
         return self.trials[-1]
 
     def ours(
-        self,
-        study: str,
-        name: str,
-        dataset: Dataset,
-        contender: str,
-        train: TrainSettings,
-        **method: int,
-    ) -> Result | None:
-        if time.monotonic() > self.deadline:
-            print(study, name, contender, "left out: the time is up")
-            return None
+        self, study: str, data: str, contender: str, train: TrainSettings, **method: Any
+    ) -> Result:
         settings = settings_for(contender, "triton", train)
         vars(settings.method).update(method)
-        found = time_ours(dataset, settings) | {"conflicts": train.conflicts} | method
-        return self.add(study, name, dataset, contender, train.factors, found)
+        found = time_ours(self.data[data], settings, mixed=study == "lookup")
+        found |= {"conflicts": train.conflicts} | method
+        return self.add(study, data, contender, train.factors, found)
 
-    def tune(self, dataset: Dataset, k: int, table: Path) -> None:
-        """Enter the fastest launch that keeps the accuracy in the launch table."""
-        shapes = (
-            [(4, 16), (4, 32)] if self.tiny else itertools.product((2, 4, 8), (32, 64, 128, 256))
-        )
-        tried: list[Result] = []
-        for warps, resident in shapes:
-            train = self.train(k, 10, warps=warps, lanes=resident * self.multiprocessors)
-            if trial := self.ours("launch", "netflix", dataset, "mascot", train):
-                tried.append(
-                    trial | {"entry": {"warps": warps, "lanes_per_multiprocessor": resident}}
-                )
-        if tried:
-            allowed = RMSE_ALLOWANCE * min(trial["rmse"] for trial in tried)
-            best = min(
-                (t for t in tried if t["rmse"] <= allowed), key=lambda t: sum(t["epoch_seconds"])
-            )
-            entries = json.loads(table.read_text()) if table.exists() else {}
-            entries.setdefault(device_name(self.device), {})[str(k)] = best["entry"]
-            table.write_text(json.dumps(entries, indent=1) + "\n")
+    def methods(self, data: str, contenders: tuple[str, ...]) -> None:
+        for contender in self.some(*contenders):
+            self.ours("methods", data, contender, self.train())
 
-    def compare(self, name: str, dataset: Dataset) -> None:
-        """Every method, the baselines, and the CPU for its RMSE."""
-        for contender in ("mascot",) if self.tiny else CONTENDERS:
-            self.ours("methods", name, dataset, contender, self.train())
-        baselines = Baselines(dataset, self.device)
-        self.add("methods", name, dataset, "pytorch", 128, baselines.pytorch(self.train(epochs=2)))
-        for half, resident in (
-            itertools.product((False, True), (16, 32, 64)) if self.device.type == "cuda" else ()
-        ):
+    def baselines(self, data: str) -> None:
+        baselines = Baselines(self.data[data], self.device)
+        shapes = itertools.product((True, False), (16, 32, 64))
+        for half, resident in shapes if self.device.type == "cuda" else ():
             found = baselines.cuda(self.train(), half, resident * self.multiprocessors)
-            self.add("methods", name, dataset, f"cuda {'fp16' if half else 'fp32'}", 128, found)
-        self.add(
-            "methods",
-            name,
-            dataset,
-            "mascot on the CPU",
-            128,
-            time_ours(dataset, settings_for("mascot", "cpu", self.train())),
-        )
+            self.add("methods", data, f"cuda {'fp16' if half else 'fp32'}", 128, found)
+        self.add("methods", data, "pytorch", 128, baselines.pytorch(self.train(epochs=2)))
 
-    def sweep(self, dataset: Dataset) -> None:
-        for length, conflicts in itertools.product(
-            (2,) if self.tiny else (1, 2, 4, 8, 16), ("add", "overwrite")
+    def on_the_cpu(self, data: str) -> None:
+        found = time_ours(self.data[data], settings_for("mascot", "cpu", self.train()))
+        self.add("methods", data, "mascot on the CPU", 128, found)
+
+    def runs(self) -> None:
+        for conflicts, length in itertools.product(
+            ("add", "overwrite"), self.some(16, 32, 8, 4, 1)
         ):
-            self.ours(
-                "runs",
-                "netflix",
-                dataset,
-                "mascot",
-                self.train(run_length=length, conflicts=conflicts),
-            )
-        for groups, method in itertools.product(
-            (2,) if self.tiny else (10, 100, 500), ("mascot", "mascot_naive")
-        ):
-            self.ours("lookup", "netflix", dataset, method, self.train(), groups=groups)
+            train = self.train(run_length=length, conflicts=conflicts)
+            self.ours("runs", "netflix", "mascot", train)
+
+    def lookups(self) -> None:
+        """With every other group promoted. The index cache is in shared memory at four warps."""
+        for groups, warps in self.some((100, 1), (100, 4), (500, 1), (500, 4)):
+            for lookup in LOOKUPS:
+                train = self.train(epochs=BRIEF, warps=warps)
+                self.ours("lookup", "netflix", "mascot", train, groups=groups, lookup=lookup)
+
+    def tune(self, k: int) -> None:
+        """Enter a launch in the table if it keeps the accuracy and clearly beats the default."""
+
+        def trial(**launch: int) -> Result:
+            return self.ours("launch", "netflix", "mem_quant", self.train(k, BRIEF, **launch))
+
+        default, tried = trial(), []
+        for warps in self.some(1, 2, 4):
+            full = trial(warps=warps)
+            tried += [full, trial(warps=warps, lanes=full["lanes"] * 2 // 3)]
+        if best := choose_launch(default, tried):
+            entries = json.loads((self.table if self.table.exists() else LAUNCH_TABLE).read_text())
+            entries.setdefault(self.target, {})[str(k)] = {
+                "warps": best["warps"],
+                "lanes_per_multiprocessor": best["lanes"] // self.multiprocessors,
+            }
+            write_text(self.table, json.dumps(entries, indent=1) + "\n")
+
+
+def choose_launch(default: Result, tried: list[Result]) -> Result | None:
+    allowed = RMSE_ALLOWANCE * min(trial["rmse"] for trial in (default, *tried))
+    needed = CLEAR_GAIN * default["updates_per_second"]
+    better = [t for t in tried if t["rmse"] <= allowed and t["updates_per_second"] >= needed]
+    return max(better, key=lambda trial: trial["updates_per_second"], default=None)
 
 
 def tiny_dataset() -> Dataset:
-    ratings = generate(Shape(20, 30, 200))
+    ratings = generate(Shape(6, 24, 48))
     return assemble(ratings, test=select(ratings, ratings.users < 3))
+
+
+def run_trials(bench: Bench, args: argparse.Namespace) -> None:
+    """The most telling come first, since the deadline may cut off the rest."""
+    bench.data["netflix"] = tiny_dataset() if args.tiny else load("synthetic_netflix")
+    bench.methods("netflix", HEADLINE)
+    bench.baselines("netflix")
+    bench.methods("netflix", OTHERS)
+    if args.jester:
+        bench.data["jester"] = load("jester", args.jester)
+        bench.methods("jester", HEADLINE)
+        bench.baselines("jester")
+    bench.runs()
+    bench.lookups()
+    for data in bench.data:
+        bench.on_the_cpu(data)
+    for k in bench.some(128, 64, 32):
+        bench.tune(k)
+    for kind in ("mascot", "cumf"):
+        if program := getattr(args, kind):
+            found = published(kind, program, bench.data["netflix"], 52 * bench.multiprocessors)
+            bench.add("methods", "netflix", f"published {kind}", 128, found)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -160,35 +203,22 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--jester", type=Path, help="a folder with train.parquet and test.parquet")
     parser.add_argument("--mascot", type=Path, help="the published MASCOT's quantized_mf")
     parser.add_argument("--cumf", type=Path, help="the published cumf_sgd")
-    parser.add_argument(
-        "--minutes", type=float, default=7, help="start no trial of ours after this"
-    )
-    parser.add_argument(
-        "--tiny", type=Path, metavar="FOLDER", help="only check the logic, and write to here"
+    parser.add_argument("--minutes", type=float, default=7, help="stop after this, at the latest")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--out", type=Path, metavar="FOLDER", help="write here, not in the tree")
+    where.add_argument(
+        "--tiny", type=Path, metavar="FOLDER", help="only check the logic, and write here"
     )
     args = parser.parse_args(arguments)
-    bench = Bench(bool(args.tiny), args.minutes)
-    table = args.tiny / LAUNCH_TABLE.name if args.tiny else LAUNCH_TABLE
-    netflix = tiny_dataset() if args.tiny else load("synthetic_netflix", cache=False)
+    if not args.minutes > 0:
+        parser.error("--minutes must be above 0")
+    out = args.tiny or args.out
     try:
-        bench.tune(netflix, 128, table)
-        bench.compare("netflix", netflix)
-        if args.jester:
-            bench.compare("jester", load("jester", args.jester, cache=False))
-        bench.sweep(netflix)
-        for kind in ("mascot", "cumf"):
-            if program := getattr(args, kind):
-                found = published(kind, program, netflix, 52 * bench.multiprocessors)
-                bench.add("methods", "netflix", netflix, f"published {kind}", 128, found)
-        for k in (64, 32):
-            bench.tune(netflix, k, table)
-    finally:
-        results = {
-            "gpu": device_name(bench.device),
-            "copy_bytes_per_second": bench.bandwidth,
-            "trials": bench.trials,
-        }
-        record("gpu", results, "cupy-cuda13x", folder=args.tiny or RESULTS)
+        with deadline(args.minutes):
+            table = out / LAUNCH_TABLE.name if out else LAUNCH_TABLE
+            run_trials(Bench(bool(args.tiny), out or RESULTS, table), args)
+    except UserError as error:
+        parser.exit(1, f"Error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from mf_triton.kernels.backend import TritonBackend
 from mf_triton.kernels.evaluate import evaluate_kernel
+from mf_triton.kernels.launch import Launch
 from mf_triton.kernels.sgd import sgd_kernel
 from mf_triton.precision.formats import (
     Adaptive,
@@ -52,12 +53,13 @@ class Case:
     promoted: tuple[bool, bool] = (True, True)
     precision: str = "fp16"
     arithmetic: Arithmetic = Plain()
-    index_cache: bool = True
+    lookup: str = "cache"
     sampled: bool = True
     overwrite: bool = False
     factors: int = 128
     run_length: int = 8
     groups: int = 2
+    warps: int | None = None
 
 
 def every_case() -> Iterator[Case]:
@@ -68,39 +70,48 @@ def every_case() -> Iterator[Case]:
             yield Case(name, arithmetic=arithmetic, sampled=sampled, overwrite=overwrite)
         for precision in PRECISIONS:
             yield Case(precision, (False, False), precision, overwrite=overwrite)
-            for name, cached in (("mixed", True), ("naive", False)):
-                mixed = (False, True), precision, Plain(), cached
+            for name, lookup in (("mixed", "cache"), ("naive", "search")):
+                mixed = (False, True), precision, Plain(), lookup
                 yield Case(f"{name} {precision}", *mixed, overwrite=overwrite)
+    yield Case("direct fp16", (False, True), lookup="direct")
 
 
-def compile_case(case: Case, capability: int) -> list[tuple[Any, Any]]:
-    """Each (variant, compiled kernel) that the launcher asks for; the evaluation's comes last."""
-    target = GPUTarget("cuda", capability, 32)
-    driver = SimpleNamespace(
+def pretended_driver(target: GPUTarget) -> Any:
+    """A Triton driver that can compile for a GPU, and launch nothing."""
+    facts = {"multiprocessor_count": 1, "max_num_regs": 2**16, "max_shared_mem": 2**16}
+    return SimpleNamespace(
         get_current_target=lambda: target,
-        get_current_device=lambda: capability,
+        get_current_device=lambda: target.arch,
         get_current_stream=lambda device: 0,
+        get_active_torch_device=lambda: torch.device("cpu"),
+        utils=SimpleNamespace(get_device_properties=lambda device: facts),
     )
-    triton.runtime.driver.set_active(driver)
-    compiled, run = [], type(sgd_kernel).run
+
+
+def compile_case(case: Case, capability: int) -> dict[str, tuple[Any, Any]]:
+    """The (variant, compiled kernel) of `sampled` if the case has one, `sgd` and `evaluate`."""
+    triton.runtime.driver.set_active(pretended_driver(GPUTarget("cuda", capability, 32)))
+    compiled, run = {}, type(sgd_kernel).run
 
     def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
-        assert kernel in (sgd_kernel, evaluate_kernel)
-        compiled.append((arguments[-1], run(kernel, *arguments, **options | {"warmup": True})))
+        variant = arguments[-1]
+        name = (
+            "evaluate" if kernel is evaluate_kernel else "sampled" if variant.statistics else "sgd"
+        )
+        compiled[name] = variant, run(kernel, *arguments, **options | {"warmup": True})
 
     step = Step(0.05, 0.04, arithmetic=case.arithmetic, sample_every=20 * case.sampled)
-    with patch.object(type(sgd_kernel), "run", compile_only):
+    with (
+        patch.object(type(sgd_kernel), "run", compile_only),
+        patch.object(Launch, "programs", return_value=1),
+    ):
         _backend(case).compile(step)
     return compiled
 
 
 def report_case(case: Case, capability: int) -> dict[str, dict[str, Any]]:
-    """What each of a case's kernels uses: `sampled` if it has one, `sgd` and `evaluate`."""
-    names = ["sampled"] * case.sampled + ["sgd", "evaluate"]
-    return {
-        name: inspect(*found)
-        for name, found in zip(names, compile_case(case, capability), strict=True)
-    }
+    """What each of a case's kernels uses."""
+    return {name: inspect(*found) for name, found in compile_case(case, capability).items()}
 
 
 def _backend(case: Case) -> TritonBackend:
@@ -116,8 +127,16 @@ def _backend(case: Case) -> TritonBackend:
     offsets = np.arange(case.groups + 1) * case.run_length
     zeros = np.zeros(offsets[-1], np.int32)
     work = Workload(offsets, zeros, zeros.astype(np.float32), rows, rows, counts, counts)
-    options = {"overwrite": case.overwrite, "index_cache": case.index_cache}
-    return TritonBackend(users, items, work, case.run_length, 0, **options)
+    return TritonBackend(
+        users,
+        items,
+        work,
+        case.run_length,
+        0,
+        overwrite=case.overwrite,
+        lookup=case.lookup,
+        warps=case.warps,
+    )
 
 
 @cache
@@ -130,8 +149,8 @@ def inspect(variant: Any, kernel: Any) -> dict[str, Any]:
         listing = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
     resources = {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", listing)}
     code, loops = _parse(listing)
-    # The two longest loops are over chunks and, within it, over the steps of a run.
-    outer, inner = [*sorted(loops, key=len, reverse=True), range(0), range(0)][:2]
+    # The three longest loops are over chunks, over their tiles, and over the steps of a run.
+    outer, _, inner = [*sorted(loops, key=len, reverse=True), *[range(0)] * 3][:3]
     per_step = len(inner) + (len(outer) - len(inner)) / variant.steps
     return {
         "instructions": round(per_step * kernel.metadata.num_warps / variant.lanes, 1),
@@ -140,6 +159,9 @@ def inspect(variant: Any, kernel: Any) -> dict[str, Any]:
         "shared_bytes": kernel.metadata.shared,
         "compare_and_swap": sum(".CAS" in line for line in code),
         "chunk_shared_loads": sum("LDS" in code[at] for at in outer if at not in inner),
+        "chunk_shuffles": sum("SHFL.IDX" in code[at] for at in outer if at not in inner),
+        "step_barriers": sum("BAR.SYNC" in code[at] for at in inner),
+        "step_shared_loads": sum("LDS" in code[at] for at in inner),
         "step_global_loads": sum("LDG" in code[at] for at in inner),
         "step_loads": sorted({op for at in inner for op in re.findall(r"LDG\S*", code[at])}),
         "step_atomics": sorted(
@@ -153,4 +175,5 @@ def _parse(listing: str) -> tuple[list[str], list[range]]:
     code = re.findall(r"^\s*/\*[0-9a-f]{4,}\*/\s*(.*?);", listing, re.MULTILINE)
     branches = ((at, re.search(r"BRA.*0x([0-9a-f]+)", line)) for at, line in enumerate(code))
     spans = (range(int(to[1], 16) // INSTRUCTION_BYTES, at + 1) for at, to in branches if to)
-    return code, [span for span in spans if len(span) > 1]
+    # Code that is kept out of line, after the exit, also branches back, and is no loop.
+    return code, [s for s in spans if len(s) > 1 and not any("EXIT" in code[at] for at in s)]

@@ -9,6 +9,7 @@ from mf_triton.errors import UserError, suggestion
 
 METHODS = ("mascot", "mascot_naive", "fp32", "mem_quant", "switching", "mpt", "muppet", "afp")
 PRECISIONS = ("fp16", "fp16_sr", "bf16", "bf16_sr")
+LOOKUPS = ("cache", "search", "direct")
 MODES = ("none", "gasgd", "parameter_server", "model_average")
 
 
@@ -47,6 +48,8 @@ class MethodSettings:
     momentum: float = _within(0.04, 0, 1)
     check_scale: float = _within(0.1, 0, ends="(]")
     eager_share: float = _within(0.1, 0, 1)
+    # how the Triton kernel finds a row when both pools are in use
+    lookup: str | None = _one_of(None, *LOOKUPS)
 
 
 @dataclass

@@ -1,16 +1,35 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-if not torch.cuda.is_available():
+from mf_triton.training.backends import triton_device
+
+GPU, LACK = triton_device("auto")
+if GPU is None:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 torch.set_num_threads(1)
 
 REAL_FILES = {"ml-latest-small": "csv", "movietweetings": "dat", "jester": "parquet"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail rather than interpret Triton")
+
+
+def pytest_configure(config):
+    if config.getoption("require_gpu") and GPU is None:
+        lack = LACK or f"an NVIDIA GPU, and PyTorch {torch.__version__} in {sys.prefix} uses none"
+        raise pytest.UsageError(f"These tests need {lack}.")
+
+
+def pytest_runtest_setup(item):
+    if LACK and item.get_closest_marker("gpu"):  # Triton is imported, so it cannot interpret.
+        pytest.skip(f"needs {LACK}")
 
 
 @pytest.fixture(autouse=True)

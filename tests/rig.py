@@ -32,6 +32,7 @@ class Rig:
         precision="fp16",
         rows=None,
         method="mascot",
+        lookup=None,
         **train,
     ):
         self.triples, self.precision = sorted(triples, key=lambda triple: triple[0]), precision
@@ -56,7 +57,7 @@ class Rig:
             *map(self._tensor, self.counts),
         )
         settings = Settings(backend=backend, threads=1)
-        settings.method.name = method
+        settings.method.name, settings.method.lookup = method, lookup
         vars(settings.train).update(train)
         self.backend = make_backend(*self.tables, work, settings, 0)
         self.damped = backend == "triton" and settings.train.conflicts == "add"

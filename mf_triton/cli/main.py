@@ -41,7 +41,8 @@ def program() -> NoReturn:
     # of a short run looking through them, then and at exit.
     gc.set_threshold(200_000)
     status = main(sys.argv[1:])
-    gc.freeze()
+    if "triton" not in sys.modules:  # whose bindings report every frozen object as a leak
+        gc.freeze()
     sys.exit(status)
 
 

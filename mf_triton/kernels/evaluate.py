@@ -23,7 +23,7 @@ class Scored(NamedTuple):
 @triton.jit
 def _read(side: Scored, at: tl.tensor, inside: tl.tensor, V: tl.constexpr) -> tl.tuple:
     rows = tl.load(side.rows + at, inside, -1)
-    factors = load_rows(side, tl.load(side.places + tl.maximum(rows, 0)), V)
+    factors = load_rows(side, tl.load(side.places + tl.maximum(rows, 0)), rows >= 0, V)
     return rows >= 0, factors, tl.load(side.biases + rows, rows >= 0, 0.0)
 
 

@@ -8,8 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from mf_triton.kernels.tiles import by_lane
-from mf_triton.kernels.variant import CACHED, NARROW, WIDE
+from mf_triton.kernels.rows import Side
+from mf_triton.kernels.tiles import pick
+from mf_triton.kernels.variant import DIRECT, NARROW, SEARCHED, WIDE
 from mf_triton.precision.tables import FactorTable
 
 
@@ -33,7 +34,7 @@ def _place(rows: tl.tensor, entries: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def look_up(cache: tl.tuple, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
+def look_up(side: Side, cache: tl.tuple, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """The groups and places of a flat tensor of rows, by binary search on chip."""
     ends, entries = cache
     groups = tl.zeros_like(rows)
@@ -41,7 +42,10 @@ def look_up(cache: tl.tuple, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
         if V.slots >> level > 0:
             probe = groups + (V.slots >> level)
             groups = tl.where(tl.gather(ends, probe - 1, 0) <= rows, probe, groups)
-    return groups, _place(rows, tl.gather(entries, groups, 0))
+    if V.pools == DIRECT:
+        return groups, tl.load(side.places + rows, rows >= 0)
+    else:
+        return groups, _place(rows, tl.gather(entries, groups, 0))
 
 
 @triton.jit
@@ -57,19 +61,15 @@ def search(table: tl.tensor, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def pick(found: tl.tuple, index: tl.tensor) -> tl.tuple:
-    """Some entries of a `look_up`, one a lane."""
-    return by_lane(tl.gather(found[0], index, 0)), by_lane(tl.gather(found[1], index, 0))
-
-
-@triton.jit
-def locate(table: tl.tensor, found: tl.tuple, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """The groups and places of the lanes' rows. `found` is the index cache's answer for them."""
+def locate(
+    side: Side, found: tl.tuple, first: tl.tensor, rows: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    """The groups and places of the lanes' rows, which start at `first` in a `look_up`."""
     if V.pools == NARROW:
-        return found[0], rows
+        return pick(found[0], first, V), rows
     elif V.pools == WIDE:
-        return found[0], ~rows
-    elif V.pools == CACHED:
-        return found
+        return pick(found[0], first, V), ~rows
+    elif V.pools == SEARCHED:
+        return search(side.groups, rows, V)
     else:
-        return search(table, rows, V)
+        return pick(found[0], first, V), pick(found[1], first, V)

@@ -1,5 +1,10 @@
-"""Ratings laid out for the GPU, on the GPU: chunks of `lanes` runs of one fixed length."""
+"""Ratings laid out for the GPU, on the GPU, and the order in which an epoch takes them.
 
+A tile is one run for each lane, all padded to one length. A chunk is a few tiles.
+"""
+
+import math
+import random
 from typing import NamedTuple
 
 import torch
@@ -8,12 +13,37 @@ from torch import Tensor
 from mf_triton.precision.step import Workload
 
 MOST_PADDING = 0.15
+# Shuffling and placing take about 80 bytes for each rating in hand, so they go a part at a time.
+PARTS, SMALLEST_PART = 16, 2**12
 
 
 class Runs(NamedTuple):
-    users: Tensor  # (chunks, lanes) int32 rows
-    items: Tensor  # (chunks, run length, lanes) int32 rows, -1 for padding
+    users: Tensor  # (chunks, tiles, lanes) int32 rows, -1 for padding
+    items: Tensor  # (chunks, tiles, run length, lanes) int32 rows, -1 for padding
     ratings: Tensor  # the same shape, fp32, as trained
+
+
+class Order(NamedTuple):
+    """An epoch's shuffle: its nth chunk is (n * stride + shift) % chunks.
+
+    Each chunk is a random draw of runs already, so any stride that visits them all will do, and
+    the kernel can work the order out where a permutation would have to be sorted and read.
+    """
+
+    chunks: int
+    stride: int
+    shift: int
+
+    @classmethod
+    def draw(cls, chunks: int, key: int) -> "Order":
+        source, modulus = random.Random(key), max(chunks, 1)
+        while math.gcd(stride := source.randrange(modulus), modulus) != 1:
+            pass
+        return cls(modulus, stride, source.randrange(modulus))
+
+    def of(self, part: slice, device: torch.device) -> Tensor:
+        turns = torch.arange(part.start, part.stop, device=device)
+        return (turns * self.stride + self.shift) % self.chunks
 
 
 def choose_run_length(user_counts: Tensor, longest: int) -> int:
@@ -23,32 +53,54 @@ def choose_run_length(user_counts: Tensor, longest: int) -> int:
     return next(n for n in lengths if int(_runs_of(user_counts, n).sum()) * n <= allowed)
 
 
-def lay_out(work: Workload, run_length: int, lanes: int, random: torch.Generator) -> Runs:
+def lay_out(work: Workload, tiles: int, run_length: int, lanes: int, seed: int) -> Runs:
     device, ratings = work.user_rows.device, len(work.values)
+    source = torch.Generator(device).manual_seed(seed)
     offsets = torch.tensor(work.offsets, device=device)
-    owners = torch.repeat_interleave(offsets.diff())
-
-    # Sorting by user, with random low bits, shuffles each user's ratings in place.
-    ties = torch.randint(2**31, (ratings,), generator=random, device=device)
-    source = torch.argsort(owners << 31 | ties)
-    rank = torch.arange(ratings, device=device) - offsets[owners]
-
     user_runs = _runs_of(offsets.diff(), run_length)
-    shuffled = torch.randperm(int(user_runs.sum()), generator=random, device=device)
-    run = shuffled[(user_runs.cumsum(0) - user_runs)[owners] + rank // run_length]
-    slots = (run // lanes * run_length + rank % run_length) * lanes + run % lanes
+    places = _permutation(int(user_runs.sum()), source)
+    first_run = user_runs.cumsum(0).sub_(user_runs)
+    del user_runs
 
-    chunks = -(-len(shuffled) // lanes)
+    chunks = -(-len(places) // (tiles * lanes))
+    shape = chunks, tiles, run_length, lanes
     runs = Runs(
-        users=torch.zeros((chunks, lanes), dtype=torch.int32, device=device),
-        items=torch.full((chunks, run_length, lanes), -1, dtype=torch.int32, device=device),
-        ratings=torch.zeros((chunks, run_length, lanes), device=device),
+        users=torch.full((chunks, tiles, lanes), -1, dtype=torch.int32, device=device),
+        items=torch.full(shape, -1, dtype=torch.int32, device=device),
+        ratings=torch.zeros(shape, device=device),
     )
-    values = torch.tensor(work.values, device=device)[source].double()
-    runs.users.view(-1)[shuffled] = work.user_rows.repeat_interleave(user_runs)
-    runs.items.view(-1)[slots] = work.item_rows[torch.tensor(work.items, device=device)[source]]
-    runs.ratings.view(-1)[slots] = ((values - work.scale.offset) / work.scale.unit).float()
+
+    def place(first: int, end: int) -> None:
+        at = torch.arange(first, end, device=device)
+        owners = torch.searchsorted(offsets, at, right=True) - 1
+        # Sorting by user, with random low bits, shuffles each user's ratings in place.
+        ties = torch.randint(2**31, at.shape, generator=source, device=device)
+        shuffled = torch.argsort(owners << 31 | ties)
+        rank = at - offsets[owners]
+        run = places[first_run[owners] + rank // run_length].long()
+        slots = (run // lanes * run_length + rank % run_length) * lanes + run % lanes
+        items, values = (
+            torch.tensor(column[first:end], device=device)[shuffled]
+            for column in (work.items, work.values)
+        )
+        values = (values.double() - work.scale.offset) / work.scale.unit
+        runs.users.view(-1)[run] = work.user_rows[owners]
+        runs.items.view(-1)[slots] = work.item_rows[items]
+        runs.ratings.view(-1)[slots] = values.float()
+
+    part = max(-(-ratings // PARTS), SMALLEST_PART)
+    for first in range(0, ratings, part):
+        place(first, min(first + part, ratings))
     return runs
+
+
+def _permutation(count: int, source: torch.Generator) -> Tensor:
+    """A random int32 permutation, of PARTS interleaved parts that are each shuffled alone."""
+    values = torch.arange(count, dtype=torch.int32, device=source.device)
+    for first in range(PARTS):
+        part = values[first::PARTS]
+        part.copy_(part[torch.randperm(len(part), generator=source, device=source.device)])
+    return values
 
 
 def _runs_of(counts: Tensor, run_length: int) -> Tensor:

@@ -11,11 +11,12 @@ import triton.language as tl
 
 from mf_triton.kernels.rounding import narrow, stochastic, widen
 from mf_triton.kernels.tiles import by_lane, columns, row_sum
-from mf_triton.kernels.variant import INTERPRETED, NARROW, WIDE
+from mf_triton.kernels.variant import INTERPRETED, NARROW, THREADS_PER_ROW, WIDE
 
-# A row's record is its bias, then its damping. Sorting by count puts the hottest biases side by
-# side, so each record fills a 32-byte sector and their atomics do not queue behind one another.
-RECORD = tl.constexpr(8)
+ROW_THREADS = tl.constexpr(THREADS_PER_ROW)
+# Sorting by count puts the hottest biases side by side, so each has a 32-byte sector to itself,
+# or their atomics would form one queue.
+BIAS_STRIDE = tl.constexpr(8)
 STRIPES = tl.constexpr(32)  # copies of the groups' sums, to spread the atomics on them
 SUMS_MARGIN = tl.constexpr(8)  # columns after a group's gradient sum; the first sums the norms
 
@@ -25,7 +26,9 @@ class Side(NamedTuple):
 
     narrow: torch.Tensor
     wide: torch.Tensor
-    records: torch.Tensor  # (rows, RECORD) fp32
+    places: torch.Tensor  # (rows,) int32
+    biases: torch.Tensor  # (rows, BIAS_STRIDE) fp32, of which the first column is used
+    shares: torch.Tensor  # (rows,) fp32: each row's share of the ratings
     groups: torch.Tensor  # see index_cache
     sums: torch.Tensor  # (STRIPES, slots, width + SUMS_MARGIN) fp32
 
@@ -46,21 +49,19 @@ def _inside(mask: tl.tensor, V: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _load(pool: tl.tensor, indices: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> tl.tensor:
     # L1 is not coherent between multiprocessors, so rows are cached in L2 alone.
-    return tl.load(_pointers(pool, indices, V), _inside(mask, V), cache_modifier=".cg")
+    return tl.load(_pointers(pool, indices, V), _inside(mask, V), 0.0, cache_modifier=".cg")
 
 
 @triton.jit
-def load_rows(pools: Side, places: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The rows as fp32, with zeros past their width."""
-    everywhere = tl.full(places.shape, True, tl.int1)
+def load_rows(pools: Side, places: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The live lanes' rows as fp32, with zeros in the other lanes and past the rows' width."""
     if V.pools == NARROW:
-        rows = widen(_load(pools.narrow, places, everywhere, V), V)
+        return widen(_load(pools.narrow, places, live, V), V)
     elif V.pools == WIDE:
-        rows = _load(pools.wide, ~places, everywhere, V)
+        return _load(pools.wide, ~places, live, V)
     else:
-        rows = widen(_load(pools.narrow, places, places >= 0, V), V)
-        rows = tl.where(places >= 0, rows, _load(pools.wide, ~places, places < 0, V))
-    return tl.where(_inside(everywhere, V), rows, 0.0)
+        rows = widen(_load(pools.narrow, places, live & (places >= 0), V), V)
+        return rows + _load(pools.wide, ~places, live & (places < 0), V)
 
 
 @triton.jit
@@ -102,10 +103,19 @@ def change_rows(
 
 
 @triton.jit
-def load_record(side: Side, rows: tl.tensor) -> tl.tuple:
-    """The bias and the damping of the lanes' rows."""
-    records = side.records + rows.to(tl.int64) * RECORD
-    return tl.load(records, cache_modifier=".cg"), tl.load(records + 1)
+def load_bias(side: Side, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(side.biases + rows.to(tl.int64) * BIAS_STRIDE, live, 0.0, cache_modifier=".cg")
+
+
+@triton.jit
+def _in_first_thread(pointers: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """One address a lane and its mask, spread over the threads that share the lane's row.
+
+    Written as one value a lane, a store gets a layout of its own, and the compiler reaches that
+    through shared memory or by doing the step's scalar work a second time.
+    """
+    threads = tl.arange(0, ROW_THREADS)[None, None, :]
+    return pointers + threads, live & (threads == 0)
 
 
 @triton.jit
@@ -117,11 +127,11 @@ def change_bias(
     live: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    records = side.records + rows.to(tl.int64) * RECORD
+    pointers, mask = _in_first_thread(side.biases + rows.to(tl.int64) * BIAS_STRIDE, live)
     if V.overwrite:
-        tl.store(records, bias + change, live)
+        tl.store(pointers, bias + change, mask)
     else:
-        tl.atomic_add(records, change, live, sem="relaxed")
+        tl.atomic_add(pointers, change, mask, sem="relaxed")
 
 
 @triton.jit
@@ -132,5 +142,5 @@ def gather_statistics(
     stripe = tl.program_id(0) % STRIPES
     sums = side.sums + (stripe * V.slots + groups) * (V.width + SUMS_MARGIN)
     tl.atomic_add(sums + columns(V), gradients, _inside(live, V), sem="relaxed")
-    norms = row_sum(gradients * gradients)
-    tl.atomic_add(sums + V.width, norms, live, sem="relaxed")
+    pointers, mask = _in_first_thread(sums + V.width, live)
+    tl.atomic_add(pointers, row_sum(gradients * gradients), mask, sem="relaxed")

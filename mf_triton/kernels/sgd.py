@@ -1,10 +1,13 @@
 """The SGD kernel. Each program takes chunks in turn; each lane of a chunk is one user's run."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from mf_triton.kernels.arithmetic import adaptive, count_8bit, fixed_point, loss_scaled
-from mf_triton.kernels.index_cache import load_cache, locate, look_up, pick
+from mf_triton.kernels.damping import damping
+from mf_triton.kernels.index_cache import load_cache, locate, look_up
 from mf_triton.kernels.layout import Runs
 from mf_triton.kernels.quantisers import fresh_quantiser
 from mf_triton.kernels.rounding import mix
@@ -13,10 +16,10 @@ from mf_triton.kernels.rows import (
     change_bias,
     change_rows,
     gather_statistics,
-    load_record,
+    load_bias,
     load_rows,
 )
-from mf_triton.kernels.tiles import by_lane, lane_zeros, row_sum
+from mf_triton.kernels.tiles import by_lane, lane_zeros, pick, row_sum
 from mf_triton.kernels.variant import ADAPTIVE, FIXED_POINT, LOSS_SCALED, PLAIN
 from mf_triton.precision import step as tally
 
@@ -25,14 +28,31 @@ OVERFLOWS = tl.constexpr(tally.OVERFLOWS)
 USER_8BIT = tl.constexpr(tally.USER_8BIT)
 
 
-@triton.jit(do_not_specialize=["first", "end", "eager_end", "run_length", "key"])
+class Constants(NamedTuple):
+    """The arithmetics' own numbers. Each reads those that concern it."""
+
+    loss_scale: float = 0.0
+    limit: float = 0.0  # of a fixed-point grid, in its steps
+    tolerance: float = 0.0
+    momentum: float = 0.0
+    patience: float = 0.0
+
+
+_RUN_TIME = ["chunks", "stride", "shift", "first", "end", "eager_end", "tiles", "run_length", "key"]
+
+
+@triton.jit(do_not_specialize=_RUN_TIME)
 def sgd_kernel(
     runs: Runs,
-    order: tl.tensor,  # the epoch's order of chunks, of which this launch takes first to end
+    tiles: tl.int32,
+    run_length: tl.int32,
+    chunks: tl.int32,
+    stride: tl.int32,
+    shift: tl.int32,
     first: tl.int32,
     end: tl.int32,
     eager_end: tl.int32,
-    run_length: tl.int32,
+    taken: tl.tensor,
     key: tl.int32,
     users: Side,
     items: Side,
@@ -40,74 +60,93 @@ def sgd_kernel(
     lr: tl.float32,
     bias_lr: tl.float32,
     reg: tl.float32,
-    constants: tl.tuple,  # the arithmetic's own three
+    pace: tl.float32,
+    constants: Constants,
     V: tl.constexpr,
 ) -> None:
+    """Take one step on each rating of some chunks.
+
+    Args:
+        runs: the ratings, (chunks, tiles, run_length, V.lanes), and the user of each run.
+        chunks, stride, shift: the epoch's `Order`, of which this launch takes `first` to `end`.
+        eager_end: before this place in the order, `afp` checks its quantisers at every step.
+        taken: (1,) int32, zero. Counts the chunks that are handed out after each program's first.
+        key: 31 bits that decide the rounding noise.
+        users, items: the tables, which are changed in place.
+        totals: (TOTALS,) float64, added to.
+        pace: the constant of the damping.
+    """
     user_cache, item_cache = load_cache(users.groups, V), load_cache(items.groups, V)
-    lanes, slots = tl.arange(0, V.lanes), tl.arange(0, V.steps * V.lanes)
+    lanes, slots = by_lane(tl.arange(0, V.lanes)), tl.arange(0, V.steps * V.lanes)
+    chunk_runs, chunk_slots = tiles * V.lanes, tiles * run_length * V.lanes
     zeros = lane_zeros(V)
     squared_error, overflows, coarse_steps = zeros, zeros, (zeros, zeros, zeros)
     quantisers = fresh_quantiser(V), fresh_quantiser(V), fresh_quantiser(V)
 
     turn = first + tl.program_id(0)
     while turn < end:
-        run = tl.load(order + turn).to(tl.int64) * V.lanes
-        start = run * run_length
+        chunk = (turn.to(tl.int64) * stride + shift) % chunks
+        first_run, start, eager = chunk * chunk_runs, chunk * chunk_slots, turn < eager_end
 
-        # The index cache is consulted once, for all the rows of the chunk.
-        chunk_items = tl.load(runs.items + start + slots, slots < run_length * V.lanes, 0)
-        found_items = look_up(item_cache, tl.maximum(chunk_items, 0), V)
-        found_users = look_up(user_cache, tl.load(runs.users + run + lanes), V)
+        # All that a step needs before its rows is fetched here, at once for the whole chunk.
+        chunk_users = tl.load(runs.users + first_run + slots, slots < chunk_runs, -1)
+        chunk_items = tl.load(runs.items + start + slots, slots < chunk_slots, -1)
+        chunk_ratings = tl.load(runs.ratings + start + slots, slots < chunk_slots, 0.0)
+        turn = first + tl.num_programs(0) + tl.atomic_add(taken, 1, sem="relaxed")
+        found_users = look_up(users, user_cache, chunk_users, V)
+        found_items = look_up(items, item_cache, chunk_items, V)
+        user_dampings = damping(users.shares, chunk_users, pace * run_length, V)
+        item_dampings = damping(items.shares, chunk_items, pace, V)
 
-        user = tl.load(runs.users + run + by_lane(lanes))
-        found = by_lane(found_users[0]), by_lane(found_users[1])
-        user_group, user_place = locate(users.groups, found, user, V)
-        p_read = load_rows(users, user_place, V)
-        b_read, user_damping = load_record(users, user)
-        p, b_u = p_read, b_read
+        run, slot = 0, 0
+        while run < chunk_runs:
+            user = pick(chunk_users, run, V)
+            busy = user >= 0  # Padding reads zeros, and moves nothing.
+            user_group, user_place = locate(users, found_users, run, user, V)
+            p_read, b_read = load_rows(users, user_place, busy, V), load_bias(users, user, busy)
+            p, b_u = p_read, b_read
 
-        slot = 0
-        while slot < run_length * V.lanes:
-            at = start + slot + by_lane(lanes)
-            item, r, keys = tl.load(runs.items + at), tl.load(runs.ratings + at), mix(key, at)
-            live, item = item >= 0, tl.maximum(item, 0)  # padding reads row 0, and moves nothing
-            group, place = locate(items.groups, pick(found_items, slot + lanes), item, V)
-            q = load_rows(items, place, V)
-            b_i, damping = load_record(items, item)
+            run_end = slot + run_length * V.lanes
+            while slot < run_end:
+                item, r = pick(chunk_items, slot, V), pick(chunk_ratings, slot, V)
+                live, keys = item >= 0, mix(key, start + slot + lanes)
+                group, place = locate(items, found_items, slot, item, V)
+                q, b_i = load_rows(items, place, live, V), load_bias(items, item, live)
 
-            if V.arithmetic == PLAIN:
-                e = r - (row_sum(p * q) + b_u + b_i)
-                g_p = e * q - reg * p
-                g_q = e * p - reg * q
-            elif V.arithmetic == LOSS_SCALED:
-                e, g_p, g_q, overflowed = loss_scaled(p, q, r, b_u + b_i, reg, constants[0], V)
-                overflows += live & overflowed
-            elif V.arithmetic == FIXED_POINT:
-                e, g_p, g_q = fixed_point(p, q, r, b_u + b_i, reg, constants[0], keys, V)
-            else:
-                rules = constants[0], constants[1], constants[2], turn < eager_end, live
-                e, g_p, g_q, quantisers = adaptive(
-                    p, q, r, b_u + b_i, reg, quantisers, rules, keys, V
-                )
-                coarse_steps = count_8bit(coarse_steps, quantisers, live)
+                if V.arithmetic == PLAIN:
+                    e = r - (row_sum(p * q) + b_u + b_i)
+                    g_p = e * q - reg * p
+                    g_q = e * p - reg * q
+                elif V.arithmetic == LOSS_SCALED:
+                    e, g_p, g_q, overflowed = loss_scaled(
+                        p, q, r, b_u + b_i, reg, constants.loss_scale, V
+                    )
+                    overflows += live & overflowed
+                elif V.arithmetic == FIXED_POINT:
+                    e, g_p, g_q = fixed_point(p, q, r, b_u + b_i, reg, constants.limit, keys, V)
+                else:
+                    rules = constants.tolerance, constants.momentum, constants.patience, eager, live
+                    e, g_p, g_q, quantisers = adaptive(
+                        p, q, r, b_u + b_i, reg, quantisers, rules, keys, V
+                    )
+                    coarse_steps = count_8bit(coarse_steps, quantisers, live)
 
-            if V.statistics:
-                gather_statistics(users, user_group, g_p, live, V)
-                gather_statistics(items, group, g_q, live, V)
-            p += tl.where(live, lr, 0.0) * g_p
-            b_u += tl.where(live, bias_lr, 0.0) * (e - reg * b_u)
-            change_rows(items, place, q, damping * lr * g_q, live, keys, V)
-            change_bias(
-                items, item, b_i, damping * bias_lr * (e - reg * b_i), live & (bias_lr > 0), V
-            )
-            squared_error += tl.where(live, e * e, 0.0)
-            slot += V.lanes
+                if V.statistics:
+                    gather_statistics(users, user_group, g_p, live, V)
+                    gather_statistics(items, group, g_q, live, V)
+                p += tl.where(live, lr, 0.0) * g_p
+                b_u += tl.where(live, bias_lr, 0.0) * (e - reg * b_u)
+                damped = pick(item_dampings, slot, V)
+                change_rows(items, place, q, damped * lr * g_q, live, keys, V)
+                change = damped * bias_lr * (e - reg * b_i)
+                change_bias(items, item, b_i, change, live & (bias_lr > 0), V)
+                squared_error += tl.where(live, e * e, 0.0)
+                slot += V.lanes
 
-        live = tl.load(runs.items + start + by_lane(lanes)) >= 0
-        keys = mix(key, ~(run + by_lane(lanes)))
-        change_rows(users, user_place, p_read, user_damping * (p - p_read), live, keys, V)
-        change_bias(users, user, b_read, user_damping * (b_u - b_read), live & (bias_lr > 0), V)
-        turn += tl.num_programs(0)
+            damped, keys = pick(user_dampings, run, V), mix(key, ~(first_run + run + lanes))
+            change_rows(users, user_place, p_read, damped * (p - p_read), busy, keys, V)
+            change_bias(users, user, b_read, damped * (b_u - b_read), busy & (bias_lr > 0), V)
+            run += V.lanes
 
     _add_total(totals + SQUARED_ERROR, squared_error)
     if V.arithmetic == LOSS_SCALED:

@@ -30,6 +30,12 @@ def by_lane(flat: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pick(flat: tl.tensor, first: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Consecutive entries of a flat tensor, one a lane. Within one warp that is a shuffle."""
+    return by_lane(tl.gather(flat, first + tl.arange(0, V.lanes), 0))
+
+
+@triton.jit
 def lane_zeros(V: tl.constexpr) -> tl.tensor:
     return tl.zeros_like(by_lane(tl.arange(0, V.lanes))).to(tl.float32)
 

@@ -8,8 +8,9 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 THREADS_PER_ROW = 8
 
-# Which pools hold rows. With both, a row's place comes from the index cache or from a search.
-NARROW, WIDE, CACHED, SEARCHED = map(tl.constexpr, range(4))
+# Which pools hold rows. With both, a row's place comes from one of three lookups.
+NARROW, WIDE, CACHED, SEARCHED, DIRECT = map(tl.constexpr, range(5))
+LOOKUPS = {"cache": CACHED.value, "search": SEARCHED.value, "direct": DIRECT.value}
 PLAIN, LOSS_SCALED, FIXED_POINT, ADAPTIVE = map(tl.constexpr, range(4))
 
 
@@ -18,7 +19,7 @@ class Variant:
     width: int  # of a stored row
     columns: int  # of a tile: the width, up to a power of two
     lanes: int  # rows of a tile
-    steps: int = 8  # the longest run, up to a power of two
+    steps: int = 8  # the most that a lane takes in a chunk, up to a power of two
     slots: int = 1  # entries of the group table, a power of two
     pools: int = WIDE.value
     arithmetic: int = PLAIN.value
@@ -26,11 +27,14 @@ class Variant:
     stochastic: bool = False  # the rounding, of the storage or of the quantiser
     statistics: bool = False
     overwrite: bool = False
+    vector_atomics: bool = True  # as on sm_90 and later
 
     @property
     def vector(self) -> int:
-        """Values in a thread's 16-byte access to the widest format in use."""
-        return 8 if self.pools == NARROW.value and not self.statistics else 4
+        """Adjacent values that a thread holds: as many as its narrowest access takes."""
+        if self.vector_atomics:  # 16 bytes of the widest format in use
+            return 8 if self.pools == NARROW.value and not self.statistics else 4
+        return 1 if self.pools == WIDE.value else 2  # a word of the narrowest
 
     @property
     def piece(self) -> int:

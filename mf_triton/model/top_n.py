@@ -56,9 +56,9 @@ def scoring_device(backend: str, scores: int) -> Any:
     """The GPU, if there is one and the job is large enough to gain from it."""
     if backend == "cpu" or scores < WORTH_A_GPU:
         return None
-    import torch
+    from mf_triton.training.backends import triton_device
 
-    return torch.device("cuda") if torch.cuda.is_available() else None
+    return triton_device("auto")[0]
 
 
 class _Candidates:

@@ -19,9 +19,3 @@ def progress(steps: Tensor, a: float) -> Tensor:
 def damping(total_steps: Tensor, summed_progress: Tensor, a: float) -> Tensor:
     """The progress that all the steps would make in turn, over what they made side by side."""
     return torch.where(summed_progress > 0, progress(total_steps, a) / summed_progress, 1).float()
-
-
-def lane_damping(shares: Tensor, lanes: int, steps: int, a: float) -> Tensor:
-    """The expected damping of rows with these shares of all ratings, written every `steps`."""
-    writers = 1 + (lanes - 1) * shares.double()
-    return damping(steps * writers, writers * progress(torch.full_like(writers, steps), a), a)

@@ -11,7 +11,7 @@ class Method:
     policy: type[Policy]
     narrow: bool = False  # rows start in 16 bits
     grouped: bool = False  # otherwise each side is one group
-    index_cache: bool = True
+    lookup: str = "cache"
     uses: tuple[str, ...] = ("format", "rounding")  # these halves of `precision`
     interval: int | None = None
     threshold: float | None = None
@@ -33,7 +33,7 @@ class Method:
 _MASCOT = Method(Mascot, narrow=True, grouped=True, interval=2, threshold=5.0)
 DEFINITIONS = {
     "mascot": _MASCOT,
-    "mascot_naive": replace(_MASCOT, index_cache=False),
+    "mascot_naive": replace(_MASCOT, lookup="search"),
     "fp32": Method(Policy, uses=()),
     "mem_quant": Method(Policy, narrow=True),
     "switching": Method(Switching, narrow=True, interval=4, threshold=3.0),

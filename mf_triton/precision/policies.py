@@ -36,6 +36,8 @@ class Verdict:
 class Policy:
     """Plain fp32 arithmetic, and no changes."""
 
+    promotes = False
+
     def __init__(self, settings: MethodSettings, precision: Precision, epochs: int) -> None:
         self.settings, self.precision, self.epochs = settings, precision, epochs
         self.state = self.initial_state()
@@ -62,6 +64,8 @@ class Policy:
 
 class _Promoting(Policy):
     """Promotes rows whose gradients line up, the sign that rounding is eating their steps."""
+
+    promotes = True
 
     def initial_state(self) -> dict[str, Any]:
         return {"baselines": {}, "promoted": []}

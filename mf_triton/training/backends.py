@@ -1,20 +1,20 @@
 """The choice of back end, and the interface that both have."""
 
 import os
+import sys
+import warnings
 from importlib.util import find_spec
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from mf_triton.errors import UserError
+from mf_triton.errors import DataWarning, UserError
 from mf_triton.machine import processor, usable_cores
 from mf_triton.precision.methods import DEFINITIONS
 from mf_triton.precision.step import Pairs, Span, Step, Tally, Workload
 from mf_triton.precision.tables import FactorTable
 from mf_triton.settings import Settings
-
-OLDEST_GPU = (8, 0)  # the kernels are compiled and checked for this and later
 
 
 class Backend(Protocol):
@@ -36,23 +36,38 @@ class Backend(Protocol):
 
 def choose_backend(wanted: str) -> tuple[str, torch.device]:
     """The back end that a `backend` setting means here, and the device of its tensors."""
-    if wanted == "cpu":
-        return "cpu", torch.device("cpu")
-    has_triton = find_spec("triton") is not None
-    has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= OLDEST_GPU
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    if has_triton and has_gpu and not interpreted:
-        return "triton", torch.device("cuda", torch.cuda.current_device())
-    if wanted == "auto":
-        return "cpu", torch.device("cpu")
-    if not has_triton:
-        raise UserError("backend=triton needs Triton, which runs on Linux only. Use backend=cpu.")
-    if not interpreted:
+    device, lack = triton_device(wanted)
+    if device is not None:
+        return "triton", device
+    if wanted == "triton":
         raise UserError(
-            "backend=triton needs an NVIDIA GPU (Ampere or newer), and PyTorch finds none. Use "
-            "backend=cpu, or set TRITON_INTERPRET=1 to test the kernels, very slowly, without one."
+            f"backend=triton needs {lack}. Use backend=cpu, or set TRITON_INTERPRET=1 to test the "
+            "kernels, very slowly, without a GPU."
         )
-    return "triton", torch.device("cpu")
+    if lack and torch.cuda.is_available():
+        message = f"Training on the CPU, since the GPU back end needs {lack}."
+        warnings.warn(message, DataWarning, stacklevel=1)  # from one place, so it is shown once
+    return "cpu", torch.device("cpu")
+
+
+def triton_device(wanted: str) -> tuple[torch.device | None, str | None]:
+    """Where a `backend` setting would run the Triton kernels, or else what they lack."""
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    # Triton takes a while to import, and has no driver unless PyTorch or the program gives it one.
+    worth_asking = wanted == "auto" and ("triton" in sys.modules or torch.cuda.is_available())
+    if wanted != "triton" and (interpreted or not worth_asking):
+        return None, None
+    if find_spec("triton") is None:
+        return None, "Triton, which runs on Linux only"
+    if interpreted:
+        return torch.device("cpu"), None
+
+    from mf_triton.kernels.device import NoGpuError, active_gpu
+
+    try:
+        return active_gpu().device, None
+    except NoGpuError as lack:
+        return None, str(lack)
 
 
 def device_name(device: torch.device) -> str:
@@ -63,7 +78,7 @@ def make_backend(
     users: FactorTable, items: FactorTable, work: Workload, settings: Settings, seed: int
 ) -> Backend:
     train = settings.train
-    if choose_backend(settings.backend)[0] == "cpu":
+    if triton_device(settings.backend)[0] is None:
         from mf_triton.cpu.backend import CpuBackend
 
         return CpuBackend(
@@ -72,10 +87,16 @@ def make_backend(
 
     from mf_triton.kernels.backend import TritonBackend
 
+    method = DEFINITIONS[settings.method.name]
     return TritonBackend(
-        *(users, items, work, train.run_length, seed),
+        users,
+        items,
+        work,
+        train.run_length,
+        seed,
         overwrite=train.conflicts == "overwrite",
-        index_cache=DEFINITIONS[settings.method.name].index_cache,
+        lookup=settings.method.lookup or method.lookup,
+        promotes=method.policy.promotes,
         lanes=train.lanes,
         warps=train.warps,
     )

@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 # A change to these would make the rest of the run another experiment. The data has a fingerprint.
 _DECISIVE = ("method.", "precision", "train.", "seed", "distributed.mode")
-_FREE = ("train.epochs", "train.lanes", "train.warps")
+_FREE = ("train.epochs", "train.lanes", "train.warps", "method.lookup")
 
 
 def write_checkpoint(folder: Path, header: dict[str, Any], arrays: Arrays) -> None:

@@ -11,7 +11,9 @@ from mf_triton.settings import Settings
 from mf_triton.training.problem import Problem, Rows
 
 # A rating's share of the layout, at its peak while that is built.
-CPU_BYTES_PER_RATING, CPU_BYTES_PER_RUN, GPU_BYTES_PER_RATING = 8, 26, 72
+CPU_BYTES_PER_RATING, CPU_BYTES_PER_RUN, GPU_BYTES_PER_RATING = 8, 26, 26
+GPU_BYTES_PER_ROW = 64  # its bias twice, its place, its count, and where its runs start
+BYTES_PER_HELD_OUT = 12
 
 
 def derive_seed(*parts: int) -> int:
@@ -31,10 +33,17 @@ def check_memory(problem: Problem, settings: Settings, device: torch.device) -> 
     needed = 2 * in_fp32  # the finished model, and the copy that it is put in order from
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        require_memory(pools + ratings * GPU_BYTES_PER_RATING, f"On the GPU, {what}", remedy, free)
+        held_out = sum(len(part.values) for part in problem.held_out.values())
+        on_gpu = pools + gpu_bytes(ratings, users + items) + held_out * BYTES_PER_HELD_OUT
+        require_memory(on_gpu, f"On the GPU, {what}", remedy, free)
     else:
         needed += pools + ratings * (CPU_BYTES_PER_RATING + CPU_BYTES_PER_RUN // train.run_length)
     require_memory(needed, what, remedy)
+
+
+def gpu_bytes(ratings: int, rows: int) -> int:
+    """The most that the Triton back end holds beside the tables, which is while it is set up."""
+    return ratings * GPU_BYTES_PER_RATING + rows * GPU_BYTES_PER_ROW
 
 
 def empty_table(rows: Rows, settings: Settings) -> FactorTable:

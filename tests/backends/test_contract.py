@@ -169,17 +169,6 @@ def test_clipping_does_not_hide_a_divergence(backend, poison):
     assert not rig.tables[0].is_finite()
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16_sr"])
-def test_the_naive_lookup_gives_exactly_what_the_cache_gives(backend, precision):
-    rigs = [
-        Rig(backend, one_each(RAGGED), 16, ("mixed", "mixed"), precision, method=m)
-        for m in ("mascot", "mascot_naive")
-    ]
-    tallies = [rig.train(sample_every=1) for rig in rigs]
-    assert all(map(np.array_equal, rigs[0].rows(), rigs[1].rows()))
-    np.testing.assert_allclose(tallies[0].items, tallies[1].items, rtol=1e-5, atol=1e-6)
-
-
 def test_the_reference_rounds_as_numpy_does():
     values = np.random.default_rng(0).normal(size=5000) * np.logspace(-9, 4, 5000)
     assert np.array_equal(reference.nearest(values, "fp16"), values.astype(np.float16))

@@ -108,7 +108,8 @@ def test_a_recipe_with_overrides_and_no_test_set(train):
 def test_triton_through_the_command_line():
     pytest.importorskip("triton")
     write_ratings(users=20, items=12, count=120)
-    cli(*UNTRACKED, "backend=triton", "train.epochs=3", "hydra.run.dir=run")
+    done = cli(*UNTRACKED, "backend=triton", "train.epochs=3", "hydra.run.dir=run")
+    assert "leaked" not in done.stderr
     metrics = metrics_in("run")
     assert (
         metrics["backend"] == "triton"

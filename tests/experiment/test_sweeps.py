@@ -58,7 +58,7 @@ def test_a_job_that_cannot_run_fails_the_sweep_after_the_others(train):
 
 
 @pytest.mark.parametrize(
-    ("study", "jobs"), [("methods", 8), ("ablation", 4), ("lookup", 12), ("sensitivity", 27)]
+    ("study", "jobs"), [("methods", 8), ("ablation", 4), ("lookup", 36), ("sensitivity", 27)]
 )
 def test_the_studies_run_on_any_data(train, study, jobs):
     train(f"experiment={study}", *UNTRACKED, "train.epochs=2", "hydra.sweep.dir=sweep")

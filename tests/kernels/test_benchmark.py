@@ -2,30 +2,62 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
 pytest.importorskip("triton")
 from benchmarks import gpu, gpu_peers  # noqa: E402
+from benchmarks.common import rmse  # noqa: E402
 
 
-def test_it_sweeps_compares_and_writes_a_launch_table():
+def trials_in(folder):
+    return json.loads(Path(folder, "gpu.json").read_text())["trials"]
+
+
+def test_it_runs_every_study_and_writes_a_launch_table(monkeypatch):
     Path("peer").write_text(f"#!{sys.executable}\nprint('Final RMSE : 0.875')\n")
     Path("peer").chmod(0o755)
     peer = str(Path("peer").absolute())
-    gpu.main(["--tiny", ".", "--mascot", peer, "--cumf", peer])
-    trials = json.loads(Path("gpu.json").read_text())["trials"]
+    monkeypatch.setattr(gpu, "choose_launch", lambda default, tried: tried[-1])
+    gpu.main(["--tiny", "out", "--mascot", peer, "--cumf", peer])
+    trials = trials_in("out")
+    assert [trial["contender"] for trial in trials[:2]] == ["mascot", "fp32"]
     assert {trial["study"] for trial in trials} == {"launch", "methods", "runs", "lookup"}
     assert {"pytorch", "mascot_naive", "published cumf"} < {trial["contender"] for trial in trials}
-    assert all(0 < trial["rmse"] < 2 for trial in trials)
-    (entries,) = json.loads(Path("launch_table.json").read_text()).values()
-    assert entries.keys() == {"32", "64", "128"} and entries["128"]["lanes_per_multiprocessor"] in (
-        16,
-        32,
+    assert [trial["rmse"] for trial in trials[-2:]] == [0.875, 0.875]
+    data = gpu.tiny_dataset()
+    of_the_mean = rmse(data.facts.mean, data)
+    for trial in trials[:-2]:  # In one epoch only biases learn much, and PyTorch's model has none.
+        low, high = (0.99, 1.01) if trial["contender"].startswith("pytorch") else (0.5, 0.98)
+        assert "cuda" in trial["contender"] or low < trial["rmse"] / of_the_mean < high
+    assert all(0 < t["fp32_share"] < 1 for t in trials if t["study"] == "lookup")
+    entry = {"warps": 2, "lanes_per_multiprocessor": ANY}
+    entries = json.loads(Path("out/launch_table.json").read_text())
+    assert any(x.get("64") == x.get("128") == entry for x in entries.values())
+
+
+def test_the_deadline_ends_a_trial_and_keeps_those_before_it(monkeypatch):
+    monkeypatch.setattr(gpu.Bench, "baselines", lambda *_: signal.raise_signal(signal.SIGALRM))
+    gpu.main(["--tiny", "out"])
+    assert [trial["contender"] for trial in trials_in("out")] == ["mascot", "fp32"]
+    with gpu.deadline(0.001):
+        time.sleep(60)
+        pytest.fail("The deadline did not come.")
+
+
+def test_a_launch_is_chosen_only_if_it_is_as_accurate_and_clearly_faster():
+    default, close, faster, fastest, wrong = (
+        {"updates_per_second": speed, "rmse": error}
+        for speed, error in [(100, 1.0), (102, 1.0), (110, 1.0), (120, 1.001), (200, 1.01)]
     )
+    assert gpu.choose_launch(default, [close, faster, fastest, wrong]) is fastest
+    assert gpu.choose_launch(default, [close, wrong]) is None
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -11,7 +11,8 @@ import pytest
 pytest.importorskip("triton")
 from benchmarks.offline import Case, every_case, report_case  # noqa: E402
 
-MIXED = Case("mixed", (False, True))
+FP32, FP16, MIXED = Case("fp32"), Case("fp16", (False, False)), Case("mixed", (False, True))
+MPT_BF16 = next(case for case in every_case() if case.name == "mpt bf16")
 SHAPES = [{"factors": k} for k in (1, 33, 200, 1024)] + [
     {"run_length": 1},
     {"run_length": 20},
@@ -46,22 +47,50 @@ def test_other_shapes_compile(compiled, shape, capability):
     assert compiled(replace(MIXED, **shape), capability)["sgd"]["registers"] > 0
 
 
+@pytest.mark.parametrize(
+    "case", [MIXED, replace(MIXED, precision="bf16_sr"), MPT_BF16], ids=["fp16", "bf16", "mpt"]
+)
+def test_both_formats_compile_for_a_t4(compiled, case):
+    assert compiled(replace(case, sampled=False), 75)["sgd"]["registers"] > 0
+
+
 @pytest.mark.parametrize("capability", [80, 90])
-def test_the_index_cache_is_in_shared_memory_and_the_naive_search_is_not(compiled, capability):
-    cached, naive = (
-        compiled(replace(MIXED, index_cache=x), capability)["sgd"] for x in (True, False)
+def test_each_lookup_finds_the_table_where_the_manual_says(compiled, capability):
+    in_registers, in_shared, search, direct = (
+        compiled(replace(MIXED, sampled=False, lookup=lookup, warps=warps), capability)["sgd"]
+        for lookup, warps in (("cache", 1), ("cache", 4), ("search", 1), ("direct", 1))
     )
-    levels = 7  # of a search among 128 groups
-    assert cached["chunk_shared_loads"] >= 2 * levels > naive["chunk_shared_loads"]
-    assert naive["step_global_loads"] >= cached["step_global_loads"] + levels
+    levels = 7  # of a search among 128 groups, on each of the two sides
+    assert in_registers["chunk_shuffles"] >= 2 * levels > in_registers["chunk_shared_loads"]
+    assert in_shared["chunk_shared_loads"] >= 2 * levels > search["chunk_shared_loads"]
+    assert search["step_global_loads"] >= in_registers["step_global_loads"] + levels
+    assert direct["chunk_shuffles"] <= in_registers["chunk_shuffles"] - 2 * levels
+    assert direct["step_global_loads"] == in_registers["step_global_loads"]
 
 
 @pytest.mark.parametrize(
-    ("case", "instructions", "registers"),
-    [(MIXED, 110, 168), (Case("fp16", (False, False)), 70, 96)],
+    ("case", "capability", "instructions", "registers"),
+    [
+        (FP32, 90, 60, 96),
+        (FP16, 90, 64, 96),
+        (MIXED, 90, 85, 128),
+        (FP32, 86, 90, 168),
+        (FP16, 86, 80, 168),
+        (MIXED, 86, 135, 224),
+    ],
+    ids=lambda value: getattr(value, "name", value),
 )
-def test_the_main_kernels_are_lean_and_vectorised(compiled, case, instructions, registers):
-    kernel = compiled(case, 90)["sgd"]
+def test_the_main_kernels_are_lean_and_never_wait_at_a_barrier(
+    compiled, case, capability, instructions, registers
+):
+    kernel = compiled(replace(case, sampled=False), capability)["sgd"]
+    assert kernel["step_atomics"], "the loop that was inspected is not the step's"
+    assert kernel["step_barriers"] == kernel["step_shared_loads"] == kernel["spill_bytes"] == 0
     assert 0 < kernel["instructions"] <= instructions and kernel["registers"] <= registers
-    assert any(".128" in load for load in kernel["step_loads"])
-    assert any("F16x4" in atomic or "F16x8" in atomic for atomic in kernel["step_atomics"])
+    if capability == 90:
+        assert any(".128" in load for load in kernel["step_loads"])
+        assert any("x4" in atomic or "x8" in atomic for atomic in kernel["step_atomics"])
+
+
+def test_several_warps_show_as_barriers(compiled):
+    assert compiled(replace(MIXED, sampled=False, warps=4), 90)["sgd"]["step_barriers"] > 0

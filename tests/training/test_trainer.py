@@ -120,10 +120,3 @@ def test_a_model_too_large_for_memory_is_refused(monkeypatch):
 def test_bad_settings_are_refused_before_the_data_is_read(params, message):
     with pytest.raises(UserError, match=message):
         MatrixFactorization(**params).fit("missing.csv")
-
-
-def test_triton_needs_a_gpu_or_its_interpreter(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(UserError, match="backend=triton needs"):
-        MatrixFactorization(backend="triton").fit(DATA)

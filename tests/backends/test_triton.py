@@ -1,0 +1,135 @@
+"""What only the Triton back end has: its layout, its launches and its memory."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from mf_triton.precision.formats import Precision
+from mf_triton.precision.step import Step, Workload
+from mf_triton.precision.tables import FactorTable
+from mf_triton.settings import LOOKUPS
+from mf_triton.training.backends import choose_backend
+from mf_triton.training.start import gpu_bytes
+from tests.rig import LR, REG, Rig, one_each
+
+pytest.importorskip("triton")
+from mf_triton.kernels import launch  # noqa: E402
+from mf_triton.kernels.backend import TritonBackend  # noqa: E402
+from mf_triton.kernels.layout import Order, choose_run_length, lay_out  # noqa: E402
+
+pytestmark = pytest.mark.gpu
+
+
+def workload(user_counts, items=50):
+    """Each rating's value is its position, and rows are the ids reversed."""
+    device, counts = choose_backend("triton")[1], np.array(user_counts)
+    positions = np.arange(counts.sum())
+    codes = (positions % items).astype(np.int32)
+    rows = (torch.arange(size, device=device).flip(0).int() for size in (len(counts), items))
+    row_counts = (torch.tensor(x, device=device).flip(0) for x in (counts, np.bincount(codes)))
+    offsets = np.concatenate([[0], counts.cumsum()])
+    return Workload(offsets, codes, positions.astype(np.float32), *rows, *row_counts)
+
+
+def peak_bytes(function, device):
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
+        function()
+    events = profiled.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return max(itertools.accumulate(size for _, size in changes))
+
+
+@pytest.mark.parametrize(
+    ("counts", "length"), [([100, 200], 8), ([1, 1, 2], 1), ([3, 6, 3], 3), ([0], 8)]
+)
+def test_runs_are_as_long_as_little_padding_allows(counts, length):
+    assert choose_run_length(torch.tensor(counts), 8) == length
+
+
+@pytest.mark.parametrize(("tiles", "run_length"), [(1, 8), (8, 1), (2, 3)])
+def test_the_layout_has_each_rating_once_and_shuffled(tiles, run_length):
+    counts = [0, 5, 9000, 0, 0, *range(200), 0]  # One user spans several parts of the work.
+    runs = lay_out(workload(counts), tiles, run_length, 4, seed=0)
+    live = runs.items >= 0
+    users = runs.users[:, :, None].expand_as(live)[live].cpu().numpy()
+    positions = runs.ratings[live].long().cpu().numpy()
+    assert np.array_equal(np.sort(positions), np.arange(sum(counts)))
+    assert np.array_equal(users, np.repeat(np.arange(len(counts))[::-1], counts)[positions])
+    assert np.array_equal(runs.items[live].cpu().numpy(), 49 - positions % 50)
+    assert torch.equal(runs.users >= 0, live[:, :, 0])
+    assert abs(np.corrcoef(positions, np.arange(len(positions)))[0, 1]) < 0.1
+    assert (runs.ratings.diff(dim=2) == 1).sum() < 0.05 * len(positions)
+
+
+@pytest.mark.parametrize("chunks", [1, 2, 30, 64, 997])
+def test_an_order_takes_each_chunk_once_and_favours_none(chunks):
+    orders = [Order.draw(chunks, key).of(slice(0, chunks), "cpu").numpy() for key in range(600)]
+    assert (np.sort(orders) == np.arange(chunks)).all()
+    if chunks == 30:
+        assert all(60 < count < 140 for count in Counter(np.array(orders)[:, :5].flat).values())
+
+
+@pytest.mark.parametrize("per_user", [1, 2, 7, 200])
+def test_the_memory_check_covers_the_measured_peak(per_user):
+    ratings, users = 280_000, 280_000 // per_user
+    work = workload([per_user] * users)
+    device = work.user_rows.device
+    tables = [FactorTable([size], [True], 8, Precision(), device) for size in (users, 50)]
+    peak = peak_bytes(lambda: TritonBackend(*tables, work, 8, 0), device)
+    assert peak <= gpu_bytes(ratings, users + 50) < 3 * peak
+    assert peak_bytes(lambda: lay_out(work, 1, min(per_user, 8), 4, 0), device) < (
+        32 * ratings + 16 * users
+    )
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+def test_chunks_of_several_tiles(monkeypatch, lookup):
+    monkeypatch.setattr(launch, "FEWEST_CHUNKS", 2)
+    rig = Rig("triton", one_each(300), 128, ("mixed", "mixed"), lookup=lookup)
+    assert rig.backend._runs.items.shape[1] > 1
+    rig.train(sample_every=3)
+    assert rig.matches(rig.expected()[0])
+
+
+@pytest.mark.parametrize("lr", [2.0**-20, 2.0**-6, 0.5])
+def test_a_popular_row_is_damped_for_the_lanes_that_run(lr):
+    rows = [np.tile([1.0, 0.0], (4, 1)), np.zeros((1, 2))]
+    rig = Rig("triton", [(user, 0, 1.0) for user in range(4)], 1, rows=rows)
+    rig.train(lr=lr, reg=0.0)
+    lanes = rig.backend.details["lanes"]
+    damping = np.expm1(-lr * lanes) / (lanes * np.expm1(-lr))
+    np.testing.assert_allclose(rig.rows()[1], 4 * lr * damping, rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["mascot", "mascot_naive"])
+def test_nothing_is_left_to_compile_after_a_promotion(monkeypatch, method):
+    rig = Rig("triton", one_each(20), 16, ("narrow", "narrow"), method=method)
+    rig.backend.compile(Step(LR, REG))
+    monkeypatch.setattr(TritonBackend, "_compile", lambda *_: pytest.fail("It compiled."))
+    rig.tables[0].promote([1])
+    rig.train(sample_every=2)
+    assert rig.matches(rig.expected()[0])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16_sr"])
+@pytest.mark.parametrize("warps", [1, 4])
+def test_the_lookups_give_exactly_the_same(warps, precision):
+    rigs = [
+        Rig("triton", one_each(37), 16, ("mixed", "mixed"), precision, lookup=lookup, warps=warps)
+        for lookup in LOOKUPS
+    ]
+    tallies = [rig.train(sample_every=1) for rig in rigs]
+    assert len({rig.backend._pools() for rig in rigs}) == 3
+    assert rigs[0].matches(rigs[0].expected()[0])
+    for rig, tally in zip(rigs[1:], tallies[1:], strict=True):
+        assert all(map(np.array_equal, rigs[0].rows(), rig.rows()))
+        np.testing.assert_allclose(tallies[0].items, tally.items, rtol=1e-5, atol=1e-6)
