@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 test-gpu:
-	$(GPU_PYTHON) -m pytest --require-gpu -m gpu tests/backends tests/model/test_ranking.py $(ARGS)
+	$(GPU_PYTHON) -m pytest --require-gpu -m gpu tests/backends tests/kernels/test_changes.py tests/model/test_ranking.py $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
@@ -30,10 +30,11 @@ bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 .venv/.installed: pyproject.toml
+	@echo "Setting up .venv. PyTorch is large, so this takes a few minutes, once."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH) --editable .
+	$(BIN)/pip install $(TORCH) --editable .
 	touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.installed
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --editable ".[$*]"
 	touch $@

@@ -20,7 +20,7 @@ from mf_triton.files import write_text
 from mf_triton.machine import processor, usable_cores, versions
 from mf_triton.settings import DatasetSettings, MethodSettings, Settings, TrainSettings
 from mf_triton.training.backends import choose_backend
-from mf_triton.training.problem import prepare
+from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
 
@@ -47,15 +47,13 @@ def load(name: str, jester: Path | None = None, *, cache: bool = True) -> Datase
     return dataset
 
 
-def triples(dataset: Dataset, *, shuffled: bool = True) -> HeldOut:
-    """The training ratings as three columns."""
-    users = np.repeat(np.arange(len(dataset.user_ids), dtype=np.int32), np.diff(dataset.offsets))
-    columns = HeldOut(users, dataset.items, dataset.values)
-    return columns.select(np.random.default_rng(0).permutation(len(users))) if shuffled else columns
+def shuffled(dataset: Dataset) -> HeldOut:
+    """The training ratings as three columns, in random order."""
+    return dataset.triples().select(np.random.default_rng(0).permutation(len(dataset.values)))
 
 
 def rmse(predictions: Any, dataset: Dataset) -> float:
-    clipped = np.clip(predictions, dataset.facts.low, dataset.facts.high)
+    clipped = np.clip(predictions, dataset.metadata.low, dataset.metadata.high)
     return float(
         np.sqrt(np.mean(np.square(clipped - dataset.held_out["test"].values, dtype=np.float64)))
     )

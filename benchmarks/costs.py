@@ -16,13 +16,14 @@ import torch
 from numba import njit
 
 from benchmarks.common import load, record, settings_for
-from mf_triton.cpu.rows import FP32, NARROW, narrow, put, storage_of, wide, zeros
-from mf_triton.cpu.vectors import pin, total
 from mf_triton.data.dataset import Dataset
-from mf_triton.precision.formats import Format
-from mf_triton.precision.step import Span, Step
+from mf_triton.kernels.contract import Span, Step
+from mf_triton.kernels.cpu.rows import FP32, NARROW, narrow, put, storage_of, wide, zeros
+from mf_triton.kernels.cpu.vectors import pin, total
+from mf_triton.objective.optimisers import Sgd
 from mf_triton.settings import TrainSettings
-from mf_triton.training.problem import prepare
+from mf_triton.storage.formats import Format
+from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
 
@@ -36,10 +37,10 @@ def training(dataset: Dataset, contender: str, threads: int, *, promoted: bool =
     trainer = Trainer(prepare(dataset, settings, CPU, timer), settings, timer)
     for table in trainer.tables.values():
         table.promote(range(0, len(table.ends) * promoted, 2))
-    return lambda key: trainer.backend.train(Step(0.02, 0.04, key=key), Span())
+    return lambda key: trainer.backend.train(Step(Sgd(0.02, 0.04), key=key), Span())
 
 
-def folded(dataset: Dataset) -> Dataset:
+def on_few_rows(dataset: Dataset) -> Dataset:
     """As many ratings, on few rows."""
     return replace(
         dataset,
@@ -84,7 +85,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=40)
     args, dataset = parser.parse_args(), load("synthetic_ml10m")
-    threads, ratings, small = args.threads, len(dataset.values), folded(dataset)
+    threads, ratings, small = args.threads, len(dataset.values), on_few_rows(dataset)
     cases = {
         "fp32, one thread": training(dataset, "fp32", 1),
         "fp32": training(dataset, "fp32", threads),

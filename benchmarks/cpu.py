@@ -7,11 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import cpu_peers
-from benchmarks.common import Result, apart, load, record, settings_for, time_ours, triples
+from benchmarks.common import Result, apart, load, record, settings_for, time_ours
 from mf_triton import MatrixFactorization
 from mf_triton.machine import peak_memory
-from mf_triton.precision.formats import padded_width
 from mf_triton.settings import METHODS, TrainSettings
+from mf_triton.storage.formats import padded_width
 
 # Every contender runs once at each k. The main ones run longer at the largest, and in rounds.
 # On Jester even serial fp32 needs over 20 epochs to reach LIBMF's best RMSE.
@@ -68,7 +68,7 @@ def measure(
 def prepare_files(name: str, args: argparse.Namespace, folder: Path) -> None:
     dataset = load(name, args.jester)
     if args.libmf:
-        cpu_peers.write_text(triples(dataset, shuffled=False), folder / "train.txt")
+        cpu_peers.write_text(dataset.triples(), folder / "train.txt")
         cpu_peers.write_text(dataset.held_out["test"], folder / "test.txt")
 
 

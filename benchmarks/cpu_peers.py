@@ -12,7 +12,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.csv
 
-from benchmarks.common import Result, rmse, triples
+from benchmarks.common import Result, rmse, shuffled
 from mf_triton.data.dataset import Dataset, HeldOut
 
 # Each peer's penalty is ours on the peer's own scale; their defaults are for five-star ratings.
@@ -29,7 +29,7 @@ def libmf(
 ) -> Result:
     """Its clock starts when it has read its files. Its first epoch trains only 8 factors."""
     train, test = folder / "train.txt", folder / "test.txt"
-    penalty = PENALTY * dataset.facts.deviation
+    penalty = PENALTY * dataset.metadata.deviation
     options = ["-k", k, "-t", epochs, "-s", threads, "-r", LIBMF_RATE, "-l2", penalty, "-p", test]
     command = ["stdbuf", "-oL", program, *options, train, os.devnull]
     seen = {"loaded": 0.0, "peak": 0}
@@ -63,11 +63,11 @@ def cornac(dataset: Dataset, k: int, epochs: int, threads: int) -> Result:
     from cornac.data import Dataset as CornacData
     from cornac.models import MF
 
-    (users, items, values), test = triples(dataset), dataset.held_out["test"]
+    (users, items, values), test = shuffled(dataset), dataset.held_out["test"]
     sizes = len(dataset.user_ids), len(dataset.item_ids)
     maps = ({code: code for code in range(size)} for size in sizes)
     data = CornacData(*sizes, *maps, (users.astype(np.int64), items.astype(np.int64), values))
-    deviation, spent = dataset.facts.deviation, []
+    deviation, spent = dataset.metadata.deviation, []
     for count in (0, epochs):  # A seed would make it use one thread.
         rates = {"learning_rate": SGD_RATE / deviation, "lambda_reg": PENALTY * deviation}
         model, began = MF(k=k, max_iter=count, num_threads=threads, **rates), time.perf_counter()
@@ -90,11 +90,11 @@ def surprise(dataset: Dataset, k: int, epochs: int, threads: int) -> Result:
     import pandas as pd
     import surprise as library
 
-    reader = library.Reader(rating_scale=(dataset.facts.low, dataset.facts.high))
+    reader = library.Reader(rating_scale=(dataset.metadata.low, dataset.metadata.high))
     data = library.Dataset.load_from_df(
-        pd.DataFrame(triples(dataset)._asdict()), reader
+        pd.DataFrame(shuffled(dataset)._asdict()), reader
     ).build_full_trainset()
-    deviation, began = dataset.facts.deviation, time.perf_counter()
+    deviation, began = dataset.metadata.deviation, time.perf_counter()
     model = library.SVD(
         k, epochs, lr_all=SGD_RATE / deviation, reg_all=PENALTY * deviation, random_state=0
     ).fit(data)

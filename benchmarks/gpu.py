@@ -20,9 +20,9 @@ from mf_triton.data.ratings import select
 from mf_triton.data.synthetic import Shape, generate
 from mf_triton.errors import UserError
 from mf_triton.files import write_text
-from mf_triton.kernels.device import active_gpu
-from mf_triton.kernels.launch import LAUNCH_TABLE
-from mf_triton.kernels.variant import INTERPRETED
+from mf_triton.kernels.triton.device import active_gpu
+from mf_triton.kernels.triton.launch import LAUNCH_TABLE
+from mf_triton.kernels.triton.variant import INTERPRETED
 from mf_triton.settings import LOOKUPS, METHODS, TrainSettings
 from mf_triton.training.backends import choose_backend, device_name
 from mf_triton.training.timers import Timer

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.common import Result, rmse, triples
+from benchmarks.common import Result, rmse, shuffled
 from benchmarks.cpu_peers import write_text
 from mf_triton.data.dataset import Dataset
+from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import RECIPES, TrainSettings
-from mf_triton.training.schedules import Schedule
 from mf_triton.training.timers import Timer
 
 CUDA_SOURCE = Path(__file__).with_name("hogwild.cu")
@@ -30,10 +30,8 @@ class Baselines:
     def __init__(self, dataset: Dataset, device: torch.device) -> None:
         self.dataset, self.device = dataset, device
         order = torch.randperm(len(dataset.values), device=device)
-        users, items, values = (
-            torch.tensor(x, device=device)[order] for x in triples(dataset, shuffled=False)
-        )
-        self.columns = users, items, (values - dataset.facts.mean) / dataset.facts.deviation
+        users, items, values = (torch.tensor(x, device=device)[order] for x in dataset.triples())
+        self.columns = users, items, (values - dataset.metadata.mean) / dataset.metadata.deviation
 
     def cuda(self, train: TrainSettings, half: bool, warps: int) -> Result:
         import cupy
@@ -92,7 +90,7 @@ class Baselines:
             seconds.append(timer.seconds["update"])
         users, items, _ = (torch.tensor(x, device=self.device) for x in dataset.held_out["test"])
         products = (p[users].float() * q[items].float()).sum(1).cpu().numpy()
-        error = rmse(dataset.facts.mean + dataset.facts.deviation * products, dataset)
+        error = rmse(dataset.metadata.mean + dataset.metadata.deviation * products, dataset)
         return {"epoch_seconds": seconds, "rmse": error, "factor_bytes": p.nbytes + q.nbytes}
 
 
@@ -110,10 +108,10 @@ def published(kind: str, program: Path, dataset: Dataset, lanes: int) -> Result:
     with tempfile.TemporaryDirectory() as name:
         train, test, model = (Path(name, file) for file in ("train", "test", "model"))
         if kind == "mascot":
-            write_text(triples(dataset), train, "\t")
+            write_text(shuffled(dataset), train, "\t")
             write_text(dataset.held_out["test"], test, "\t")
         else:
-            np.rec.fromarrays(list(triples(dataset))).tofile(train)
+            np.rec.fromarrays(list(shuffled(dataset))).tofile(train)
         for epochs in (1, paper.epochs):
             options: dict[str, list[Any]] = {
                 "mascot": [

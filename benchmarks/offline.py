@@ -16,32 +16,29 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from mf_triton.kernels.backend import TritonBackend
-from mf_triton.kernels.evaluate import evaluate_kernel
-from mf_triton.kernels.launch import Launch
-from mf_triton.kernels.sgd import sgd_kernel
-from mf_triton.precision.formats import (
-    Adaptive,
-    Arithmetic,
-    FixedPoint,
-    Format,
-    LossScaled,
-    Plain,
-    Precision,
-)
-from mf_triton.precision.step import Step, Workload
-from mf_triton.precision.tables import FactorTable
-from mf_triton.settings import PRECISIONS
+from mf_triton.data.dataset import Split
+from mf_triton.kernels.contract import Shard, Step
+from mf_triton.kernels.triton.backend import TritonBackend
+from mf_triton.kernels.triton.evaluate import evaluate_kernel
+from mf_triton.kernels.triton.launch import Launch
+from mf_triton.kernels.triton.sgd import sgd_kernel
+from mf_triton.objective.arithmetics import Adaptive, Arithmetic, FixedPoint, LossScaled, Plain
+from mf_triton.objective.losses import SquaredLoss
+from mf_triton.objective.optimisers import Sgd
+from mf_triton.settings import PRECISIONS, TrainSettings
+from mf_triton.storage.formats import Precision
+from mf_triton.storage.groups import Rows
+from mf_triton.storage.tables import SIDES, Table
 
 INSTRUCTION_BYTES = 16
-FP32_ARITHMETICS: dict[str, Arithmetic] = {
-    "fp32": Plain(),
-    "mpt fp16": LossScaled(Format.FP16, 1000),
-    "mpt bf16": LossScaled(Format.BF16, 1000),
-    "muppet": FixedPoint(8, False),
-    "muppet sr": FixedPoint(8, True),
-    "afp": Adaptive(False, 0.0005, 0.04, 0.1, 0),
-    "afp sr": Adaptive(True, 0.0005, 0.04, 0.1, 0),
+ON_FP32_ROWS: dict[str, tuple[str, Arithmetic]] = {
+    "fp32": ("fp16", Plain()),
+    "mpt fp16": ("fp16", LossScaled(1000)),
+    "mpt bf16": ("bf16", LossScaled(1000)),
+    "muppet": ("fp16", FixedPoint(128)),
+    "muppet sr": ("fp16_sr", FixedPoint(128)),
+    "afp": ("fp16", Adaptive(0.0005, 0.04, 0.1, 0)),
+    "afp sr": ("fp16_sr", Adaptive(0.0005, 0.04, 0.1, 0)),
 }
 
 
@@ -65,9 +62,11 @@ class Case:
 def every_case() -> Iterator[Case]:
     """Every state that a method can be in at k = 128."""
     for overwrite in (False, True):
-        for name, arithmetic in FP32_ARITHMETICS.items():
+        for name, (precision, arithmetic) in ON_FP32_ROWS.items():
             sampled = isinstance(arithmetic, Plain | FixedPoint)
-            yield Case(name, arithmetic=arithmetic, sampled=sampled, overwrite=overwrite)
+            yield Case(
+                name, (True, True), precision, arithmetic, sampled=sampled, overwrite=overwrite
+            )
         for precision in PRECISIONS:
             yield Case(precision, (False, False), precision, overwrite=overwrite)
             for name, lookup in (("mixed", "cache"), ("naive", "search")):
@@ -100,7 +99,7 @@ def compile_case(case: Case, capability: int) -> dict[str, tuple[Any, Any]]:
         )
         compiled[name] = variant, run(kernel, *arguments, **options | {"warmup": True})
 
-    step = Step(0.05, 0.04, arithmetic=case.arithmetic, sample_every=20 * case.sampled)
+    step = Step(Sgd(0.05, 0.04), arithmetic=case.arithmetic, sample_every=20 * case.sampled)
     with (
         patch.object(type(sgd_kernel), "run", compile_only),
         patch.object(Launch, "programs", return_value=1),
@@ -115,28 +114,16 @@ def report_case(case: Case, capability: int) -> dict[str, dict[str, Any]]:
 
 
 def _backend(case: Case) -> TritonBackend:
-    ends = range(1, case.groups + 1)
-    promoted = list(itertools.islice(itertools.cycle(case.promoted), case.groups))
-    users, items = (
-        FactorTable(
-            ends, promoted, case.factors, Precision.parse(case.precision), torch.device("cpu")
-        )
-        for _ in range(2)
-    )
-    rows, counts = torch.arange(case.groups).int(), torch.full((case.groups,), case.run_length)
+    ends, precision = list(range(1, case.groups + 1)), Precision.parse(case.precision)
+    tiers = list(itertools.islice(itertools.cycle(case.promoted), case.groups))
+    tables = {x: Table(ends, tiers, case.factors, precision, torch.device("cpu")) for x in SIDES}
+    rows = Rows(torch.arange(case.groups).int(), torch.full((case.groups,), case.run_length), ends)
     offsets = np.arange(case.groups + 1) * case.run_length
-    zeros = np.zeros(offsets[-1], np.int32)
-    work = Workload(offsets, zeros, zeros.astype(np.float32), rows, rows, counts, counts)
-    return TritonBackend(
-        users,
-        items,
-        work,
-        case.run_length,
-        0,
-        overwrite=case.overwrite,
-        lookup=case.lookup,
-        warps=case.warps,
-    )
+    ratings = Split(offsets, np.zeros(offsets[-1], np.int32), np.zeros(offsets[-1], np.float32), {})
+    conflicts = "overwrite" if case.overwrite else "add"
+    train = TrainSettings(run_length=case.run_length, conflicts=conflicts, warps=case.warps)
+    shard = Shard(ratings, dict.fromkeys(SIDES, rows), SquaredLoss())
+    return TritonBackend(tables, shard, train, 0, lookup=case.lookup)
 
 
 @cache
@@ -171,7 +158,7 @@ def inspect(variant: Any, kernel: Any) -> dict[str, Any]:
 
 
 def _parse(listing: str) -> tuple[list[str], list[range]]:
-    """A disassembly's instructions, and the stretch that each backward branch spans."""
+    """A disassembly's instructions, and the range that each backward branch spans."""
     code = re.findall(r"^\s*/\*[0-9a-f]{4,}\*/\s*(.*?);", listing, re.MULTILINE)
     branches = ((at, re.search(r"BRA.*0x([0-9a-f]+)", line)) for at, line in enumerate(code))
     spans = (range(int(to[1], 16) // INSTRUCTION_BYTES, at + 1) for at, to in branches if to)

@@ -1,4 +1,4 @@
-"""Facts about the machine and this process."""
+"""Metadata about the machine and this process."""
 
 import os
 import platform

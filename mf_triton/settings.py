@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, fields, is_dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from mf_triton.errors import UserError, suggestion
 
@@ -107,6 +107,16 @@ class ReadSettings:
     duplicates: str = _one_of("last", "first", "keep", "error")
 
 
+class Published(NamedTuple):
+    """How results on a data set are published, where that differs from the usual."""
+
+    scale: tuple[float, float] | None = None  # ratings as (rating - first) / second
+    start_bits: int | None = None  # of muppet
+
+
+_PUBLISHED = dict.fromkeys(("yahoo", "synthetic_yahoo"), Published((-25.0, 25.0), 12))
+
+
 @dataclass
 class DatasetSettings(ReadSettings):
     name: str = "synthetic"
@@ -120,6 +130,10 @@ class DatasetSettings(ReadSettings):
     fold: int | None = _within(None, 0)
     seed: int | None = _within(None, 0, 2**32 - 1)
     cache_dir: str | None = "outputs/cache"
+
+    @property
+    def published(self) -> Published:
+        return _PUBLISHED.get(self.name, Published())
 
 
 @dataclass

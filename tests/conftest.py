@@ -1,5 +1,7 @@
 import os
 import sys
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,33 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if LACK and item.get_closest_marker("gpu"):  # Triton is imported, so it cannot interpret.
         pytest.skip(f"needs {LACK}")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_interpreter():
+    """Most of the interpreter's time goes on two things that have no bearing on a result.
+
+    It works out whether integers overflow, which only debug mode then looks at; and at every call
+    of a helper it patches Triton's language again, as the launch has just done.
+    """
+    if GPU is not None or not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    builder, call, patched = (
+        interpreter.interpreter_builder,
+        interpreter.InterpretedFunction.__call__,
+        set(),
+    )
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    def call_patching_once(function, *arguments, **options):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*arguments, **options)
+        patched.add(function.fn.__module__)
+        return call(function, *arguments, **options)
+
+    interpreter.InterpretedFunction.__call__ = call_patching_once
 
 
 @pytest.fixture(autouse=True)

@@ -3,15 +3,19 @@
 import numpy as np
 import torch
 
-from mf_triton.precision.formats import Precision
-from mf_triton.precision.step import Pairs, Span, Step, Workload
-from mf_triton.precision.tables import FactorTable
+from mf_triton.data.dataset import Split
+from mf_triton.kernels.contract import Pairs, Shard, Span, Step
+from mf_triton.objective.losses import SquaredLoss
+from mf_triton.objective.optimisers import Sgd
 from mf_triton.settings import Settings
+from mf_triton.storage.formats import Precision
+from mf_triton.storage.groups import Rows
+from mf_triton.storage.tables import SIDES, Table
 from mf_triton.training.backends import choose_backend, make_backend
 from tests import reference
 
 LR, REG = 0.0625, 0.046875  # exact in every format
-POOLS = {"narrow": [False] * 4, "wide": [True] * 4, "mixed": [False, True, True, False]}
+POOLS = {"narrow": [0] * 4, "wide": [1] * 4, "mixed": [0, 1, 1, 0]}
 FP32_ERROR = 2e-6
 
 
@@ -45,21 +49,23 @@ class Rig:
         random, self.tables = np.random.default_rng(1), []
         for side, (size, pool) in enumerate(zip(sizes, pools, strict=True)):
             ends = [size // 7, size // 2, size // 2 + min(1, size // 2), size]
-            table = FactorTable(ends, POOLS[pool], k, Precision.parse(precision), self.device)
+            table = Table(ends, POOLS[pool], k, Precision.parse(precision), self.device)
             start = rows[side] if rows else random.normal(0, 0.5 / k**0.25, (size, k + 1))
             table.write(self._tensor(np.arange(size)), self._tensor(start, torch.float32))
             self.tables.append(table)
-        work = Workload(
-            np.concatenate([[0], self.counts[0].cumsum()]),
-            items.astype(np.int32),
-            values.astype(np.float32),
-            *(self._tensor(np.arange(size), torch.int32) for size in sizes),
-            *map(self._tensor, self.counts),
+        offsets = np.concatenate([[0], self.counts[0].cumsum()])
+        rows = (
+            Rows(
+                self._tensor(np.arange(len(counts)), torch.int32), self._tensor(counts), table.ends
+            )
+            for counts, table in zip(self.counts, self.tables, strict=True)
         )
+        ratings = Split(offsets, items.astype(np.int32), values.astype(np.float32), {})
+        shard = Shard(ratings, dict(zip(SIDES, rows, strict=True)), SquaredLoss())
         settings = Settings(backend=backend, threads=1)
         settings.method.name, settings.method.lookup = method, lookup
         vars(settings.train).update(train)
-        self.backend = make_backend(*self.tables, work, settings, 0)
+        self.backend = make_backend(dict(zip(SIDES, self.tables, strict=True)), shard, settings, 0)
         self.damped = backend == "triton" and settings.train.conflicts == "add"
         self.before = self.rows()
 
@@ -69,9 +75,9 @@ class Rig:
     def rows(self):
         return [t.read(self._tensor(np.arange(len(t)))).double().cpu().numpy() for t in self.tables]
 
-    def train(self, span=None, **step):
+    def train(self, span=None, lr=LR, reg=REG, biases=True, **step):
         self.before = self.rows()
-        return self.backend.train(Step(**{"lr": LR, "reg": REG} | step), span or Span())
+        return self.backend.train(Step(Sgd(lr, reg, biases), **step), span or Span())
 
     def evaluate(self, users, items, values, *bounds):
         codes = (self._tensor(x, torch.int32) for x in (users, items))
@@ -101,7 +107,7 @@ class Rig:
             rounding = reference.spacing(wanted, self.precision) + reference.spacing(
                 wanted - old, self.precision
             )
-            rounding *= (table.places.cpu().numpy() >= 0)[:, None] * (
+            rounding *= (table.row_tiers.cpu().numpy() == 0)[:, None] * (
                 1 if "sr" in self.precision else 0.5
             )
             rounding[:, -1] = 0

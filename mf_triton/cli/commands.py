@@ -111,8 +111,8 @@ def evaluate(args: Namespace) -> None:
     from mf_triton import read_ratings
 
     model, ratings = _model(args), read_ratings(args.data, **_read_options(args))
-    figures = model.evaluate(ratings, n=args.n, relevant_from=args.relevant_from)
-    _print_rows([("metric", "value"), *figures.items()])
+    metrics = model.evaluate(ratings, n=args.n, relevant_from=args.relevant_from)
+    _print_rows([("metric", "value"), *metrics.items()])
 
 
 def export(args: Namespace) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from mf_triton.data.dataset import Dataset, Facts, HeldOut
+from mf_triton.data.dataset import Dataset, HeldOut, Metadata
 from mf_triton.data.ids import pack_ids, unpack_ids
 from mf_triton.errors import warn
 
@@ -76,7 +76,7 @@ def _store(dataset: Dataset, folder: Path) -> None:
     contents = {
         "arrays": list(arrays),
         "parts": list(dataset.held_out),
-        "facts": asdict(dataset.facts),
+        "metadata": asdict(dataset.metadata),
     }
     (folder / "contents.json").write_text(json.dumps(contents))
 
@@ -86,8 +86,6 @@ def _load(folder: Path) -> Dataset:
     # Copy-on-write maps are ordinary writable arrays to Numba and PyTorch.
     arrays = {name: np.asarray(np.load(folder / f"{name}.npy", "c")) for name in contents["arrays"]}
     return Dataset(
-        unpack_ids("user_ids", arrays),
-        unpack_ids("item_ids", arrays),
         arrays["offsets"],
         arrays["items"],
         arrays["values"],
@@ -95,5 +93,7 @@ def _load(folder: Path) -> Dataset:
             name: HeldOut(*(arrays[f"{name}.{column}"] for column in HeldOut._fields))
             for name in contents["parts"]
         },
-        Facts(**contents["facts"]),
+        unpack_ids("user_ids", arrays),
+        unpack_ids("item_ids", arrays),
+        Metadata(**contents["metadata"]),
     )

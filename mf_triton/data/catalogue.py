@@ -43,8 +43,8 @@ def load_dataset(settings: DatasetSettings, data_dir: str, seed: int) -> Dataset
         valid = select(ratings, parts == VALID)
         held = select(ratings, parts == TEST) if test is None else test
         dataset = assemble(ratings, parts == TRAIN, valid=valid, test=held)
-        dataset.facts.warnings += messages
-        dataset.facts.skipped += 0 if test is None else test.skipped
+        dataset.metadata.warnings += messages
+        dataset.metadata.skipped += 0 if test is None else test.skipped
         return dataset
 
     if settings.cache_dir is None:

@@ -13,7 +13,7 @@ from mf_triton.data.ordering import count, gather_by_user, locate_pairs, offsets
 from mf_triton.data.ratings import Ratings
 from mf_triton.errors import UserError
 
-STRETCH = 2**22  # values at a time, where a whole copy in float64 would be large
+BATCH = 2**22  # values at a time, where a whole copy in float64 would be large
 
 
 class HeldOut(NamedTuple):
@@ -32,7 +32,7 @@ class HeldOut(NamedTuple):
 
 
 @dataclass
-class Facts:
+class Metadata:
     """What is known of a data set without another pass over it."""
 
     mean: float
@@ -46,14 +46,25 @@ class Facts:
 
 
 @dataclass(eq=False)
-class Dataset:
-    user_ids: pa.Array  # only those with a training rating
-    item_ids: pa.Array
+class Split:
+    """Training ratings grouped by user, and the held-out parts. Ids are codes from 0."""
+
     offsets: NDArray[np.int64]  # user u has ratings offsets[u] to offsets[u + 1]
     items: NDArray[np.int32]
     values: NDArray[np.float32]
     held_out: dict[str, HeldOut]  # "valid" and "test", where they have ratings
-    facts: Facts
+
+    def triples(self) -> HeldOut:
+        """The training ratings as three columns."""
+        users = np.arange(len(self.offsets) - 1, dtype=np.int32).repeat(np.diff(self.offsets))
+        return HeldOut(users, self.items, self.values)
+
+
+@dataclass(eq=False)
+class Dataset(Split):
+    user_ids: pa.Array  # only those with a training rating
+    item_ids: pa.Array
+    metadata: Metadata
 
     def sizes(self) -> dict[str, int]:
         sizes = {
@@ -64,7 +75,7 @@ class Dataset:
         for name in ("valid", "test"):
             seen = self.held_out[name].seen if name in self.held_out else np.zeros(0, bool)
             sizes |= {name: len(seen), f"unseen_{name}": int(np.count_nonzero(~seen))}
-        return sizes | {"duplicates": self.facts.duplicates, "skipped": self.facts.skipped}
+        return sizes | {"duplicates": self.metadata.duplicates, "skipped": self.metadata.skipped}
 
 
 def assemble(
@@ -97,23 +108,21 @@ def assemble(
         for name, part in parts.items()
         if part is not None and len(part)
     }
-    facts = _measure(values, [offsets, items, *(x for part in held_out.values() for x in part)])
-    facts.duplicates, facts.skipped = ratings.duplicates, ratings.skipped
-    dataset = Dataset(user_ids, item_ids, offsets, items, values, held_out, facts)
-    facts.warnings += [text for name in held_out for text in _doubts(dataset, name)]
+    metadata = _measure(values, [offsets, items, *(x for part in held_out.values() for x in part)])
+    metadata.duplicates, metadata.skipped = ratings.duplicates, ratings.skipped
+    dataset = Dataset(offsets, items, values, held_out, user_ids, item_ids, metadata)
+    metadata.warnings += [text for name in held_out for text in _doubts(dataset, name)]
     return dataset
 
 
-def _measure(values: NDArray[np.float32], others: list[NDArray[Any]]) -> Facts:
+def _measure(values: NDArray[np.float32], others: list[NDArray[Any]]) -> Metadata:
     mean = float(values.mean(dtype=np.float64))
-    stretches = (
-        values[at : at + STRETCH].astype(np.float64) for at in range(0, len(values), STRETCH)
-    )
-    deviation = (sum(float(np.square(x - mean).sum()) for x in stretches) / len(values)) ** 0.5
+    batches = (values[at : at + BATCH].astype(np.float64) for at in range(0, len(values), BATCH))
+    deviation = (sum(float(np.square(x - mean).sum()) for x in batches) / len(values)) ** 0.5
     checksum = 0
     for array in (values, *others):
         checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    return Facts(mean, deviation, float(values.min()), float(values.max()), f"{checksum:08x}")
+    return Metadata(mean, deviation, float(values.min()), float(values.max()), f"{checksum:08x}")
 
 
 def _doubts(dataset: Dataset, name: str) -> list[str]:

@@ -34,7 +34,7 @@ def _order_by(codes: Any, offsets: Any) -> Any:
 
 
 def order_by(codes: Any, size: int) -> tuple[Any, Any]:
-    """A stable order that brings equal codes together, and where each code's stretch starts."""
+    """A stable order that brings equal codes together, and where each code's range starts."""
     offsets = offsets_of(count(codes, size))
     return _order_by(codes, offsets), offsets
 

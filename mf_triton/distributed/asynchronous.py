@@ -6,16 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mf_triton.distributed.parcels import Parcel
+from mf_triton.distributed.messages import Message
 from mf_triton.distributed.replicas import DriftingCopies
 from mf_triton.distributed.server import Push, Server
 from mf_triton.distributed.sharded import Sharded
 from mf_triton.distributed.team import PATIENCE
-from mf_triton.precision.damping import pace
-from mf_triton.precision.step import Span, Step
-from mf_triton.precision.tables import FactorTable
+from mf_triton.kernels.contract import Span, Step
 from mf_triton.settings import DistributedSettings
-from mf_triton.training.backends import Backend
+from mf_triton.storage.tables import Table
 
 Route = tuple[str, int]  # a side and an owner
 
@@ -40,9 +38,9 @@ class ParameterServer(Sharded[DriftingCopies]):
             max(1, -(-self.loads[self.rank] // period)) if period else self.settings.syncs_per_epoch
         )
 
-    def attach(self, tables: dict[str, FactorTable], backend: Backend) -> None:
-        super().attach(tables, backend)
-        periods = torch.tensor(self.team.each(self.spans), device=self.device)
+    def attach(self, tables: dict[str, Table]) -> None:
+        super().attach(tables)
+        periods = torch.tensor(self.team.all_gather(self.spans), device=self.device)
         self._server = Server(
             self.team, dist.new_group(backend="gloo", timeout=PATIENCE), self.originals, periods
         )
@@ -50,28 +48,24 @@ class ParameterServer(Sharded[DriftingCopies]):
         self._stream = torch.cuda.Stream() if self.device.type == "cuda" else None
         self._in_flight: Future[dict[Route, Tensor]] | None = None
 
-    def after_span(self, step: Step, span: Span) -> None:
+    def after_span(self, step: Step, span: Span, steps: dict[str, Tensor]) -> None:
         taken = {
             (side, owner): changes
             for side, copies in self.copies.items()
-            for owner, changes in enumerate(
-                copies.progress(self.backend.count_steps(side, step, span))
-            )
+            for owner, changes in enumerate(copies.progress(steps[side]))
             if len(changes.rows)
         }
         self._land(taken)
-        is_last = span.index == span.count - 1
+        is_last = span.part == span.parts - 1
         overlaps = self.settings.pipeline and not is_last
         if overlaps:
             for (side, _), changes in taken.items():
                 self.copies[side].rebase(changes.rows)
-        messages = {route: changes.message for route, changes in taken.items()}
+        messages = {route: changes.words for route, changes in taken.items()}
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
-        factor = warmup_factor(self.settings, step.epoch * span.count + span.index + 1)
-        self._in_flight = self._courier.submit(
-            self._deliver, messages, pace(step.lr, self.rms), factor
-        )
+        factor = warmup_factor(self.settings, step.epoch * span.parts + span.part + 1)
+        self._in_flight = self._courier.submit(self._deliver, messages, step.pace, factor)
         self.team.count(syncs=1)
         if not overlaps:
             self._land({})
@@ -85,37 +79,37 @@ class ParameterServer(Sharded[DriftingCopies]):
         if side in self.copies:
             self.copies[side].base.promote(groups)
 
-    def _land(self, unseen: dict[Route, Parcel]) -> None:
+    def _land(self, unseen: dict[Route, Message]) -> None:
         """Take the rows pulled by the exchange in flight, keeping the progress made meanwhile."""
         if self._in_flight is not None:
             with self.team.timing("waiting"):
                 pulled, self._in_flight = self._in_flight.result(), None
-            for route, message in pulled.items():
+            for route, words in pulled.items():
                 copies = self.copies[route[0]]
                 with self.team.timing("copying"):
-                    arrived = Parcel.unpack(message.to(self.device), copies.table)
+                    arrived = Message.read(words.to(self.device), copies.table)
                 copies.receive(arrived)
                 if route in unseen:
                     copies.restore(arrived, unseen[route], self.random)
 
     def _deliver(
-        self, messages: dict[Route, Tensor], a: float, factor: float
+        self, messages: dict[Route, Tensor], pace: float, factor: float
     ) -> dict[Route, Tensor]:
         # Each worker starts with the next, so that they do not all queue at one server.
         routes = sorted(messages, key=lambda route: (route[1] - self.rank - 1) % self.workers)
         return {
             (side, owner): self._server.exchange(
-                owner, Push(side, self._to_host(messages[side, owner]), a, factor)
+                owner, Push(side, self._to_host(messages[side, owner]), pace, factor)
             )
             for side, owner in routes
         }
 
-    def _to_host(self, message: Tensor) -> Tensor:
+    def _to_host(self, words: Tensor) -> Tensor:
         """From a GPU, through pinned memory on a second stream, beside the training kernel."""
         if self._stream is None:
-            return message
+            return words
         with self.team.timing("copying"), torch.cuda.stream(self._stream):
-            return torch.empty(len(message), dtype=message.dtype, pin_memory=True).copy_(message)
+            return torch.empty(len(words), dtype=words.dtype, pin_memory=True).copy_(words)
 
     def close(self) -> None:
         self._courier.shutdown()

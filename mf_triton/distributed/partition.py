@@ -1,4 +1,4 @@
-"""Dealing the ratings to workers. Each partitioner returns a uint8 worker for every rating."""
+"""Assigning the ratings to workers. Each partitioner returns a uint8 worker for every rating."""
 
 from typing import Any
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mf_triton.distributed.arithmetic import Term, add, subtract
-from mf_triton.distributed.parcels import Parcel
-from mf_triton.distributed.shards import ABSENT
-from mf_triton.precision.tables import FactorTable
+from mf_triton.distributed.messages import Message
+from mf_triton.distributed.shards import ABSENT, Ownership
+from mf_triton.kernels.changes import Term, add, subtract
+from mf_triton.storage.tables import Table
 
 
 class _Slots:
@@ -25,40 +25,40 @@ class _Slots:
 class Originals:
     """The shared rows that this worker owns, stored as the workers store them."""
 
-    def __init__(self, table: FactorTable, side: dict[str, Tensor], rank: int) -> None:
-        local = (side["shared"] & (side["owners"] == rank)).nonzero()[:, 0]
-        self.rows, self.copies = side["held"][local], side["copies"]
+    def __init__(self, table: Table, side: Ownership, rank: int) -> None:
+        local = (side.shared & (side.owners == rank)).nonzero()[:, 0]
+        self.rows, self.copies = side.held[local], side.copies
         self.table, self.slots = table.subset(local), _Slots(self.rows)
 
     def held_by(self, worker: int) -> Tensor:
         return self.copies[worker] != ABSENT
 
     def pack(self, slots: Tensor) -> Tensor:
-        return Parcel.pack(self.rows.index_select(0, slots), slots[:0], self.table, slots).message
+        return Message.of(self.rows.index_select(0, slots), slots[:0], self.table, slots).words
 
 
 class Copies:
-    """This worker's shared rows, when they equal their originals at the start of every fold.
+    """This worker's shared rows, when they equal their originals whenever a span starts.
 
     An owner can then work out the changes itself, so a row travels in as few bits as it is stored.
     """
 
-    def __init__(self, table: FactorTable, side: dict[str, Tensor], workers: int) -> None:
+    def __init__(self, table: Table, side: Ownership, workers: int) -> None:
         self.table, self._workers = table, workers
-        self._local = side["shared"].nonzero()[:, 0]
-        self._rows, self._owners = side["held"][self._local], side["owners"][self._local]
+        self._local = side.shared.nonzero()[:, 0]
+        self._rows, self._owners = side.held[self._local], side.owners[self._local]
         self._slots = _Slots(self._rows)
 
-    def progress(self, steps: Tensor) -> list[Parcel]:
+    def progress(self, steps: Tensor) -> list[Message]:
         """For each owner, the rows that took steps."""
         return [
-            Parcel.pack(rows, taken, self.table, local)
+            Message.of(rows, taken, self.table, local)
             for _, rows, local, taken in self._touched(steps)
         ]
 
-    def receive(self, parcel: Parcel) -> None:
+    def receive(self, message: Message) -> None:
         """Take an owner's rows."""
-        self.table.insert(self._local.index_select(0, self._slots(parcel.rows)), parcel.stored)
+        self.table.unpack(self._local.index_select(0, self._slots(message.rows)), message.packed)
 
     def _touched(self, steps: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """For each owner: the slots that took steps, their rows, local rows and steps."""
@@ -75,30 +75,30 @@ class DriftingCopies(Copies):
         base: what they were when they were last received or rebased.
     """
 
-    def __init__(self, table: FactorTable, side: dict[str, Tensor], workers: int) -> None:
+    def __init__(self, table: Table, side: Ownership, workers: int) -> None:
         super().__init__(table, side, workers)
         self.base = table.subset(self._local)
 
-    def progress(self, steps: Tensor) -> list[Parcel]:
+    def progress(self, steps: Tensor) -> list[Message]:
         """For each owner, how the rows that took steps differ from their base."""
-        parcels = []
+        messages, lower_tiers = [], [0] * (len(self.table.pools) - 1)
         for slots, rows, local, taken in self._touched(steps):
-            parcels.append(Parcel.blank(rows, taken, self.table))
-            subtract(self.table, local, self.base, slots, parcels[-1].stored)
-        return parcels
+            messages.append(Message.blank(rows, taken, self.table, [*lower_tiers, len(rows)]))
+            subtract(self.table, local, self.base, slots, messages[-1].packed)
+        return messages
 
     def rebase(self, rows: Tensor) -> None:
         """Count these rows' changes as given, for a worker that trains on before they return."""
         slots = self._slots(rows)
-        self.base.insert(slots, self.table.extract(self._local[slots]))
+        self.base.unpack(slots, self.table.pack(self._local[slots]))
 
-    def receive(self, parcel: Parcel) -> None:
-        super().receive(parcel)
-        self.base.insert(self._slots(parcel.rows), parcel.stored)
+    def receive(self, message: Message) -> None:
+        super().receive(message)
+        self.base.unpack(self._slots(message.rows), message.packed)
 
-    def restore(self, received: Parcel, unseen: Parcel, random: torch.Generator) -> None:
+    def restore(self, received: Message, unseen: Message, random: torch.Generator) -> None:
         """Put back on the rows just received the changes that their owner had not yet seen."""
         arrived = torch.zeros(len(self._rows), device=self.table.device)
         arrived.index_fill_(0, self._slots(received.rows), 1)
         slots = self._slots(unseen.rows)
-        add(self.table, [Term(self._local[slots], unseen.stored, arrived[slots])], random)
+        add(self.table, [Term(self._local[slots], unseen.packed, arrived[slots])], random)

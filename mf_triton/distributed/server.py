@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mf_triton.distributed.arithmetic import Term, add
-from mf_triton.distributed.parcels import Parcel
+from mf_triton.distributed.messages import Message
 from mf_triton.distributed.replicas import Originals
 from mf_triton.distributed.team import Team
-from mf_triton.precision.damping import damping, progress
-from mf_triton.precision.policies import SIDES
+from mf_triton.kernels.changes import Term, add
+from mf_triton.objective.optimisers import damping, progress
+from mf_triton.storage.tables import SIDES
 
 SERVER_THREAD = "parameter-server"
 _REQUEST, _PUSHED, _REPLY, _PULLED = range(1, 5)  # message tags
@@ -23,7 +23,7 @@ _GOODBYE = -1  # in place of a side
 @dataclass(frozen=True)
 class Push:
     side: str
-    message: Tensor  # of a `Parcel` of changes, on the CPU
+    words: Tensor  # of a `Message` of changes, on the CPU
     pace: float
     factor: float  # for the warm-up
 
@@ -36,7 +36,7 @@ class Server:
     ) -> None:
         self._team, self._group, self._originals, self._periods = team, group, originals, periods
         self._lock = threading.Lock()
-        self._random = torch.Generator(periods.device).manual_seed(team.rank)
+        self._random = torch.Generator().manual_seed(team.rank)
         self._applied = dict.fromkeys(originals, 0)
         self._seen = {side: [0] * team.size for side in originals}
         self._thread = threading.Thread(target=self._serve, name=SERVER_THREAD, daemon=True)
@@ -46,15 +46,15 @@ class Server:
         """Push changes to any worker's server, and pull those rows as they then are."""
         if owner == self._team.rank:
             return self._apply(owner, push)
-        header = [SIDES.index(push.side), len(push.message), push.pace, push.factor]
+        header = [SIDES.index(push.side), len(push.words), push.pace, push.factor]
         size = torch.zeros(1, dtype=torch.int64)
         with self._team.timing("network"):
             dist.send(torch.tensor(header, dtype=torch.float64), owner, self._group, _REQUEST)
-            dist.send(push.message, owner, self._group, _PUSHED)
+            dist.send(push.words, owner, self._group, _PUSHED)
             dist.recv(size, owner, self._group, _REPLY)
             pulled = torch.empty(int(size), dtype=torch.int32, pin_memory=self._periods.is_cuda)
             dist.recv(pulled, owner, self._group, _PULLED)
-        self._team.count(bytes=4 * (len(push.message) + len(pulled)))
+        self._team.count(bytes=4 * (len(push.words) + len(pulled)))
         return pulled
 
     def close(self) -> None:
@@ -72,15 +72,15 @@ class Server:
             if side == _GOODBYE:
                 clients -= 1
                 continue
-            message = torch.empty(int(size), dtype=torch.int32)
-            dist.recv(message, worker, self._group, _PUSHED)
-            pulled = self._apply(worker, Push(SIDES[int(side)], message, pace, factor))
+            words = torch.empty(int(size), dtype=torch.int32)
+            dist.recv(words, worker, self._group, _PUSHED)
+            pulled = self._apply(worker, Push(SIDES[int(side)], words, pace, factor))
             dist.send(torch.tensor([len(pulled)]), worker, self._group, _REPLY)
             dist.send(pulled, worker, self._group, _PULLED)
 
     def _apply(self, worker: int, push: Push) -> Tensor:
         originals = self._originals[push.side]
-        changes = Parcel.unpack(push.message.to(originals.table.device), originals.table)
+        changes = Message.read(push.words.to(originals.table.device), originals.table)
         slots = originals.slots(changes.rows)
         # The other workers' steps are not known, so take what each is expected to make.
         expected = originals.copies[:, slots].clamp(min=0) / self._periods[:, None]
@@ -88,7 +88,7 @@ class Server:
             expected.sum(0), progress(expected, push.pace).sum(0), push.pace
         )
         with self._lock:
-            add(originals.table, [Term(slots, changes.stored, scale)], self._random)
+            add(originals.table, [Term(slots, changes.packed, scale)], self._random)
             self._team.count(
                 pulls=1, missed=self._applied[push.side] - self._seen[push.side][worker]
             )

@@ -1,84 +1,57 @@
-"""Cutting a problem into each worker's part, and working out who holds and who owns each row."""
+"""Cutting the ratings into shards, and working out who holds and who owns each row."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numba import njit
+from torch import Tensor
 
-from mf_triton.data.dataset import HeldOut
+from mf_triton.data.dataset import HeldOut, Split
 from mf_triton.data.ordering import offsets_of
 from mf_triton.distributed.partition import partition
-from mf_triton.precision.policies import SIDES
-from mf_triton.tensor_files import Arrays
-from mf_triton.training.problem import Calibration, Problem, Rows
+from mf_triton.kernels.contract import Shard
+from mf_triton.storage.groups import Rows
+from mf_triton.storage.tables import SIDES
 
 ABSENT = -1  # in place of a count of ratings: the worker does not hold the row
 
 
-@dataclass
-class Shard:
-    """One worker's part, as arrays that can be sent. Its id codes are its rows.
+class Ownership(NamedTuple):
+    """Of the rows that one worker holds on one side."""
 
-    For each side there are:
-        held: the number among all rows of each row here, ascending.
-        counts: each row's training ratings here.
-        owners: the worker that owns each row.
-        shared: whether each row is also elsewhere.
-        copies: for the shared rows owned here, each worker's ratings of them, or ABSENT.
-    """
-
-    arrays: Arrays
-    ends: dict[str, list[int]]
-    parts: list[str]
-    calibration: Calibration
-
-    def side(self, name: str, device: torch.device) -> dict[str, torch.Tensor]:
-        keys = ("held", "counts", "owners", "shared", "copies")
-        return {key: torch.from_numpy(self.arrays[f"{name}.{key}"]).to(device) for key in keys}
-
-    def problem(self, device: torch.device) -> Problem:
-        def rows(name: str) -> Rows:
-            side = self.side(name, device)
-            own = torch.arange(len(side["held"]), dtype=torch.int32, device=device)
-            return Rows(own, side["counts"], self.ends[name], side["held"])
-
-        arrays = self.arrays
-        held_out = {
-            part: HeldOut(*(arrays[f"{part}.{name}"] for name in HeldOut._fields))
-            for part in self.parts
-        }
-        offsets = offsets_of(arrays["user.counts"])
-        return Problem(
-            rows("user"),
-            rows("item"),
-            offsets,
-            arrays["items"],
-            arrays["values"],
-            held_out,
-            self.calibration,
-        )
+    held: Tensor  # the number among all rows of each, ascending
+    owners: Tensor  # the worker that owns each
+    shared: Tensor  # whether each is also elsewhere
+    copies: Tensor  # (workers, shared rows owned here): each one's ratings of them, or ABSENT
 
 
-class Division:
-    """A whole problem, dealt to workers."""
+Part = tuple[Shard, dict[str, Ownership]]  # one worker's, whose id codes are its rows
 
-    def __init__(self, problem: Problem, kind: str, workers: int) -> None:
-        self._problem = problem
-        self._rows = {
-            "user": problem.users.of_code.cpu().numpy(),
-            "item": problem.items.of_code.cpu().numpy(),
-        }
-        self._homes = partition(
-            problem.offsets, problem.item_codes, len(self._rows["item"]), kind, workers
-        )
-        self._source = problem.offsets, problem.item_codes, problem.values, self._homes
+
+def to_device(part: Part, device: torch.device) -> Part:
+    shard, sides = part
+    sides = {side: Ownership(*(x.to(device) for x in tensors)) for side, tensors in sides.items()}
+    rows = {
+        side: Rows(of_code.to(device), counts.to(device), ends, sides[side].held)
+        for side, (of_code, counts, ends, _) in shard.rows.items()
+    }
+    return Shard(shard.ratings, rows, shard.loss), sides
+
+
+class Partitioning:
+    """All the ratings, assigned to workers."""
+
+    def __init__(self, whole: Shard, kind: str, workers: int) -> None:
+        self._whole, ratings = whole, whole.ratings
+        self._rows = {side: rows.of_code.cpu().numpy() for side, rows in whole.rows.items()}
+        homes = partition(ratings.offsets, ratings.items, len(self._rows["item"]), kind, workers)
+        self._source = ratings.offsets, ratings.items, ratings.values, homes
         counted = _count(self._source, self._rows["user"], self._rows["item"], workers)
         counts = dict(zip(SIDES, counted, strict=True))
         self._counts = {side: np.where(x > 0, x, np.int32(ABSENT)) for side, x in counts.items()}
         self._owners = {side: _choose_owners(x > 0) for side, x in counts.items()}
-        self._held_out = {name: self._place(part, kind) for name, part in problem.held_out.items()}
+        self._held_out = {name: self._place(part, kind) for name, part in ratings.held_out.items()}
         self.loads = counts["user"].sum(axis=1).tolist()
 
     def replication(self) -> dict[str, float]:
@@ -89,36 +62,28 @@ class Division:
             for side, x in (copies | {"all": np.concatenate(list(copies.values()))}).items()
         }
 
-    def shard(self, worker: int) -> Shard:
-        arrays: Arrays = {}
-        local = {}
+    def part(self, worker: int) -> Part:
+        rows, sides, local = {}, {}, {}
         for side, counts in self._counts.items():
             held = np.flatnonzero(counts[worker] != ABSENT)
             owners, shared = self._owners[side][held], (counts[:, held] != ABSENT).sum(axis=0) > 1
-            found = {
-                "held": held,
-                "counts": counts[worker, held].astype(np.int64),
-                "owners": owners,
-                "shared": shared,
-            }
-            found["copies"] = np.ascontiguousarray(counts[:, held[shared & (owners == worker)]])
-            arrays |= {f"{side}.{key}": value for key, value in found.items()}
+            copies = np.ascontiguousarray(counts[:, held[shared & (owners == worker)]])
+            sides[side] = Ownership(*map(torch.from_numpy, (held, owners, shared, copies)))
+            own = torch.from_numpy(counts[worker, held]).long()
+            rows[side] = Rows(torch.arange(len(held)).int(), own, self._whole.rows[side].ends)
             local[side] = np.full(counts.shape[1] + 1, -1, np.int32)  # the last is for unknown ids
             local[side][held] = np.arange(len(held))
-        starts = offsets_of(arrays["user.counts"])[local["user"][self._rows["user"]]]
-        item_codes = local["item"][self._rows["item"]]
-        arrays["items"], arrays["values"] = _extract(
-            self._source, worker, starts, item_codes, self.loads[worker]
+        offsets = offsets_of(rows["user"].counts.numpy())
+        starts, codes = (
+            offsets[local["user"][self._rows["user"]]],
+            local["item"][self._rows["item"]],
         )
+        items, values = _extract(self._source, worker, starts, codes, self.loads[worker])
+        ratings = Split(offsets, items, values, {})
         for name, (part, homes) in self._held_out.items():
             users, items, values = part.select(homes == worker)
-            arrays |= {
-                f"{name}.users": local["user"][users],
-                f"{name}.items": local["item"][items],
-                f"{name}.values": values,
-            }
-        ends = {"user": self._problem.users.ends, "item": self._problem.items.ends}
-        return Shard(arrays, ends, list(self._held_out), self._problem.calibration)
+            ratings.held_out[name] = HeldOut(local["user"][users], local["item"][items], values)
+        return Shard(ratings, rows, self._whole.loss), sides
 
     def _place(self, part: HeldOut, kind: str) -> tuple[HeldOut, Any]:
         """Give each held-out pair, as rows, to the owner of one; who then holds the other too."""
@@ -127,9 +92,7 @@ class Division:
             for side, codes in zip(SIDES, (part.users, part.items), strict=True)
         }
         homes = np.zeros(len(part.values), np.int64)
-        for side in (
-            SIDES if kind == "by_item" else SIDES[::-1]
-        ):  # The side that is kept whole decides.
+        for side in SIDES if kind == "by_item" else SIDES[::-1]:  # The side kept whole decides.
             homes = np.where(rows[side] >= 0, self._owners[side][rows[side]], homes)
         for side, counts in self._counts.items():
             needed = homes[rows[side] >= 0], rows[side][rows[side] >= 0]
@@ -139,8 +102,8 @@ class Division:
 
 def _choose_owners(trains: Any) -> Any:
     """For (workers, rows): one of each row's workers, taken in turn to spread the merging."""
-    turns = np.arange(trains.shape[1]) % trains.sum(axis=0)
-    return (trains.cumsum(axis=0, dtype=np.int16) > turns).argmax(axis=0)
+    nth = np.arange(trains.shape[1]) % trains.sum(axis=0)
+    return (trains.cumsum(axis=0, dtype=np.int16) > nth).argmax(axis=0)
 
 
 @njit(nogil=True, cache=True)

@@ -1,29 +1,30 @@
-"""`gasgd` and `model_average`: after each fold, owners merge the changes and publish the rows."""
+"""`gasgd` and `model_average`: after each span, owners merge the changes and publish the rows."""
 
 import torch
+from torch import Tensor
 
-from mf_triton.distributed.arithmetic import Term, add
-from mf_triton.distributed.parcels import Parcel
+from mf_triton.distributed.messages import Message
 from mf_triton.distributed.replicas import Copies
 from mf_triton.distributed.sharded import Sharded
-from mf_triton.precision.damping import damping, pace, progress
-from mf_triton.precision.step import Span, Step
+from mf_triton.kernels.changes import Term, add
+from mf_triton.kernels.contract import Span, Step
+from mf_triton.objective.optimisers import damping, progress
 
 
-def merge(arrivals: list[Parcel], size: int, rule: str, a: float) -> list[Term]:
-    """Weigh one parcel from each worker, whose rows are slots below `size`."""
+def merge(arrivals: list[Message], size: int, rule: str, pace: float) -> list[Term]:
+    """Weigh one message from each worker, whose rows are slots below `size`."""
     steps, progressed = arrivals[0].rows.new_zeros(2, size, dtype=torch.float64)
     for _, slots, own_steps, _ in arrivals:
         steps.index_add_(0, slots, own_steps.double())
-        progressed.index_add_(0, slots, progress(own_steps, a))
+        progressed.index_add_(0, slots, progress(own_steps, pace))
     scales = {
-        "damped": damping(steps, progressed, a),
+        "damped": damping(steps, progressed, pace),
         "mean": 1 / steps,
         "average": torch.full_like(steps, 1 / len(arrivals)),
     }[rule].float()
     return [
-        Term(slots, stored, scales[slots] * own_steps if rule == "mean" else scales[slots])
-        for _, slots, own_steps, stored in arrivals
+        Term(slots, packed, scales[slots] * own_steps if rule == "mean" else scales[slots])
+        for _, slots, own_steps, packed in arrivals
     ]
 
 
@@ -35,15 +36,15 @@ class Gasgd(Sharded[Copies]):
     def rule(self) -> str:
         return self.settings.merge
 
-    def after_span(self, step: Step, span: Span) -> None:
-        self.random.manual_seed(step.key * span.count + span.index)
+    def after_span(self, step: Step, span: Span, steps: dict[str, Tensor]) -> None:
+        self.random.manual_seed(step.key * span.parts + span.part)
         for side, copies in self.copies.items():
             originals = self.originals[side]
-            outgoing = copies.progress(self.backend.count_steps(side, step, span))
-            messages = self.team.swap([parcel.message for parcel in outgoing])
-            arrivals = [Parcel.unpack(message, copies.table) for message in messages]
-            arrivals = [parcel._replace(rows=originals.slots(parcel.rows)) for parcel in arrivals]
-            terms = merge(arrivals, len(originals.rows), self.rule, pace(step.lr, self.rms))
+            outgoing = copies.progress(steps[side])
+            messages = self.team.all_to_all([message.words for message in outgoing])
+            arrivals = [Message.read(words, copies.table) for words in messages]
+            arrivals = [sent._replace(rows=originals.slots(sent.rows)) for sent in arrivals]
+            terms = merge(arrivals, len(originals.rows), self.rule, step.pace)
             self.publish(side, add(originals.table, terms, self.random, moved=True))
         self.team.count(syncs=1)
 

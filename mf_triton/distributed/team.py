@@ -1,6 +1,7 @@
 """The workers of a job, and their collective operations."""
 
 import os
+import pickle
 import threading
 import time
 from collections import Counter
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -26,28 +28,45 @@ class Team:
         self.rank, self.size, self.heartbeat = rank, size, heartbeat
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
         # NCCL refuses two workers on one GPU, and every worker must make the same choice.
-        everyone = self.total(torch.tensor([int(nccl)])).item() == size
+        everyone = self.all_reduce(torch.tensor([int(nccl)])).item() == size
         self._nccl = dist.new_group(backend="nccl", timeout=PATIENCE) if everyone else None
-        self._tally: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def total(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         summed = values.clone()
         dist.all_reduce(summed)
         return summed
 
-    def each(self, value: float) -> list[float]:
+    def all_gather(self, value: float) -> list[float]:
         """Every worker's value."""
         values = torch.zeros(self.size, dtype=torch.float64)
         values[self.rank] = value
-        return self.total(values).tolist()
+        return self.all_reduce(values).tolist()
 
     def broadcast(self, value: Any) -> Any:
         box = [value]
         dist.broadcast_object_list(box, src=0)
         return box[0]
 
-    def swap(self, outgoing: list[Tensor]) -> list[Tensor]:
+    def send(self, value: Any, worker: int) -> None:
+        """Send any value. Its NumPy arrays go as they lie, with no copy made of them."""
+        buffers: list[pickle.PickleBuffer] = []
+        outline = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+        arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+        dist.send_object_list([outline, [len(array) for array in arrays]], worker)
+        for array in arrays:
+            dist.send(torch.from_numpy(array), worker)
+
+    def receive(self, worker: int) -> Any:
+        box: list[Any] = [None, None]
+        dist.recv_object_list(box, worker)
+        arrays = [np.empty(size, np.uint8) for size in box[1]]
+        for array in arrays:
+            dist.recv(torch.from_numpy(array), worker)
+        return pickle.loads(box[0], buffers=arrays)
+
+    def all_to_all(self, outgoing: list[Tensor]) -> list[Tensor]:
         """Send each worker its flat int32 message, and receive one from each."""
         own = outgoing[self.rank]
         others = [x for worker, x in enumerate(outgoing) if worker != self.rank]
@@ -77,12 +96,12 @@ class Team:
 
     def count(self, **amounts: Any) -> None:
         with self._lock:
-            self._tally.update(amounts)
+            self._counts.update(amounts)
 
-    def take_tally(self) -> Counter[str]:
+    def take_counts(self) -> Counter[str]:
         with self._lock:
-            tally, self._tally = self._tally, Counter()
-        return tally
+            counts, self._counts = self._counts, Counter()
+        return counts
 
     def close(self) -> None:
         self.heartbeat.stop()

@@ -59,7 +59,7 @@ def _terminate(number: int, _: object) -> None:
 
 
 def _job(config: DictConfig) -> float:
-    """One job. Returns its validation RMSE, for a sweeper to minimise: NaN if it has none."""
+    """One job. Returns its validation metric, for a sweeper to minimise: NaN if it has none."""
     settings, context = cast(Settings, OmegaConf.to_object(config)), HydraConfig.get()
     run = Run(settings, Path(context.runtime.output_dir))
     if context.mode != RunMode.MULTIRUN:

@@ -25,7 +25,7 @@ class Console:
         self.say(f"Warning: {text}")
 
     def begin(self, run: Run, dataset: Dataset) -> None:
-        for text in dataset.facts.warnings:
+        for text in dataset.metadata.warnings:
             self.warn(text)
         if not self._brief:
             self.say(
@@ -33,10 +33,11 @@ class Console:
                 f"in {shown(run.folder)}"
             )
 
-    def epoch(self, record: Record, epochs: int) -> None:
-        errors = {part: record.get(f"{part}_rmse") for part in ("train", "valid", "test")}
+    def epoch(self, record: Record, metric: str, epochs: int) -> None:
         line = "  ".join(
-            f"{part} RMSE {rmse:.4f}" for part, rmse in errors.items() if rmse is not None
+            f"{part} {metric.upper()} {value:.4f}"
+            for part in ("train", "valid", "test")
+            if (value := record.get(f"{part}_{metric}")) is not None
         )
         line += f"  fp32 rows {record['fp32_share']:.0%}"
         if sys.stderr.isatty() and not self._quiet:
@@ -102,18 +103,18 @@ def _data(run: Run, sizes: dict[str, int]) -> str:
 
 
 def _accuracy(metrics: Record) -> str:
-    text = "no test ratings to score"
-    if metrics["test_rmse"] is not None:
-        text = f"test RMSE {metrics['test_rmse']:.4f}"
-        text += f" (predicting the mean: {metrics['baseline_rmse']:.4f})"
-    if metrics["valid_rmse"] is not None:
-        text += f", validation RMSE {metrics['valid_rmse']:.4f} at epoch {metrics['kept_epoch']}"
+    text, name = "no test ratings to score", metrics["metric"]
+    test, valid, baseline = (metrics[f"{part}_{name}"] for part in ("test", "valid", "baseline"))
+    if test is not None:
+        text = f"test {name.upper()} {test:.4f} (predicting the mean: {baseline:.4f})"
+    if valid is not None:
+        text += f", validation {name.upper()} {valid:.4f} at epoch {metrics['kept_epoch']}"
     return text
 
 
 def _speed(metrics: Record) -> str:
     if metrics["backend"] == "triton" and metrics["device"]["type"] == "cpu":
-        return "not measured in Triton's interpreter"
+        return "not measured, since Triton had no GPU"
     return f"{metrics['updates_per_second'] / 1e6:,.1f} million updates a second"
 
 

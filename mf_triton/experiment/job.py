@@ -17,11 +17,12 @@ from mf_triton.experiment.results import write_results
 from mf_triton.experiment.run import METRICS_FILE, Run, shown
 from mf_triton.experiment.signals import StopRequest
 from mf_triton.experiment.tracking import Tracker
+from mf_triton.kernels.contract import Shard
 from mf_triton.tensor_files import Arrays
 from mf_triton.training import checkpoints
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.exchange import Exchange
-from mf_triton.training.problem import Problem, prepare
+from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
 
@@ -46,7 +47,7 @@ class Job:
         self._saved: dict[str, Any] = {"trainer": None, "run_id": None}  # a checkpoint's header
 
     def execute(self) -> float:
-        """Train and write the results. Returns the validation RMSE, or NaN."""
+        """Train and write the results. Returns the validation metric, or NaN."""
         try:
             trainer = Trainer(
                 self.exchange.share(self._begin() if self.leads else None),
@@ -70,10 +71,10 @@ class Job:
             raise
         finally:
             self.console.close()
-        rmse = trainer.kept().get("valid_rmse")
-        return math.nan if rmse is None else rmse
+        measured = trainer.kept().get(f"valid_{trainer.loss.metric}")
+        return math.nan if measured is None else measured
 
-    def _begin(self) -> Problem:
+    def _begin(self) -> Shard:
         """Read the data, check it against any checkpoint, and open the tracked run."""
         settings = self.settings
         find_origin(settings.dataset, settings.data_dir)
@@ -83,15 +84,12 @@ class Job:
         else:
             self._respect_earlier_run()
         dataset = self._load()
-        data = dataset.sizes() | {"fingerprint": dataset.facts.fingerprint}
+        data = dataset.sizes() | {"fingerprint": dataset.metadata.fingerprint}
         if settings.resume:
             checkpoints.check_data(self._saved, settings, data)
         self.console.begin(self.run, dataset)
-        problem = prepare(dataset, settings, self.device, self.timer)
-        self._rows = {
-            "user": problem.users.of_code.cpu().numpy(),
-            "item": problem.items.of_code.cpu().numpy(),
-        }
+        whole = prepare(dataset, settings, self.device, self.timer)
+        self._rows = {side: rows.of_code.cpu().numpy() for side, rows in whole.rows.items()}
         # A cached data set can be mapped again at the end; until then a worker needs only its part.
         self._dataset = (
             dataset if self.exchange.workers == 1 or not settings.dataset.cache_dir else None
@@ -104,7 +102,7 @@ class Job:
         }
         if not settings.resume:  # Even a run that is killed in its first epoch can be resumed.
             checkpoints.write_checkpoint(self.run.folder, self._saved, {})
-        return problem
+        return whole
 
     def _respect_earlier_run(self) -> None:
         folder = self.run.folder
@@ -140,7 +138,7 @@ class Job:
                 and time.monotonic() - last_saved >= self.settings.checkpoint.every_seconds
             )
             asked = [due, stop.signal == signal.SIGINT, stop.signal == signal.SIGTERM]
-            due, interrupted, terminated = self.exchange.total(np.array(asked, float)) > 0
+            due, interrupted, terminated = self.exchange.all_reduce(np.array(asked, float)) > 0
             if due or interrupted or terminated:
                 self._checkpoint(trainer)
                 last_saved = time.monotonic()
@@ -148,7 +146,7 @@ class Job:
                 self.tracker.log(trainer.initial)
                 logged_initial = True
             self.tracker.log(record)
-            self.console.epoch(record, self.settings.train.epochs)
+            self.console.epoch(record, trainer.loss.metric, self.settings.train.epochs)
             if interrupted or terminated:
                 message = f"Stopped after epoch {record['epoch']}. {resume_advice(self.run)}"
                 raise Interrupted(message, 128 + (signal.SIGINT if interrupted else signal.SIGTERM))
@@ -166,10 +164,10 @@ class Job:
         distributed: dict[str, Any] | None,
     ) -> None:
         dataset = self._dataset or self._load()
-        if dataset.facts.fingerprint != self._saved["data"]["fingerprint"]:
+        if dataset.metadata.fingerprint != self._saved["data"]["fingerprint"]:
             raise UserError("The data changed during the run, so its ids no longer fit the model.")
         extra = {
-            "baseline_rmse": baseline,
+            f"baseline_{trainer.loss.metric}": baseline,
             "distributed": distributed,
             "run_id": self._saved["run_id"],
         }

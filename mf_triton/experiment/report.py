@@ -13,6 +13,7 @@ from mf_triton.experiment.charts import bar_chart, heat_map, line_chart
 from mf_triton.experiment.run import METRICS_FILE
 from mf_triton.experiment.store import OUTPUTS, tracking_uri
 from mf_triton.files import write_text
+from mf_triton.objective.losses import SquaredLoss
 from mf_triton.settings import flatten
 
 SWEEP_FILE, FAILURE_FILE, PAGE = "sweep.json", "failure.json", "report.html"
@@ -27,8 +28,8 @@ td:first-child,th:first-child{text-align:left}"""
 Metrics = dict[str, Any]
 Groups = dict[str, list[Metrics]]
 COLUMNS: dict[str, tuple[Callable[[Metrics], float | None], int]] = {
-    "test RMSE": (lambda run: run["test_rmse"], 4),
-    "validation RMSE": (lambda run: run["valid_rmse"], 4),
+    "test {}": (lambda run: run[f"test_{run['metric']}"], 4),
+    "validation {}": (lambda run: run[f"valid_{run['metric']}"], 4),
     "million updates/s": (lambda run: run["updates_per_second"] / 1e6, 1),
     "factor MB": (lambda run: run["factor_bytes"] / 1e6, 2),
     "% of rows in fp32": (lambda run: run["fp32_share"] * 100, 0),
@@ -56,7 +57,7 @@ def write_sweep_report(folder: Path) -> tuple[list[Path], list[Metrics]]:
     documents = {
         PAGE: page(groups, failures),
         "children.json": json.dumps({"columns": header, "data": rows}, indent=1),
-        "rmse.svg": rmse_chart(groups),
+        f"{_metric(groups)}.svg": learning_curves(groups),
     }
     for name, text in documents.items():
         write_text(folder / name, text)
@@ -95,6 +96,7 @@ def _read(folders: list[Path], name: str) -> list[Metrics]:
         try:
             documents.append(json.loads(path.read_text(encoding="utf-8")))
             documents[-1]["name"]
+            documents[-1].setdefault("metric", SquaredLoss.metric)  # which older files leave out
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged, or is not from mf_triton.") from error
     return documents
@@ -128,7 +130,7 @@ def table(groups: Groups) -> list[list[str]]:
     columns = {
         name: how for name, how in COLUMNS.items() if any(how[0](run) is not None for run in every)
     }
-    rows = [["run", "repeats", *columns]]
+    rows = [["run", "repeats", *(name.format(_metric(groups).upper()) for name in columns)]]
     for label, runs in groups.items():
         rows.append([label, str(len(runs))])
         for figure, digits in columns.values():
@@ -138,40 +140,45 @@ def table(groups: Groups) -> list[list[str]]:
     return rows
 
 
-def _judged_on(groups: Groups) -> str:
-    every = [run["epochs"][0] for runs in groups.values() for run in runs]
+def _metric(groups: Groups) -> str:
+    return next(iter(groups.values()))[0]["metric"]
+
+
+def _judged_on(groups: Groups) -> tuple[str, str]:
+    """The key and the label of a metric that every run has in each epoch."""
+    every, name = [run["epochs"][0] for runs in groups.values() for run in runs], _metric(groups)
     return next(
-        part
+        (f"{part}_{name}", f"{part} {name.upper()}")
         for part in ("test", "valid", "train")
-        if all(e.get(f"{part}_rmse") is not None for e in every)
+        if all(epoch.get(f"{part}_{name}") is not None for epoch in every)
     )
 
 
-def rmse_chart(groups: Groups, *, by_seconds: bool = False) -> str:
-    part, series = _judged_on(groups), {}
+def learning_curves(groups: Groups, *, by_seconds: bool = False) -> str:
+    (key, judged), series = _judged_on(groups), {}
     for label, runs in groups.items():
         points, seconds = [], 0.0
         for records in zip(*(run["epochs"] for run in runs), strict=False):
             seconds += statistics.mean(
                 r["seconds/update"] + r.get("seconds/exchange", 0) for r in records
             )
-            rmse = statistics.mean(record[f"{part}_rmse"] for record in records)
-            points.append((seconds if by_seconds else records[0]["epoch"], rmse))
+            mean = statistics.mean(record[key] for record in records)
+            points.append((seconds if by_seconds else records[0]["epoch"], mean))
         series[label] = points
     axis = "seconds of training" if by_seconds else "epochs"
-    return line_chart(f"RMSE against {axis}", axis, f"{part} RMSE", series)
+    return line_chart(f"{_metric(groups).upper()} against {axis}", axis, judged, series)
 
 
 def page(groups: Groups, failures: list[Metrics]) -> str:
-    part, phases, sizes = _judged_on(groups), {}, {}
+    (key, judged), phases, sizes = _judged_on(groups), {}, {}
     for label, runs in groups.items():
         spent = {
             phase: statistics.mean(run["seconds"].get(phase, 0) for run in runs)
             for phase in runs[0]["seconds"]
         }
         phases[label] = {phase: seconds for phase, seconds in spent.items() if phase != "total"}
-        rmse = statistics.mean(run["epochs"][run["kept_epoch"] - 1][f"{part}_rmse"] for run in runs)
-        sizes[label] = [(statistics.mean(run["factor_bytes"] for run in runs) / 1e6, rmse)]
+        mean = statistics.mean(run["epochs"][run["kept_epoch"] - 1][key] for run in runs)
+        sizes[label] = [(statistics.mean(run["factor_bytes"] for run in runs) / 1e6, mean)]
     heat_maps = (
         heat_map(runs[0]["epochs"], f"Group errors and promotions: {label}")
         for label, runs in groups.items()
@@ -188,10 +195,10 @@ def page(groups: Groups, failures: list[Metrics]) -> str:
         f"<table>{_row('th', header)}{''.join(_row('td', row) for row in rows)}</table>",
         "<p>Repeats differ only in seed or fold; ± is their standard deviation.</p>",
         *(f"<p><b>Failed:</b> {escape(f['name'])}. {escape(f['reason'])}</p>" for f in failures),
-        rmse_chart(groups),
-        rmse_chart(groups, by_seconds=True),
+        learning_curves(groups),
+        learning_curves(groups, by_seconds=True),
         bar_chart("Time by phase", "seconds", phases),
-        line_chart("Memory against RMSE", "factor MB", f"{part} RMSE", sizes),
+        line_chart(f"Memory against {_metric(groups).upper()}", "factor MB", judged, sizes),
         *list(filter(None, heat_maps))[:MOST_HEAT_MAPS],
     ]
     head = f'<meta charset="utf-8"><title>mf_triton report</title><style>{STYLE}</style>'

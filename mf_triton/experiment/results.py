@@ -12,10 +12,10 @@ from mf_triton.experiment.charts import heat_map
 from mf_triton.experiment.run import METRICS_FILE, Run
 from mf_triton.files import write_text
 from mf_triton.machine import peak_memory, versions
+from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.model.file import FILE_NAME, save_model
 from mf_triton.model.fitting import as_factors
 from mf_triton.model.params import params_of
-from mf_triton.precision.methods import DEFINITIONS
 from mf_triton.tensor_files import Arrays
 from mf_triton.training.backends import device_name
 from mf_triton.training.trainer import Trainer
@@ -35,7 +35,7 @@ def write_results(
     files = [run.folder / FILE_NAME, run.folder / METRICS_FILE]
     save_model(
         files[0],
-        as_factors(dataset, trained, rows, trainer.problem.calibration),
+        as_factors(dataset, trained, rows, trainer.loss),
         params_of(run.settings),
     )
     metrics = _metrics(run, dataset, trainer) | extra | {"epochs": trainer.history}
@@ -49,6 +49,7 @@ def write_results(
 def _metrics(run: Run, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:
     settings, kept, seconds = run.settings, trainer.kept(), trainer.timer.state_dict()
     method, device = DEFINITIONS[settings.method.name], trainer.tables["user"].device
+    metric = trainer.loss.metric
     return {
         "format_version": FORMAT_VERSION,
         "name": run.name,
@@ -57,8 +58,8 @@ def _metrics(run: Run, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:
         "precision_unused": method.unused or None,
         "backend": trainer.backend.name,
         "device": {"name": device_name(device), "type": device.type, **trainer.backend.details},
-        "test_rmse": kept["test_rmse"],
-        "valid_rmse": kept.get("valid_rmse"),
+        "metric": metric,
+        **{f"{part}_{metric}": kept.get(f"{part}_{metric}") for part in ("test", "valid")},
         "kept_epoch": kept["epoch"],
         "updates_per_second": trainer.ratings * len(trainer.history) / seconds["update"],
         "factor_bytes": kept["factor_bytes"],

@@ -1,63 +1,46 @@
 """A trained model as an MLflow pyfunc model. Logged models name this module, so it must stay."""
 
 import json
-import platform
 import tempfile
+import warnings
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import mlflow.pyfunc
+from mlflow.models import Model, ModelSignature
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+
 from mf_triton.model.estimator import MatrixFactorization
 
 ARTIFACT = "model"
-_USER = {"type": "string", "name": "user", "required": True}
-_ITEM = {"type": "string", "name": "item", "required": False}
-_SIGNATURE = {
-    "inputs": [_USER, _ITEM],
-    "outputs": [
-        _USER,
-        _ITEM | {"required": True},
-        {"type": "float", "name": "score", "required": True},
-        {"type": "long", "name": "rank", "required": False},
-        {"type": "boolean", "name": "known_user", "required": True},
-        {"type": "boolean", "name": "known_item", "required": False},
-    ],
-    "params": [{"name": "n", "type": "long", "default": 10, "shape": None}],
-}
+SIGNATURE = ModelSignature(
+    inputs=Schema([ColSpec("string", "user"), ColSpec("string", "item", required=False)]),
+    outputs=Schema(
+        [
+            ColSpec("string", "user"),
+            ColSpec("string", "item"),
+            ColSpec("float", "score"),
+            ColSpec("long", "rank", required=False),
+            ColSpec("boolean", "known_user"),
+            ColSpec("boolean", "known_item", required=False),
+        ]
+    ),
+    params=ParamSchema([ParamSpec("n", "long", 10)]),
+)
 
 
-def log_model(client: Any, run_id: str | None, model: Path) -> None:
-    """Log the model under the run's `model` folder.
-
-    The few files of MLflow's documented model format are written here, since importing
-    `mlflow.pyfunc` to write them would take longer than a small run's training.
-    """
-    requirements = [f"mlflow=={metadata.version('mlflow')}", _own_requirement()]
-    python = platform.python_version()
-    flavor = {"loader_module": __name__, "data": model.name, "python_version": python}
-    flavor_files = {"env": {"virtualenv": "python_env.yaml", "conda": "conda.yaml"}}
-    documents = {
-        "MLmodel": {
-            "artifact_path": ARTIFACT,
-            "run_id": run_id,
-            "mlflow_version": metadata.version("mlflow"),
-            "flavors": {"python_function": flavor | flavor_files},
-            "signature": {part: json.dumps(schema) for part, schema in _SIGNATURE.items()},
-        },
-        "python_env.yaml": {
-            "python": python,
-            "build_dependencies": ["pip"],
-            "dependencies": ["-r requirements.txt"],
-        },
-        "conda.yaml": {
-            "channels": ["conda-forge"],
-            "dependencies": [f"python={python}", "pip", {"pip": requirements}],
-        },
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        for name, document in documents.items():
-            Path(folder, name).write_text(json.dumps(document, indent=1))  # JSON is YAML
-        Path(folder, "requirements.txt").write_text("\n".join(requirements) + "\n")
+def log_model(client: mlflow.MlflowClient, run_id: str, model: Path) -> None:
+    """Log the model file in the run's `model` folder, beside MLflow's description of it."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*input example")  # which would be one of users' ids
+        mlflow.pyfunc.save_model(
+            folder,
+            loader_module=__name__,
+            mlflow_model=Model(ARTIFACT, run_id),
+            signature=SIGNATURE,
+            pip_requirements=[f"mlflow=={mlflow.__version__}", _own_requirement()],
+        )
         client.log_artifact(run_id, str(model), ARTIFACT)
         client.log_artifacts(run_id, folder, ARTIFACT)
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 SERVER_LIMIT, OPENING_LIMIT, CALL_LIMIT, UPLOAD_LIMIT = 8, 45, 20, 600
 FLUSH_SECONDS = 5.0
 BATCH = 1000  # metrics; MLflow's limit
-FINAL = ("updates_per_second", "baseline_rmse", "peak_memory_bytes", "kept_epoch")
+FINAL = ("updates_per_second", "peak_memory_bytes", "kept_epoch")
 
 
 class Tracker:
@@ -35,7 +35,7 @@ class Tracker:
 
     def start(self, run: Run, device: "torch.device", run_id: str | None) -> None:
         """Open a job's run, or reopen that of the job being resumed."""
-        from mf_triton.precision.methods import DEFINITIONS
+        from mf_triton.methods.definitions import DEFINITIONS
         from mf_triton.training.backends import device_name
 
         method = DEFINITIONS[run.settings.method.name]
@@ -49,7 +49,7 @@ class Tracker:
         }
         if run.parent_id:
             tags["mlflow.parentRunId"] = run.parent_id
-        params = flatten(asdict(replace(run.settings, method=method.complete(run.settings.method))))
+        params = flatten(asdict(replace(run.settings, method=method.complete(run.settings))))
         self.open(
             run.name,
             tags,
@@ -87,7 +87,7 @@ class Tracker:
         self._attempt(reopen if run_id else create)
 
     def log(self, record: dict[str, Any]) -> None:
-        """Log an epoch's figures, in batches, since each call to the store is slow."""
+        """Log an epoch's metrics, in batches, since each call to the store is slow."""
         if record["epoch"] > self._logged_until:
             self._queue(
                 {key: value for key, value in record.items() if self._is_news(key, value)},
@@ -97,10 +97,12 @@ class Tracker:
             self._flush()
 
     def log_results(self, metrics: dict[str, Any], files: list[Path]) -> None:
-        """Log a job's closing figures and files, the first of which is its model."""
-        figures = {key: metrics[key] for key in FINAL} | flatten(metrics["data"], "data/")
-        figures |= {f"final/{key}": metrics[key] for key in ("test_rmse", "valid_rmse")}
-        self._queue(figures | flatten(metrics["seconds"], "total_seconds/"), len(metrics["epochs"]))
+        """Log a job's closing metrics and files, the first of which is its model."""
+        name = metrics["metric"]
+        final = {key: metrics[key] for key in (*FINAL, f"baseline_{name}")}
+        final |= {f"final/{part}_{name}": metrics[f"{part}_{name}"] for part in ("test", "valid")}
+        final |= flatten(metrics["data"], "data/") | flatten(metrics["seconds"], "total_seconds/")
+        self._queue(final, len(metrics["epochs"]))
         self._flush()
         self.upload(files[1:], model=files[0])
 
@@ -111,7 +113,7 @@ class Tracker:
             if model:
                 from mf_triton.experiment.serving import log_model
 
-                log_model(self._client, self.run_id, model)
+                log_model(self._client, str(self.run_id), model)
 
         if self.is_live and (failure := _within(UPLOAD_LIMIT, send)):
             self._warn(
@@ -131,12 +133,12 @@ class Tracker:
             return before != value
         return key != "epoch" and not key.startswith("group_ratio/")
 
-    def _queue(self, figures: dict[str, Any], step: int) -> None:
+    def _queue(self, metrics: dict[str, Any], step: int) -> None:
         if self.is_live:
             from mlflow.entities import Metric
 
             now = int(time.time() * 1000)
-            self._waiting += [Metric(k, v, now, step) for k, v in figures.items() if v is not None]
+            self._waiting += [Metric(k, v, now, step) for k, v in metrics.items() if v is not None]
 
     def _flush(self) -> None:
         while self._waiting:

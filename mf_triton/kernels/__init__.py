@@ -1,1 +1,1 @@
-"""The GPU back end: Triton kernels. Importing this package imports Triton."""
+"""What a back end must do, and the two that do it: `triton` for a GPU and `cpu` in Numba."""

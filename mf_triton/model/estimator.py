@@ -36,7 +36,7 @@ class MatrixFactorization(Parameters):
     ratings (X, y), or three columns: users, items, ratings.
 
     Attributes:
-        history_: the figures of each epoch of the latest `fit` or `partial_fit`.
+        history_: the metrics of each epoch of the latest `fit` or `partial_fit`.
     """
 
     history_: list[dict[str, Any]]
@@ -51,7 +51,7 @@ class MatrixFactorization(Parameters):
         valid: Any = None,
         callback: Callback | None = None,
     ) -> Self:
-        """Train from scratch. `callback` gets each epoch's figures, and returns False to stop."""
+        """Train from scratch. `callback` gets each epoch's metrics, and returns False to stop."""
         return self._train(self._settings(), as_ratings(data, y, ratings), valid, callback, None)
 
     def partial_fit(

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from mf_triton.objective.losses import add_biases
+
 PAIRS_AT_ONCE = 2**21  # values gathered from each side
 
 
@@ -39,13 +41,12 @@ class Factors:
     def predict(self, users: NDArray[np.int32], items: NDArray[np.int32]) -> NDArray[np.float32]:
         """Scores for pairs of positions among the ids, where -1 is an unknown id."""
         scores = np.full(len(users), self.fallback, np.float32)
-        known, stretch = np.flatnonzero((users >= 0) & (items >= 0)), PAIRS_AT_ONCE // self.k
-        for pairs in np.split(known, range(stretch, len(known), stretch)):
+        known, batch = np.flatnonzero((users >= 0) & (items >= 0)), PAIRS_AT_ONCE // self.k
+        for pairs in np.split(known, range(batch, len(known), batch)):
             p, q = self.users.factors[users[pairs]], self.items.factors[items[pairs]]
             scores[pairs] = np.einsum("ij,ij->i", p, q)
-        for side, positions in ((self.items, items), (self.users, users)):
-            scores += np.where(positions >= 0, side.biases[positions], 0)
-        return self.in_units(scores)
+        biases = self.users.biases, self.items.biases
+        return self.in_units(add_biases(scores, (users, items), biases))
 
     def in_units(self, scores: Any) -> NDArray[np.float32]:
         """Scores as trained, in the user's units."""

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mf_triton.data.dataset import Dataset, assemble
+from mf_triton.data.dataset import Dataset, Metadata, assemble
 from mf_triton.data.ids import alike, find
 from mf_triton.data.ratings import Ratings
 from mf_triton.errors import warn
 from mf_triton.model.factors import Factors, Side
 from mf_triton.model.params import Callback
-from mf_triton.precision.step import Scale
+from mf_triton.objective.losses import SquaredLoss
 from mf_triton.settings import Settings
 from mf_triton.tensor_files import Arrays
 from mf_triton.training.backends import choose_backend
-from mf_triton.training.problem import Calibration, prepare
+from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Record, Trainer
 
@@ -33,13 +33,13 @@ def fit(
     """Train a model, or carry on training `start` with more ratings."""
     device = choose_backend(settings.backend)[1]
     timer, dataset = Timer(device), assemble(ratings, valid=valid)
-    for message in dataset.facts.warnings:
+    for message in dataset.metadata.warnings:
         warn(message)
-    problem = prepare(dataset, settings, device, timer)
+    shard = prepare(dataset, settings, device, timer)
     if start is not None:
         start = _rescaled(start, dataset) if settings.train.scale == "standard" else start
-        problem.calibration = _continued(problem.calibration, start, dataset)
-    trainer = Trainer(problem, settings, timer)
+        shard.loss = _continued(shard.loss, start, dataset.metadata)
+    trainer = Trainer(shard, settings, timer)
     if start is not None:
         _copy_known_rows(trainer, dataset, start)
     history = []
@@ -48,7 +48,7 @@ def fit(
         if callback is not None and _says_stop(callback(dict(record))):
             break
     rows = {side: rows.of_code.cpu().numpy() for side, rows in trainer.rows.items()}
-    model = as_factors(dataset, trainer.result(), rows, problem.calibration)
+    model = as_factors(dataset, trainer.result(), rows, shard.loss)
     return model if start is None else _merge(start, model), history
 
 
@@ -56,24 +56,19 @@ def _says_stop(answer: object) -> bool:
     return isinstance(answer, bool | np.bool_) and not answer
 
 
-def as_factors(
-    dataset: Dataset, trained: Arrays, rows: Arrays, calibration: Calibration
-) -> Factors:
+def as_factors(dataset: Dataset, trained: Arrays, rows: Arrays, loss: SquaredLoss) -> Factors:
     """A model from `Trainer.result` and, for each side, the row of each id."""
     users, items = (
         Side(ids, trained[side][rows[side], :-1], trained[side][rows[side], -1])
         for side, ids in (("user", dataset.user_ids), ("item", dataset.item_ids))
     )
-    offset, unit = calibration.scale
-    bounds = calibration.low, calibration.high
-    return Factors(
-        users, items, dataset.offsets, dataset.items, offset, unit, calibration.mean, *bounds
-    )
+    scale = loss.offset, loss.unit, loss.mean, loss.low, loss.high
+    return Factors(users, items, dataset.offsets, dataset.items, *scale)
 
 
 def _rescaled(model: Factors, dataset: Dataset) -> Factors:
     """The same model on the new ratings' scale, if they vary far more than its first did."""
-    mean, deviation = dataset.facts.mean, dataset.facts.deviation
+    mean, deviation = dataset.metadata.mean, dataset.metadata.deviation
     if deviation < MOST_DEVIATION * model.unit:
         return model
     ratio, shift = deviation / model.unit, (model.offset - mean) / deviation
@@ -84,11 +79,11 @@ def _rescaled(model: Factors, dataset: Dataset) -> Factors:
     return replace(model, users=users, items=items, offset=mean, unit=deviation, mean=mean)
 
 
-def _continued(fresh: Calibration, model: Factors, dataset: Dataset) -> Calibration:
-    """The model's own scale, with a range that covers the new ratings too."""
-    rms = float(np.hypot(fresh.mean - model.offset, dataset.facts.deviation)) / model.unit
+def _continued(fresh: SquaredLoss, model: Factors, new: Metadata) -> SquaredLoss:
+    """The model's own scale and mean, with a range that covers the new ratings too."""
     low, high = min(fresh.low, model.low), max(fresh.high, model.high)
-    return Calibration(Scale(model.offset, model.unit), model.mean, rms, low, high, model.unit)
+    rms = float(np.hypot(new.mean - model.offset, new.deviation)) / model.unit
+    return SquaredLoss(model.offset, model.unit, model.mean, rms, low, high, model.unit)
 
 
 def _copy_known_rows(trainer: Trainer, dataset: Dataset, model: Factors) -> None:
@@ -100,7 +95,7 @@ def _copy_known_rows(trainer: Trainer, dataset: Dataset, model: Factors) -> None
         known = positions >= 0
         values = np.column_stack([side.factors[positions[known]], side.biases[positions[known]]])
         table.write(
-            trainer.rows[name].of_code[np.flatnonzero(known)], table.biases.new_tensor(values)
+            trainer.rows[name].of_code[np.flatnonzero(known)], table.pools[-1].new_tensor(values)
         )
 
 

@@ -12,26 +12,26 @@ from mf_triton.model.ranking import Ranker
 def evaluate(
     ranker: Ranker, users: Any, items: Any, values: Any, n: int, relevant_from: float
 ) -> dict[str, Any]:
-    """Figures for the model and for its baselines. Users and items are positions, or -1."""
+    """Metrics for the model and for its baselines. Users and items are positions, or -1."""
     model = ranker.model
-    figures: dict[str, Any] = {
+    metrics: dict[str, Any] = {
         "ratings": len(values),
         "unknown": int(((users < 0) | (items < 0)).sum()),
     }
     for prefix, predictions in (("", model.predict(users, items)), ("mean_baseline_", model.mean)):
         errors = values.astype(np.float64) - predictions
-        figures[f"{prefix}rmse"] = float(np.sqrt(np.mean(errors**2)))
-        figures[f"{prefix}mae"] = float(np.mean(np.abs(errors)))
+        metrics[f"{prefix}rmse"] = float(np.sqrt(np.mean(errors**2)))
+        metrics[f"{prefix}mae"] = float(np.mean(np.abs(errors)))
     relevant = (values >= relevant_from) & (users >= 0)
-    figures |= {
+    metrics |= {
         "n": n,
         "relevant_from": relevant_from,
         "ranked_users": len(np.unique(users[relevant])),
     }
     for prefix, scorer in (("", model), ("popularity_baseline_", _by_popularity(model))):
         quality = _list_quality(replace(ranker, model=scorer), users[relevant], items[relevant], n)
-        figures |= {prefix + name: value for name, value in quality.items()}
-    return figures
+        metrics |= {prefix + name: value for name, value in quality.items()}
+    return metrics
 
 
 def _by_popularity(model: Factors) -> Factors:

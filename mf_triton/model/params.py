@@ -16,7 +16,7 @@ from mf_triton.settings import (
     validate,
 )
 
-Callback = Callable[[dict[str, Any]], object]  # given each epoch's figures
+Callback = Callable[[dict[str, Any]], object]  # given each epoch's metrics
 _SHARED = ("precision", "backend", "threads", "seed")
 _FROM_RECIPE = (
     "factors",

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 
 CPU_BLOCK, GPU_BLOCK = 2**23, 2**28  # scores at a time, for each thread or for the GPU
 MOST_QUERIES = 512  # in a block
-SLICES = 32  # A row of scores is folded so many times, to bound its n-th best cheaply.
+SLICES = 32  # A row of scores is cut into so many, to bound its n-th best cheaply.
 WORTH_A_GPU = 2**30  # scores; fewer are done before PyTorch has started
 
 Exclusions = Callable[[slice], tuple[Any, Any]]  # for some queries: (query among them, column)
@@ -80,11 +80,11 @@ class _Candidates:
         scores = queries @ self.columns.T
         scores[:, self.count :] = scores[excluded] = -np.inf
         # The n-th best of the maxima over the slices is at most the row's n-th best.
-        folded = scores.reshape(len(scores), self.slices, -1)
-        maxima = folded.max(axis=1)
+        sliced = scores.reshape(len(scores), self.slices, -1)
+        maxima = sliced.max(axis=1)
         bounds = np.maximum(np.partition(maxima, -self.n, axis=1)[:, -self.n, None], self.LOWEST)
         rows, places = np.nonzero(maxima >= bounds)
-        close = folded[rows, :, places]
+        close = sliced[rows, :, places]
         hits, slices = np.nonzero(close >= bounds[rows])
         return rows[hits], slices * maxima.shape[1] + places[hits], close[hits, slices]
 

@@ -1,37 +1,18 @@
-"""The choice of back end, and the interface that both have."""
+"""The choice of back end."""
 
 import os
 import sys
 import warnings
 from importlib.util import find_spec
-from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from mf_triton.errors import DataWarning, UserError
+from mf_triton.kernels.contract import Backend, Shard
 from mf_triton.machine import processor, usable_cores
-from mf_triton.precision.methods import DEFINITIONS
-from mf_triton.precision.step import Pairs, Span, Step, Tally, Workload
-from mf_triton.precision.tables import FactorTable
+from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.settings import Settings
-
-
-class Backend(Protocol):
-    name: str
-    details: dict[str, Any]
-
-    def compile(self, step: Step) -> None:
-        """Make ready the kernels for a step on the tables as they are."""
-
-    def train(self, step: Step, span: Span) -> Tally:
-        """Take one step on each rating of a span."""
-
-    def count_steps(self, side: str, step: Step, span: Span) -> Tensor:
-        """How many steps each row of a side takes in a span."""
-
-    def evaluate(self, pairs: Pairs) -> tuple[float, float]:
-        """The sum of the pairs' squared errors, and that of their rows' squared norms."""
+from mf_triton.storage.tables import Table
 
 
 def choose_backend(wanted: str) -> tuple[str, torch.device]:
@@ -62,7 +43,7 @@ def triton_device(wanted: str) -> tuple[torch.device | None, str | None]:
     if interpreted:
         return torch.device("cpu"), None
 
-    from mf_triton.kernels.device import NoGpuError, active_gpu
+    from mf_triton.kernels.triton.device import NoGpuError, active_gpu
 
     try:
         return active_gpu().device, None
@@ -74,29 +55,14 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
 
 
-def make_backend(
-    users: FactorTable, items: FactorTable, work: Workload, settings: Settings, seed: int
-) -> Backend:
-    train = settings.train
+def make_backend(tables: dict[str, Table], shard: Shard, settings: Settings, seed: int) -> Backend:
+    train, method = settings.train, DEFINITIONS[settings.method.name]
     if triton_device(settings.backend)[0] is None:
-        from mf_triton.cpu.backend import CpuBackend
+        from mf_triton.kernels.cpu.backend import CpuBackend
 
-        return CpuBackend(
-            users, items, work, train.run_length, settings.threads or usable_cores(), seed
-        )
+        return CpuBackend(tables, shard, train.run_length, settings.threads or usable_cores(), seed)
 
-    from mf_triton.kernels.backend import TritonBackend
+    from mf_triton.kernels.triton.backend import TritonBackend
 
-    method = DEFINITIONS[settings.method.name]
-    return TritonBackend(
-        users,
-        items,
-        work,
-        train.run_length,
-        seed,
-        overwrite=train.conflicts == "overwrite",
-        lookup=settings.method.lookup or method.lookup,
-        promotes=method.policy.promotes,
-        lanes=train.lanes,
-        warps=train.warps,
-    )
+    lookup = settings.method.lookup or method.lookup
+    return TritonBackend(tables, shard, train, seed, lookup=lookup, promotes=method.policy.promotes)

@@ -1,97 +1,84 @@
 """Scoring the held-out ratings, and the training objective, during a run."""
 
-import math
-
 import numpy as np
 import torch
 
 from mf_triton.data.dataset import HeldOut
-from mf_triton.precision.step import Pairs
-from mf_triton.precision.tables import STRETCH
+from mf_triton.kernels.contract import Backend, Pairs, Shard
+from mf_triton.objective.losses import add_biases
+from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import TrainSettings
-from mf_triton.training.backends import Backend
+from mf_triton.storage.tables import BATCH, BIAS, Table
 from mf_triton.training.exchange import Exchange
-from mf_triton.training.problem import Problem
 
 
 class Evaluator:
     def __init__(
         self,
-        problem: Problem,
+        shard: Shard,
+        tables: dict[str, Table],
         train: TrainSettings,
         backend: Backend,
         exchange: Exchange,
-        *,
-        objective: bool,
     ) -> None:
-        self._problem, self._reg, self._backend, self._exchange = (
-            problem,
-            train.reg,
-            backend,
-            exchange,
-        )
-        self._parts = {}
-        for name, part in problem.held_out.items():
-            scored = part.select(part.seen) if train.unseen == "skip" else part
-            self._parts[name] = self._pairs(scored, clip=True)
+        self._loss, self._rows, self._reg = shard.loss, shard.rows, train.reg
+        self._backend, self._exchange = backend, exchange
+        self._biases = tables["user"].columns[BIAS], tables["item"].columns[BIAS]
+        self._mean = shard.loss.as_trained(shard.loss.mean)
+        self._parts = {}  # for each, the pairs of known ids and those with an unknown one
+        for name, part in shard.ratings.held_out.items():
+            unseen = ~part.seen & (train.unseen != "skip")
+            self._parts[name] = [self._pairs(part.select(which)) for which in (part.seen, unseen)]
         self._training = None
-        if objective:
-            users = np.repeat(
-                np.arange(len(problem.offsets) - 1, dtype=np.int32), np.diff(problem.offsets)
-            )
-            self._training = self._pairs(
-                HeldOut(users, problem.item_codes, problem.values), clip=False
-            )
+        self.measures_objective = Schedule(train).needs_objective or exchange.reports_objective
+        if self.measures_objective:
+            self._training = Pairs(*self._pairs(shard.ratings.triples())[:3])  # not clipped
 
     def measure(self) -> dict[str, float | None]:
-        """Each part's RMSE and, if it is wanted, the objective with its terms."""
-        figures: dict[str, float | None] = {"test_rmse": None}
-        for name, pairs in self._parts.items():
-            errors, _, count = self._total(pairs)
-            figures[f"{name}_rmse"] = self.rmse(errors, count)
+        """Each part's metric and, if it is wanted, the objective with its terms."""
+        loss = self._loss
+        metrics: dict[str, float | None] = {f"test_{loss.metric}": None}
+        for name, (known, unknown) in self._parts.items():
+            total = self._backend.evaluate(known)[0] + self._loss_of_unknown(unknown)
+            total, count = self._sum(total, len(known.ratings) + len(unknown.ratings))
+            metrics[f"{name}_{loss.metric}"] = loss.measure(total, count)
             if self._training:
-                figures[f"{name}_loss"] = errors
-        if self._training:
-            errors, norms, count = self._total(self._training)
-            figures |= {"train_loss": errors, "regulariser": self._reg * norms}
-            figures |= {
-                "objective": errors + self._reg * norms,
-                "train_rmse_at_end": self.rmse(errors, count),
+                metrics[f"{name}_loss"] = total
+        if pairs := self._training:
+            total, norms, count = self._sum(*self._backend.evaluate(pairs), len(pairs.ratings))
+            metrics |= {
+                "train_loss": total,
+                "regulariser": self._reg * norms,
+                "objective": total + self._reg * norms,
+                f"train_{loss.metric}_at_end": loss.measure(total, count),
             }
-        return figures
+        return metrics
 
     def baseline(self) -> float | None:
-        """The test RMSE of always predicting the training mean."""
-        if (pairs := self._parts.get("test")) is None:
+        """The test metric of always predicting the training mean."""
+        if "test" not in self._parts:
             return None
-        errors = float((pairs.values.double() - pairs.fallback).square().sum())
-        return self.rmse(*self._exchange.total(np.array([errors, len(pairs.values)])))
+        errors = torch.cat([pairs.ratings for pairs in self._parts["test"]]).double() - self._mean
+        return self._loss.measure(*self._sum(float(errors.square().sum()), len(errors)))
 
-    def rmse(self, squared_errors: float, count: float) -> float | None:
-        return (
-            math.sqrt(squared_errors / count) * self._problem.calibration.rmse_unit
-            if count
-            else None
-        )
+    def _loss_of_unknown(self, pairs: Pairs) -> float:
+        if not len(pairs.ratings):
+            return 0.0
+        scores = add_biases(torch.full_like(pairs.ratings, self._mean), pairs[:2], self._biases)
+        return float((pairs.ratings - scores.clamp(pairs.low, pairs.high)).double().square().sum())
 
-    def _total(self, pairs: Pairs) -> list[float]:
-        return self._exchange.total(
-            np.array([*self._backend.evaluate(pairs), len(pairs.values)])
-        ).tolist()
+    def _sum(self, *own: float) -> list[float]:
+        return self._exchange.all_reduce(np.array(own, float)).tolist()
 
-    def _pairs(self, part: HeldOut, *, clip: bool) -> Pairs:
-        problem, calibration = self._problem, self._problem.calibration
-        device = problem.users.of_code.device
+    def _pairs(self, part: HeldOut) -> Pairs:
         lookups = [
             torch.nn.functional.pad(rows.of_code, (0, 1), value=-1)  # so that -1 stays -1
-            for rows in (problem.users, problem.items)
+            for rows in self._rows.values()
         ]
-        users, items, values = (torch.tensor(column, device=device) for column in part)
-        for start in range(0, len(values), STRETCH):  # in place, as these may be all the ratings
-            here = slice(start, start + STRETCH)
+        users, items, values = (torch.tensor(column, device=lookups[0].device) for column in part)
+        for start in range(0, len(values), BATCH):  # in place, as these may be all the ratings
+            here = slice(start, start + BATCH)
             users[here], items[here] = lookups[0][users[here]], lookups[1][items[here]]
-            values[here] = calibration.as_trained(values[here].double())
-        bounds = (calibration.low, calibration.high) if clip else (-math.inf, math.inf)
-        return Pairs(
-            users, items, values, *map(calibration.as_trained, (calibration.mean, *bounds))
-        )
+            values[here] = self._loss.as_trained(values[here].double())
+        bounds = map(self._loss.as_trained, (self._loss.low, self._loss.high))
+        return Pairs(users, items, values, *bounds)

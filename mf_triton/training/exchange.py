@@ -1,48 +1,49 @@
 """Where the epoch loop meets other workers. This base class is the case of having none."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from mf_triton.precision.step import Span, Step
-from mf_triton.precision.tables import FactorTable
-from mf_triton.training.backends import Backend
-from mf_triton.training.problem import Problem
+from mf_triton.kernels.contract import Shard, Span, Step, Sums
+from mf_triton.storage.tables import Table
 
 
 class Exchange:
     rank = 0
     workers = 1
     spans = 1  # in an epoch
+    shared: Sequence[str] = ()  # the sides that have rows on several workers
     reports_objective = False
 
-    def share(self, problem: Problem | None) -> Problem:
-        """This worker's part of the problem, which only the first worker is given."""
-        assert problem is not None
-        return problem
+    def share(self, whole: Shard | None) -> Shard:
+        """This worker's part of the whole, which only the first worker is given."""
+        assert whole is not None
+        return whole
 
     def broadcast(self, value: Any) -> Any:
         """The first worker's value."""
         return value
 
-    def attach(self, tables: dict[str, FactorTable], backend: Backend) -> None:
+    def attach(self, tables: dict[str, Table]) -> None:
         """Start from these tables. Where workers differ on a row, its owner's value holds."""
 
     def compile(self) -> None:
         """Run the kernels of an exchange on no rows."""
 
-    def after_span(self, step: Step, span: Span) -> None:
+    def after_span(self, step: Step, span: Span, steps: dict[str, torch.Tensor]) -> None:
         """Share the progress made in a span. After an epoch's last, all copies of a row agree."""
 
     def promote(self, side: str, groups: list[int]) -> None:
         """Follow a promotion in any copies of rows that are kept here."""
 
-    def figures(self, seconds: dict[str, float]) -> dict[str, float]:
+    def metrics(self, seconds: dict[str, float]) -> dict[str, float]:
         """What the exchange did in the epoch just ended, given its seconds by phase."""
         return {}
 
-    def total(self, values: NDArray[Any]) -> NDArray[Any]:
+    def all_reduce(self, values: Sums) -> Sums:
         """The sum over all workers."""
         return values
 
@@ -50,17 +51,17 @@ class Exchange:
         """What describes the whole distributed run."""
         return None
 
-    def gather(self, side: str, table: FactorTable) -> NDArray[np.float32]:
-        """On the first worker, every row of a side as `FactorTable.read` gives it."""
-        values = np.empty((len(table), table.factors + 1), np.float32)
-        for rows in table.stretches():
+    def gather(self, side: str, table: Table) -> NDArray[np.float32]:
+        """On the first worker, every row of a side as `Table.read` gives it."""
+        values = np.empty((len(table), table.factors + len(table.columns)), np.float32)
+        for rows in table.batches():
             values[rows.cpu().numpy()] = table.read(rows).cpu().numpy()
         return values
 
-    def scatter(self, side: str, table: FactorTable, values: NDArray[np.float32]) -> None:
+    def scatter(self, side: str, table: Table, values: NDArray[np.float32]) -> None:
         """The reverse of `gather`."""
-        for rows in table.stretches():
-            table.write(rows, table.biases.new_tensor(values[rows.cpu().numpy()]))
+        for rows in table.batches():
+            table.write(rows, torch.tensor(values[rows.cpu().numpy()], device=table.device))
 
     def close(self) -> None:
         """End the exchange in good order."""

@@ -1,83 +1,62 @@
 """The epoch loop: the same for every method, back end and distributed mode."""
 
-import functools
 import math
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from mf_triton.errors import DivergedError
+from mf_triton.kernels.contract import Shard, Span, Statistics, Step
 from mf_triton.machine import resident_memory
-from mf_triton.precision.formats import Precision
-from mf_triton.precision.methods import DEFINITIONS
-from mf_triton.precision.policies import SIDES
-from mf_triton.precision.step import SQUARED_ERROR, Span, Step, Tally, Workload
+from mf_triton.methods.definitions import DEFINITIONS
+from mf_triton.objective.optimisers import Sgd
+from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import Settings
 from mf_triton.tensor_files import Arrays
 from mf_triton.training.backends import make_backend
 from mf_triton.training.evaluation import Evaluator
 from mf_triton.training.exchange import Exchange
-from mf_triton.training.problem import YAHOO_SETS, YAHOO_START_BITS, Problem
-from mf_triton.training.schedules import Schedule
-from mf_triton.training.start import check_memory, derive_seed, empty_table, randomise
+from mf_triton.training.start import check_memory, derive_seed, random_table
 from mf_triton.training.timers import Timer
 
-Record = dict[str, Any]  # one epoch's figures
-RUNAWAY = 100  # An error this many times the size of the ratings is divergence, finite or not.
+Record = dict[str, Any]  # one epoch's metrics
 _INIT, _LAYOUT, _EPOCH = range(3)  # streams of random numbers
 
 
 class Trainer:
-    """Trains one process's tables. Epochs count from 0 here, and from 1 in records."""
+    """Trains one process's tables. Epochs count from 0 here, and from 1 in records.
+
+    It does not keep the shard's ratings: the back end lays out a copy of its own.
+    """
 
     def __init__(
-        self, problem: Problem, settings: Settings, timer: Timer, exchange: Exchange | None = None
+        self, shard: Shard, settings: Settings, timer: Timer, exchange: Exchange | None = None
     ) -> None:
-        self.problem, self.settings, self.timer = problem, settings, timer
-        self.exchange = exchange or Exchange()
-        self.rows = dict(zip(SIDES, (problem.users, problem.items), strict=True))
+        self.rows, self.loss, self.settings, self.timer = shard.rows, shard.loss, settings, timer
+        self.exchange = exchange = exchange or Exchange()
         self.schedule = Schedule(settings.train)
         method = DEFINITIONS[settings.method.name]
-        asked = method.complete(settings.method)
-        if settings.dataset.name in YAHOO_SETS:
-            asked.start_bits = asked.start_bits or YAHOO_START_BITS
-        self.policy = method.policy(
-            asked, Precision.parse(settings.precision), settings.train.epochs
-        )
+        self.policy = method.policy(method.complete(settings), settings.train.epochs)
         self.history: list[Record] = []
-        self.initial: Record | None = None  # the figures before the first epoch, if measured
+        self.initial: Record | None = None  # the metrics before the first epoch, if measured
         self.resident_bytes = 0  # of this process, after its latest epoch
         self._best: Arrays = {}
         with timer("setup"):
-            self._set_up()
-
-    def _set_up(self) -> None:
-        problem, settings = self.problem, self.settings
-        check_memory(problem, settings, problem.users.counts.device)
-        self.tables = {side: empty_table(rows, settings) for side, rows in self.rows.items()}
-        for stream, (side, table) in enumerate(self.tables.items()):
-            randomise(table, self.rows[side], settings, derive_seed(settings.seed, _INIT, stream))
-        work = Workload(
-            *(problem.offsets, problem.item_codes, problem.values),
-            *(problem.users.of_code, problem.items.of_code),
-            *(problem.users.counts, problem.items.counts),
-            *(problem.calibration.scale, problem.calibration.rms),
-        )
-        seed = derive_seed(settings.seed, _LAYOUT, self.exchange.rank)
-        self.backend = make_backend(self.tables["user"], self.tables["item"], work, settings, seed)
-        self._objective = self.schedule.needs_objective or self.exchange.reports_objective
-        self.evaluator = Evaluator(
-            problem, settings.train, self.backend, self.exchange, objective=self._objective
-        )
-        self.ratings = int(self.exchange.total(np.array([len(problem.values)]))[0])
-        problem.release_ratings()
+            check_memory(shard, settings)
+            self.tables = {
+                side: random_table(rows, settings, derive_seed(settings.seed, _INIT, stream))
+                for stream, (side, rows) in enumerate(self.rows.items())
+            }
+            seed = derive_seed(settings.seed, _LAYOUT, exchange.rank)
+            self.backend = make_backend(self.tables, shard, settings, seed)
+            self.evaluator = Evaluator(shard, self.tables, settings.train, self.backend, exchange)
+            self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
 
     def epochs(self) -> Iterator[Record]:
         """Train, pausing after each epoch to give its record."""
         with self.timer("setup"):
-            self.exchange.attach(self.tables, self.backend)
+            self.exchange.attach(self.tables)
         with self.timer("compile"):
             self.exchange.compile()
         while len(self.history) < self.settings.train.epochs and not self._out_of_patience():
@@ -92,64 +71,66 @@ class Trainer:
         step = self._step(epoch)
         with timer("compile"):
             self.backend.compile(step)
-        if epoch == 0 and self._objective:
+        if epoch == 0 and self.evaluator.measures_objective:
             self.initial = {"epoch": 0, **self._evaluate()}
 
-        tallies = []
-        for span in (Span(index, exchange.spans) for index in range(exchange.spans)):
-            with timer("update"):
-                tallies.append(self.backend.train(step, span))
-            if exchange.workers > 1:
-                with timer("exchange"):
-                    exchange.after_span(step, span)
-        own = functools.reduce(operator.add, tallies)
-        tally = Tally(*map(exchange.total, (own.totals, own.users, own.items)))
-
-        record: Record = {"epoch": epoch + 1, "lr": step.lr}
-        record["train_rmse"] = self.evaluator.rmse(tally.totals[SQUARED_ERROR], self.ratings)
+        statistics = self._train(step)
+        measured = self.loss.measure(statistics.totals["loss"], self.ratings)
+        record: Record = {"epoch": epoch + 1, "lr": step.optimiser.lr}
+        record[f"train_{self.loss.metric}"] = measured
         record |= self._evaluate()
         self._stop_if_diverged(record)
         with timer("error"):
-            verdict = self.policy.judge(epoch, tally, self.ratings)
+            decision = self.policy.decide(epoch, statistics, self.ratings)
         with timer("promotion"):
-            for side, groups in verdict.promote.items():
+            for side, groups in decision.promote.items():
                 self.tables[side].promote(groups)
                 exchange.promote(side, groups)
 
         spent = {phase: total - before.get(phase, 0) for phase, total in timer.seconds.items()}
         record |= {f"seconds/{phase}": seconds for phase, seconds in spent.items() if seconds}
         record["seconds/elapsed"] = timer.state_dict()["total"]
-        return record | self.storage() | exchange.figures(spent) | verdict.story
+        return record | self.storage() | exchange.metrics(spent) | decision.metrics
+
+    def _train(self, step: Step) -> Statistics:
+        """Train each span of an epoch, with an exchange after it."""
+        exchange, parts = self.exchange, []
+        for span in (Span(part, exchange.spans) for part in range(exchange.spans)):
+            with self.timer("update"):
+                statistics = self.backend.train(step, span)
+            if exchange.workers > 1:
+                with self.timer("exchange"):
+                    exchange.after_span(step, span, statistics.steps)
+            parts.append(Statistics(statistics.totals, statistics.gradients))
+        return Statistics.of_all(parts, exchange.all_reduce)
 
     def _step(self, epoch: int) -> Step:
         train, sampled = self.settings.train, self.policy.samples(epoch)
         return Step(
-            lr=self.schedule.rate(epoch),
-            reg=train.reg,
-            biases=train.biases,
+            optimiser=Sgd(self.schedule.rate(epoch), train.reg, train.biases),
+            loss=self.loss,
             epoch=epoch,
             key=derive_seed(self.settings.seed, _EPOCH, epoch, self.exchange.rank),
             arithmetic=self.policy.arithmetic(epoch),
             sample_every=round(1 / self.settings.method.sample) if sampled else 0,
+            counted=self.exchange.shared,
         )
 
     def _evaluate(self) -> Record:
         with self.timer("evaluation"):
-            figures = self.evaluator.measure()
-        if (objective := figures.get("objective")) is not None:
+            metrics = self.evaluator.measure()
+        if (objective := metrics.get("objective")) is not None:
             self.schedule.observe(objective)
-        return figures
+        return metrics
 
     def _stop_if_diverged(self, record: Record) -> None:
-        calibration = self.problem.calibration
         with self.timer("evaluation"):
-            broken = self.exchange.total(
+            broken = self.exchange.all_reduce(
                 np.array([not t.is_finite() for t in self.tables.values()], float)
             )
-        start = self.settings.train.init_scale**2 * self.settings.train.factors
-        limit = RUNAWAY * max(calibration.rms, 1, start) * calibration.rmse_unit
+        runaway = self.loss.has_diverged(record[f"train_{self.loss.metric}"], self.settings.train)
         finite = all(math.isfinite(value) for value in record.values() if value is not None)
-        if broken.any() or not finite or record["train_rmse"] > limit:
+        if broken.any() or not finite or runaway:
             raise DivergedError(
                 f"Training diverged in epoch {record['epoch']}, so there is no model. "
                 f"Lower train.lr, which is {self.settings.train.lr:g}."
@@ -157,21 +138,20 @@ class Trainer:
 
     def storage(self) -> Record:
         """The size of the whole model's factors, and the share of its rows in fp32."""
-        wide = sum(
-            int(np.diff([0, *self.rows[side].ends])[table.promoted].sum())
-            for side, table in self.tables.items()
-        )
-        rows = sum(side.ends[-1] for side in self.rows.values())
-        return {
-            "fp32_share": wide / rows,
-            "factor_bytes": (rows + wide) * 2 * self.tables["user"].width,
-        }
+        rows = in_fp32 = size = 0
+        for side, table in self.tables.items():
+            counts = np.diff([0, *self.rows[side].ends]).tolist()
+            for count, tier in zip(counts, table.tiers, strict=True):
+                rows, size = rows + count, size + count * table.row_bytes(tier)
+                in_fp32 += count * (tier == len(table.pools) - 1)
+        return {"fp32_share": in_fp32 / rows, "factor_bytes": size}
 
     def kept(self) -> Record:
         """The epoch whose model is the result: the last, or with early stopping the best."""
         if not self.settings.train.patience:
             return self.history[-1]
-        return min(self.history, key=lambda record: record["valid_rmse"] or 0)
+        key = f"valid_{self.loss.metric}"
+        return min(self.history, key=lambda record: self.loss.sign * (record[key] or 0))
 
     def _out_of_patience(self) -> bool:
         patience = self.settings.train.patience
@@ -180,7 +160,7 @@ class Trainer:
         )
 
     def result(self) -> Arrays:
-        """On the first worker, each side's rows in the kept epoch, as `FactorTable.read` gives."""
+        """On the first worker, each side's rows in the kept epoch, as `Table.read` gives."""
         return self._best or self._gather()
 
     def _gather(self) -> Arrays:
@@ -193,7 +173,7 @@ class Trainer:
             "initial": self.initial,
             "schedule": self.schedule.state_dict(),
             "policy": self.policy.state_dict(),
-            "promoted": {side: table.promoted for side, table in self.tables.items()},
+            "promoted": {side: [*map(bool, table.tiers)] for side, table in self.tables.items()},
             "seconds": self.timer.state_dict(),
         }
         return state, self._gather() | {f"best.{side}": rows for side, rows in self._best.items()}

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from mf_triton.cpu.layout import LANES
-from mf_triton.precision.policies import SIDES
-from mf_triton.precision.step import SQUARED_ERROR, Span, Step
+from mf_triton.kernels.contract import Span
+from mf_triton.kernels.cpu.layout import LANES
+from mf_triton.storage.tables import SIDES
 from tests import reference
 from tests.rig import LR, POOLS, REG, Rig, one_each
 
@@ -18,11 +18,11 @@ RAGGED = 77  # ratings: neither whole tiles nor whole chunks
 @pytest.mark.parametrize("pools", list(itertools.product(POOLS, POOLS)), ids="-".join)
 def test_a_step_in_each_pair_of_pools(backend, pools, k):
     rig = Rig(backend, one_each(RAGGED), k, pools)
-    tally = rig.train()
+    statistics = rig.train()
     expected, steps = rig.expected()
     assert rig.matches(expected) and not rig.matches(rig.before)
-    assert tally.totals[SQUARED_ERROR] == pytest.approx(sum(e**2 for e, _, _ in steps), rel=1e-5)
-    assert all(not pool[:, k:].any() for t in rig.tables for pool in (t.narrow, t.wide))
+    assert statistics.totals["loss"] == pytest.approx(sum(e**2 for e, _, _ in steps), rel=1e-5)
+    assert all(not pool[:, k:].any() for t in rig.tables for pool in t.pools)
 
 
 @pytest.mark.parametrize("conflicts", ["add", "overwrite"])
@@ -67,12 +67,14 @@ def test_a_long_run_under_a_decay_that_leaves_little_or_nothing(reg):
     # The items are alike, so the order of the run does not matter to the user.
     rows = [np.full((1, 9), 0.25), np.full((64, 9), 0.125)]
     rig = Rig("cpu", [(0, item, 1.0) for item in range(64)], 8, rows=rows, run_length=64)
-    tally = rig.train(reg=reg, sample_every=1)
+    statistics = rig.train(reg=reg, sample_every=1)
     users, items, steps = reference.train(*rig.before, rig.triples, LR, reg)
     np.testing.assert_allclose(rig.rows()[0], users, rtol=1e-5)
     spacing = np.spacing(np.float32(0.125))  # A step that cancels a value keeps its rounding.
     np.testing.assert_allclose(np.sort(rig.rows()[1], 0), np.sort(items, 0), 1e-5, spacing)
-    np.testing.assert_allclose(tally.items.sum(0)[:-1], sum(g for _, _, g in steps), rtol=1e-5)
+    np.testing.assert_allclose(
+        statistics.gradients["item"].sum(0)[:-1], sum(g for _, _, g in steps), rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("pool", ["wide", "narrow"])
@@ -101,10 +103,12 @@ def test_overwriting_keeps_one_of_the_colliding_changes():
 @pytest.mark.parametrize("pool", POOLS)
 def test_statistics_add_up_each_groups_gradients(backend, pool):
     rig = Rig(backend, one_each(RAGGED), 33, (pool, pool))
-    tally = rig.train(sample_every=1)
+    statistics = rig.train(sample_every=1)
     expected, steps = rig.expected()
     assert rig.matches(expected)
-    for side, (table, sums) in enumerate(zip(rig.tables, (tally.users, tally.items), strict=True)):
+    for side, (table, sums) in enumerate(
+        zip(rig.tables, (statistics.gradients["user"], statistics.gradients["item"]), strict=True)
+    ):
         wanted = np.zeros_like(sums)
         for triple, step in zip(rig.triples, steps, strict=True):
             group, gradient = np.searchsorted(table.ends, triple[side], "right"), step[1 + side]
@@ -117,19 +121,26 @@ def test_the_sample_is_its_share_and_changes_with_the_epoch(backend):
     count = 64 * 40
     rows = [np.tile([1.0, 0.0], (count, 1)), np.zeros((count, 2))]
     rig = Rig(backend, [(n, n, 1.0) for n in range(count)], 1, rows=rows)
-    samples = [rig.train(lr=0.0, reg=0.0, key=key, sample_every=20).items[:, -1] for key in (1, 2)]
+    samples = [
+        rig.train(lr=0.0, reg=0.0, key=key, sample_every=20).gradients["item"][:, -1]
+        for key in (1, 2)
+    ]
     assert samples[0].sum() == count / 20
     assert (samples[0] != samples[1]).any()
+
+
+def bytes_of(table):
+    return sum(pool.nbytes for pool in table.pools)
 
 
 def test_promotion_is_exact_and_training_follows_it(backend):
     rig = Rig(backend, one_each(RAGGED), 33, ("narrow", "narrow"))
     rig.train()
-    before, size = rig.rows(), rig.tables[0].nbytes
+    before, size = rig.rows(), bytes_of(rig.tables[0])
     rig.tables[0].promote([1])
     rig.tables[1].promote([0, 3])
     assert all(map(np.array_equal, before, rig.rows()))
-    assert rig.tables[0].nbytes == size + (RAGGED // 2 - RAGGED // 7) * 40 * 2
+    assert bytes_of(rig.tables[0]) == size + (RAGGED // 2 - RAGGED // 7) * 40 * 2
     rig.train()
     assert rig.matches(rig.expected()[0])
 
@@ -138,10 +149,8 @@ def test_spans_use_each_rating_once_and_count_their_steps(backend):
     rig, total = Rig(backend, one_each(300)), 0
     start = rig.before
     for span in (Span(index, 7) for index in range(7)):
-        rig.train(span, key=5)
-        steps = np.array(
-            [rig.backend.count_steps(x, Step(LR, REG, key=5), span).cpu().numpy() for x in SIDES]
-        )
+        counted = rig.train(span, key=5, counted=SIDES).steps
+        steps = np.array([counted[side].cpu().numpy() for side in SIDES])
         assert np.array_equal(steps, (np.array(rig.rows()) != rig.before).any(axis=2))
         total += steps
     rig.before = start
@@ -152,20 +161,18 @@ def test_spans_use_each_rating_once_and_count_their_steps(backend):
 @pytest.mark.parametrize("pool", POOLS)
 def test_evaluation(backend, pool, k):
     rig, random = Rig(backend, one_each(20), k, (pool, "mixed")), np.random.default_rng(0)
-    users, items = random.integers(-1, 20, (2, 150))
-    values, known = random.normal(size=150), (users >= 0) & (items >= 0)
+    (users, items), values = random.integers(20, size=(2, 150)), random.normal(size=150)
     p, q = rig.before[0][users], rig.before[1][items]
-    products = np.where(known, (p * q)[:, :-1].sum(1), 0.25)
-    predictions = np.clip(products + p[:, -1] * (users >= 0) + q[:, -1] * (items >= 0), -0.5, 0.75)
-    wanted = np.square(values - predictions).sum(), (p**2 + q**2)[known, :-1].sum()
-    assert rig.evaluate(users, items, values, 0.25, -0.5, 0.75) == pytest.approx(wanted, rel=1e-5)
+    predictions = np.clip((p * q)[:, :-1].sum(1) + p[:, -1] + q[:, -1], -0.5, 0.75)
+    wanted = np.square(values - predictions).sum(), (p**2 + q**2)[:, :-1].sum()
+    assert rig.evaluate(users, items, values, -0.5, 0.75) == pytest.approx(wanted, rel=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_clipping_does_not_hide_a_divergence(backend, poison):
     rig = Rig(backend, [(0, 0, 1.0)], 1, ("narrow", "wide"), rows=[[[poison, 0]], [[1, 0]]])
-    assert not np.isfinite(rig.evaluate([0], [0], [1.0], 0.0, 0.0, 5.0)[0])
+    assert not np.isfinite(rig.evaluate([0], [0], [1.0], 0.0, 5.0)[0])
     assert not rig.tables[0].is_finite()
 
 

@@ -1,5 +1,7 @@
 """Every method at every precision, end to end."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -10,28 +12,44 @@ from mf_triton.data.synthetic import SHAPES, Shape, generate
 from mf_triton.settings import METHODS, PRECISIONS
 from tests.helpers import planted
 
-STORIES = {
-    "mascot": "group_error/user/000",
-    "mascot_naive": "group_ratio/item/000",
-    "switching": "switching/epoch",
-    "mpt": "mpt/overflows",
-    "muppet": "muppet/threshold",
-    "afp": "afp/share_8bit/backward",
+# The range of what each method reports of itself in the second epoch, under eager checks.
+POSITIVE = (1e-9, np.inf)
+GROUPS = {
+    "group_error/user/000": POSITIVE,
+    "group_ratio/item/000": POSITIVE,
+    "group_bits/item/000": (32, 32),
+}
+OWN_METRICS = {
+    "fp32": {},
+    "mem_quant": {},
+    "mascot": GROUPS,
+    "mascot_naive": GROUPS,
+    "switching": {"switching/epoch": (2, 2), "switching/ratio": POSITIVE},
+    "mpt": {"mpt/overflows": (0, 0)},
+    "muppet": {
+        "muppet/bits": (8, 8),
+        "muppet/diversity": POSITIVE,
+        "muppet/threshold": (2.11, 2.12),
+    },
+    "afp": {f"afp/share_8bit/{x}": (1, 1) for x in ("user", "item", "backward")},
 }
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="races need a real GPU")
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("method", METHODS)
-def test_it_learns_and_tells_its_story(backend, method, precision):
+def test_it_learns_and_reports_its_own_metrics(backend, method, precision):
     eager = {"first_check": 1, "interval": 1, "threshold": 0, "sample": 1, "groups": 3, "window": 2}
+    eager["tolerance"] = 1.0  # so that afp keeps 8 bits throughout
     model = MatrixFactorization(
         method, precision=precision, backend=backend, factors=16, epochs=3, method_options=eager
     )
     model.set_params(lr=0.1, train_options={"init_scale": 0.2}).fit(planted(20, 12, 120))
     history = model.history_
     assert history[2]["train_rmse"] < 0.97 * history[0]["train_rmse"]
-    assert STORIES.get(method, "lr") in history[1]
+    own = {key.partition("/")[0] for key in history[1] if "/" in key} - {"seconds"}
+    assert own == {key.partition("/")[0] for key in OWN_METRICS[method]}
+    assert all(low <= history[1][key] <= high for key, (low, high) in OWN_METRICS[method].items())
     starts_narrow = method in ("mascot", "mascot_naive", "switching", "mem_quant")
     assert [epoch["fp32_share"] for epoch in history[:2]] == [
         not starts_narrow,
@@ -76,27 +94,38 @@ SERIAL = {
     ("mem_quant", "fp16_sr"): (0.833, 0.919),
     ("mem_quant", "bf16"): (0.835, 1.025),
     ("mem_quant", "bf16_sr"): (0.833, 0.919),
-    ("mascot", "fp16"): (0.833, 0.932),
-    ("mascot", "bf16"): (0.835, None),  # under `paper` its promotions vary by seed
     ("muppet", "fp16"): (0.833, 0.935),
     ("afp", "fp16"): (0.833, 0.930),
 }
 
 
-@pytest.mark.parametrize(("method", "precision"), SERIAL)
-def test_the_serial_results_are_reproduced(real_files, method, precision):
+@pytest.fixture(scope="module")
+def last_epoch(real_files):
+    """A function that trains on ml-latest-small, once for each choice."""
     train, test = map(read_ratings, real_files("ml-latest-small"))
-    for recipe, wanted, within in zip(
-        ("default", "paper"), SERIAL[method, precision], (0.004, 0.01), strict=True
-    ):
-        if wanted:
-            model = MatrixFactorization(
-                method,
-                precision=precision,
-                recipe=recipe,
-                backend="cpu",
-                method_options={"threshold": 20},
-            )
-            assert model.fit(train, valid=test).history_[-1]["valid_rmse"] == pytest.approx(
-                wanted, abs=within
-            )
+
+    @functools.cache
+    def run(method, precision, recipe):
+        model = MatrixFactorization(method, precision=precision, recipe=recipe, backend="cpu")
+        return model.fit(train, valid=test).history_[-1]
+
+    return run
+
+
+@pytest.mark.parametrize(("method", "precision"), SERIAL)
+def test_the_serial_results_are_reproduced(last_epoch, method, precision):
+    default, paper = (last_epoch(method, precision, x)["valid_rmse"] for x in ("default", "paper"))
+    assert default == pytest.approx(SERIAL[method, precision][0], abs=0.004)
+    assert paper == pytest.approx(SERIAL[method, precision][1], abs=0.01)
+
+
+@pytest.mark.parametrize(("precision", "least_recovered"), [("fp16", 0.6), ("bf16", 0.4)])
+def test_mascot_recovers_what_16_bits_lose(last_epoch, precision, least_recovered):
+    fp32 = last_epoch("fp32", "fp16", "paper")["valid_rmse"]
+    narrow = last_epoch("mem_quant", precision, "paper")["valid_rmse"]
+    mascot = last_epoch("mascot", precision, "paper")
+    assert narrow - fp32 > 0.01
+    assert (narrow - mascot["valid_rmse"]) / (narrow - fp32) > least_recovered
+    assert 0 < mascot["fp32_share"] < 0.5
+    default = last_epoch("mascot", precision, "default")["valid_rmse"]
+    assert default == pytest.approx(SERIAL["mem_quant", precision][0], abs=0.004)

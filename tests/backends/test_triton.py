@@ -6,33 +6,48 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from numba import njit
 from torch.profiler import ProfilerActivity, profile
 
-from mf_triton.precision.formats import Precision
-from mf_triton.precision.step import Step, Workload
-from mf_triton.precision.tables import FactorTable
-from mf_triton.settings import LOOKUPS
+from mf_triton.data.dataset import Split
+from mf_triton.kernels.contract import Shard, Step
+from mf_triton.kernels.cpu import rows as cpu_rows
+from mf_triton.objective.losses import SquaredLoss
+from mf_triton.objective.optimisers import Sgd
+from mf_triton.settings import LOOKUPS, TrainSettings
+from mf_triton.storage.formats import Precision
+from mf_triton.storage.groups import Rows
+from mf_triton.storage.tables import SIDES, Table
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.start import gpu_bytes
 from tests.rig import LR, REG, Rig, one_each
 
-pytest.importorskip("triton")
-from mf_triton.kernels import launch  # noqa: E402
-from mf_triton.kernels.backend import TritonBackend  # noqa: E402
-from mf_triton.kernels.layout import Order, choose_run_length, lay_out  # noqa: E402
+triton = pytest.importorskip("triton")
+import triton.language as tl  # noqa: E402
+
+from mf_triton.kernels.triton import launch, rounding, tiles  # noqa: E402
+from mf_triton.kernels.triton.backend import TritonBackend  # noqa: E402
+from mf_triton.kernels.triton.layout import Order, choose_run_length, lay_out  # noqa: E402
+from mf_triton.kernels.triton.variant import Variant  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
 
-def workload(user_counts, items=50):
+def shard_of(user_counts, items=50):
     """Each rating's value is its position, and rows are the ids reversed."""
     device, counts = choose_backend("triton")[1], np.array(user_counts)
     positions = np.arange(counts.sum())
     codes = (positions % items).astype(np.int32)
-    rows = (torch.arange(size, device=device).flip(0).int() for size in (len(counts), items))
-    row_counts = (torch.tensor(x, device=device).flip(0) for x in (counts, np.bincount(codes)))
-    offsets = np.concatenate([[0], counts.cumsum()])
-    return Workload(offsets, codes, positions.astype(np.float32), *rows, *row_counts)
+    rows = {
+        side: Rows(
+            torch.arange(len(x)).flip(0).int().to(device),
+            torch.tensor(x).flip(0).to(device),
+            [len(x)],
+        )
+        for side, x in zip(SIDES, (counts, np.bincount(codes)), strict=True)
+    }
+    ratings = Split(np.concatenate([[0], counts.cumsum()]), codes, positions.astype(np.float32), {})
+    return Shard(ratings, rows, SquaredLoss())
 
 
 def peak_bytes(function, device):
@@ -58,7 +73,7 @@ def test_runs_are_as_long_as_little_padding_allows(counts, length):
 @pytest.mark.parametrize(("tiles", "run_length"), [(1, 8), (8, 1), (2, 3)])
 def test_the_layout_has_each_rating_once_and_shuffled(tiles, run_length):
     counts = [0, 5, 9000, 0, 0, *range(200), 0]  # One user spans several parts of the work.
-    runs = lay_out(workload(counts), tiles, run_length, 4, seed=0)
+    runs = lay_out(shard_of(counts), tiles, run_length, 4, seed=0)
     live = runs.items >= 0
     users = runs.users[:, :, None].expand_as(live)[live].cpu().numpy()
     positions = runs.ratings[live].long().cpu().numpy()
@@ -81,12 +96,14 @@ def test_an_order_takes_each_chunk_once_and_favours_none(chunks):
 @pytest.mark.parametrize("per_user", [1, 2, 7, 200])
 def test_the_memory_check_covers_the_measured_peak(per_user):
     ratings, users = 280_000, 280_000 // per_user
-    work = workload([per_user] * users)
-    device = work.user_rows.device
-    tables = [FactorTable([size], [True], 8, Precision(), device) for size in (users, 50)]
-    peak = peak_bytes(lambda: TritonBackend(*tables, work, 8, 0), device)
+    shard = shard_of([per_user] * users)
+    device = shard.rows["user"].counts.device
+    tables = {
+        side: Table(rows.ends, [1], 8, Precision(), device) for side, rows in shard.rows.items()
+    }
+    peak = peak_bytes(lambda: TritonBackend(tables, shard, TrainSettings(), 0), device)
     assert peak <= gpu_bytes(ratings, users + 50) < 3 * peak
-    assert peak_bytes(lambda: lay_out(work, 1, min(per_user, 8), 4, 0), device) < (
+    assert peak_bytes(lambda: lay_out(shard, 1, min(per_user, 8), 4, 0), device) < (
         32 * ratings + 16 * users
     )
 
@@ -95,7 +112,7 @@ def test_the_memory_check_covers_the_measured_peak(per_user):
 def test_chunks_of_several_tiles(monkeypatch, lookup):
     monkeypatch.setattr(launch, "FEWEST_CHUNKS", 2)
     rig = Rig("triton", one_each(300), 128, ("mixed", "mixed"), lookup=lookup)
-    assert rig.backend._runs.items.shape[1] > 1
+    assert rig.backend._layout.items.shape[1] > 1
     rig.train(sample_every=3)
     assert rig.matches(rig.expected()[0])
 
@@ -113,7 +130,7 @@ def test_a_popular_row_is_damped_for_the_lanes_that_run(lr):
 @pytest.mark.parametrize("method", ["mascot", "mascot_naive"])
 def test_nothing_is_left_to_compile_after_a_promotion(monkeypatch, method):
     rig = Rig("triton", one_each(20), 16, ("narrow", "narrow"), method=method)
-    rig.backend.compile(Step(LR, REG))
+    rig.backend.compile(Step(Sgd(LR, REG)))
     monkeypatch.setattr(TritonBackend, "_compile", lambda *_: pytest.fail("It compiled."))
     rig.tables[0].promote([1])
     rig.train(sample_every=2)
@@ -127,9 +144,39 @@ def test_the_lookups_give_exactly_the_same(warps, precision):
         Rig("triton", one_each(37), 16, ("mixed", "mixed"), precision, lookup=lookup, warps=warps)
         for lookup in LOOKUPS
     ]
-    tallies = [rig.train(sample_every=1) for rig in rigs]
-    assert len({rig.backend._pools() for rig in rigs}) == 3
+    found = [rig.train(sample_every=1) for rig in rigs]
+    assert len({rig.backend._variant(Step(Sgd(LR, REG))).pools for rig in rigs}) == 3
     assert rigs[0].matches(rigs[0].expected()[0])
-    for rig, tally in zip(rigs[1:], tallies[1:], strict=True):
+    for rig, statistics in zip(rigs[1:], found[1:], strict=True):
         assert all(map(np.array_equal, rigs[0].rows(), rig.rows()))
-        np.testing.assert_allclose(tallies[0].items, tally.items, rtol=1e-5, atol=1e-6)
+        np.testing.assert_allclose(
+            found[0].gradients["item"], statistics.gradients["item"], rtol=1e-5, atol=1e-6
+        )
+
+
+def test_both_back_ends_draw_the_same_noise():
+    random, device = np.random.default_rng(0), choose_backend("triton")[1]
+    positions = np.array([0, 1, -1, 2**31 - 1, 2**32 + 5, *random.integers(-(2**40), 2**40, 59)])
+    found = torch.empty(64, 16, dtype=torch.int32, device=device)
+    for key in (0, 1, 2**31 - 1, 987654321):
+        variant = Variant(16, 16, 64, Precision())
+        noise_kernel[(1,)](key, torch.tensor(positions, device=device), found, variant)
+        assert np.array_equal(found.cpu().numpy() / 8192, cpu_noise(np.uint32(key), positions))
+
+
+@triton.jit(do_not_specialize=["key"])
+def noise_kernel(key, positions, found, V: tl.constexpr):
+    lanes = tiles.by_lane(tl.arange(0, V.lanes))
+    bits = rounding.noise(rounding.mix(key, tl.load(positions + lanes)), V)
+    tl.store(
+        found + lanes * V.width + tiles.columns(V), (rounding.uniform(bits) * 8192).to(tl.int32)
+    )
+
+
+@njit
+def cpu_noise(key, positions):
+    noise, storage = np.empty((len(positions), 16), np.float32), cpu_rows.storage_of(16, 0, 0)
+    for n, position in enumerate(positions):
+        row = cpu_rows.wide(storage, noise[n].ctypes.data)
+        cpu_rows.put(row, 0, cpu_rows.uniform(row, cpu_rows.mix(key, position)), 0)
+    return noise

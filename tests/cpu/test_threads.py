@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 from mf_triton import MatrixFactorization
-from mf_triton.cpu import backend, layout
-from mf_triton.cpu.evaluate import evaluate_kernel
-from mf_triton.cpu.layout import BANDS_WANTED, deal
-from mf_triton.cpu.sgd import sgd_kernel
-from mf_triton.cpu.turns import Queue, plan
-from mf_triton.precision.step import Span, Step
+from mf_triton.kernels.contract import Span, Step
+from mf_triton.kernels.cpu import backend, layout
+from mf_triton.kernels.cpu.evaluate import evaluate_kernel
+from mf_triton.kernels.cpu.layout import BANDS_WANTED, assign
+from mf_triton.kernels.cpu.pipeline import sgd_kernel
+from mf_triton.kernels.cpu.schedule import Scheduler, plan
+from mf_triton.objective.optimisers import Sgd
 from tests.helpers import planted
 from tests.rig import LR, REG, Rig, one_each
 
@@ -63,82 +64,82 @@ def test_threads_take_every_rating_once(monkeypatch, threads, count, run_length,
 
 
 def test_the_result_does_not_depend_on_which_thread_is_slow(monkeypatch):
-    undisturbed, work = fitted(threads=3, epochs=2), Queue.work
+    undisturbed, work = fitted(threads=3, epochs=2), Scheduler.work
 
-    def only_on_the_pool(queue):
+    def only_on_the_pool(scheduler):
         if threading.current_thread() is not threading.main_thread():
-            work(queue)
+            work(scheduler)
 
-    monkeypatch.setattr(Queue, "work", only_on_the_pool)
+    monkeypatch.setattr(Scheduler, "work", only_on_the_pool)
     assert np.array_equal(fitted(threads=3, epochs=2), undisturbed)
 
 
-def planned(hands):
-    return plan([[np.zeros((8, 2), int)] * hands] * hands, Step(0.1, 0.1), Span())
+def planned(partitions):
+    return plan([[np.zeros((8, 2), int)] * partitions] * partitions, Step(Sgd(0.1, 0.1)), Span())
 
 
-def on_threads(queue, threads):
+def on_threads(scheduler, threads):
     with ThreadPoolExecutor(threads) as pool:
-        return [pool.submit(queue.work) for _ in range(threads)]
+        return [pool.submit(scheduler.work) for _ in range(threads)]
 
 
-def test_each_hand_takes_its_turns_one_at_a_time_and_in_order():
-    turns, events = planned(5), []
+def test_each_partition_takes_its_tasks_one_at_a_time_and_in_order():
+    tasks, events = planned(5), []
 
-    def train(turn):
-        events.append(turn)
-        time.sleep(turn.key % 3 / 1000)
-        events.append(turn)
+    def train(task):
+        events.append(task)
+        time.sleep(task.key % 3 / 1000)
+        events.append(task)
 
-    on_threads(Queue(turns, train), 4)
-    for side, hand in itertools.product(range(2), range(5)):
-        wanted = [turn.key for turn in turns if turn[side] == hand for _ in range(2)]
-        assert [turn.key for turn in events if turn[side] == hand] == wanted
+    on_threads(Scheduler(tasks, train), 4)
+    for side, partition in itertools.product(range(2), range(5)):
+        wanted = [task.key for task in tasks if task[side] == partition for _ in range(2)]
+        assert [task.key for task in events if task[side] == partition] == wanted
 
 
-def test_a_stalled_thread_leaves_the_other_every_turn_that_does_not_follow_its_own():
-    turns, done, overtaken = planned(3), [], threading.Event()
+def test_a_stalled_thread_leaves_the_other_every_task_that_does_not_follow_its_own():
+    tasks, done, overtaken = planned(3), [], threading.Event()
 
-    def train(turn):
-        if turn is turns[0]:
+    def train(task):
+        if task is tasks[0]:
             assert overtaken.wait(60)
-        done.append(turn)
-        if len(done) == 3:  # the rest of the first round, and one turn of the second
+        done.append(task)
+        if len(done) == 3:  # the rest of the first round, and one task of the second
             overtaken.set()
 
-    assert not any(future.exception() for future in on_threads(Queue(turns, train), 2))
-    assert done[3] is turns[0]
+    assert not any(future.exception() for future in on_threads(Scheduler(tasks, train), 2))
+    assert done[3] is tasks[0]
 
 
 def test_a_failure_on_one_thread_stops_them_all():
-    turns, done = planned(3), []
-    queue = Queue(turns, lambda turn: done.append(1 / (turn is not turns[4])))
-    failures = [future.exception() for future in on_threads(queue, 2)]
+    tasks, done = planned(3), []
+    scheduler = Scheduler(tasks, lambda task: done.append(1 / (task is not tasks[4])))
+    failures = [future.exception() for future in on_threads(scheduler, 2)]
     assert sum(isinstance(failure, ZeroDivisionError) for failure in failures) == 1
-    assert len(done) < len(turns) - 1
+    assert len(done) < len(tasks) - 1
 
 
-def test_hands_are_balanced_stripes():
+def test_partitions_are_balanced_stripes():
     counts = np.sort(np.random.default_rng(0).lognormal(3, 1, 5000).astype(int))
-    hands = deal(counts, 4)
-    assert np.bincount(hands, counts).max() < 1.02 * counts.sum() / 4
-    assert 8 < np.count_nonzero(np.diff(hands)) < 32
+    partitions = assign(counts, 4)
+    assert np.bincount(partitions, counts).max() < 1.02 * counts.sum() / 4
+    assert 8 < np.count_nonzero(np.diff(partitions)) < 32
 
 
 def test_few_rows_get_few_stripes():
-    assert np.count_nonzero(np.diff(deal(np.full(96, 1000), 3))) == 5
+    assert np.count_nonzero(np.diff(assign(np.full(96, 1000), 3))) == 5
 
 
 def test_what_is_compiled_beforehand_is_what_runs():
     sgd_kernel.cache_clear()
     evaluate_kernel.cache_clear()
     rig = Rig("cpu", one_each(20))
-    rig.backend.compile(Step(LR, REG))
+    rig.backend.compile(Step(Sgd(LR, REG)))
     assert all(map(np.array_equal, rig.rows(), rig.before))
     kernels = rig.backend._sgd_kernel(), rig.backend._evaluate_kernel()
     assert [len(kernel.signatures) for kernel in kernels] == [1, 1]
     rig.train(sample_every=2)
-    rig.evaluate([0], [1], [0.5], 0, -1, 1)
+    rig.evaluate([0], [1], [0.5], -1, 1)
     assert [len(kernel.signatures) for kernel in kernels] == [1, 1]
 
 

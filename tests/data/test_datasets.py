@@ -60,7 +60,7 @@ def test_splits_in_time():
         load(split="last", time_column="whne")
     Path("r.csv").write_text("a,x,1\na,y,2\nb,x,3\n")
     assert parts(load(split="last", last=5)) == {"train": [1, 3], "test": [2]}
-    assert "No time column" in load(split="last").facts.warnings[-1]
+    assert "No time column" in load(split="last").metadata.warnings[-1]
     with pytest.raises(UserError, match="time field is missing"):
         load(split="time")
 
@@ -76,7 +76,7 @@ def test_a_test_file_that_does_not_belong_draws_warnings_even_from_the_cache():
     for _ in range(2):
         dataset = load(test_path="t.csv")
         assert dataset.sizes()["train"] == 103 and dataset.sizes()["unseen_test"] == 2
-        assert [text[:21] for text in dataset.facts.warnings] == [
+        assert [text[:21] for text in dataset.metadata.warnings] == [
             "2 of 3 test ratings h",
             "1 test pairs are also",
         ]

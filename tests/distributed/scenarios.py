@@ -13,9 +13,10 @@ from mf_triton.distributed.asynchronous import ParameterServer
 from mf_triton.distributed.heartbeat import Heartbeat
 from mf_triton.distributed.synchronous import Gasgd, ModelAverage
 from mf_triton.distributed.team import Team
-from mf_triton.precision.policies import SIDES
-from mf_triton.precision.step import Span, Step
-from mf_triton.training.problem import prepare
+from mf_triton.kernels.contract import Span, Step
+from mf_triton.objective.optimisers import Sgd
+from mf_triton.storage.tables import SIDES
+from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
 
@@ -28,11 +29,11 @@ def as_worker(scenario, folder, rank, size, settings, data):
     store = dist.FileStore(f"{folder}/store")
     team = Team(store, rank, size, Heartbeat(store.clone(), rank, size, 60))
     exchange = EXCHANGES[settings.distributed.mode](team, settings.distributed, CPU)
-    settings, timer, problem = replace(settings, threads=1), Timer(CPU), None
+    settings, timer, whole = replace(settings, threads=1), Timer(CPU), None
     if rank == 0:
         train, test = map(read_ratings, data)
-        problem = prepare(assemble(train, test=test), settings, CPU, timer)
-    seen = scenario(Trainer(exchange.share(problem), settings, timer, exchange), store)
+        whole = prepare(assemble(train, test=test), settings, CPU, timer)
+    seen = scenario(Trainer(exchange.share(whole), settings, timer, exchange), store)
     exchange.close()
     return seen
 
@@ -52,31 +53,32 @@ def train(trainer, store):
     return list(trainer.epochs()), held_rows(trainer)
 
 
-def one_fold(trainer, store):
-    """The rows at the start, after a fold, and after its exchange; and the fold's steps."""
+def one_span(trainer, store):
+    """The rows at the start, after a span, and after its exchange; and the span's steps."""
     for table in trainer.tables.values():  # as if each worker's device drew other values
-        table.biases += trainer.exchange.rank / 8
-    trainer.exchange.attach(trainer.tables, trainer.backend)
-    step, span, start = Step(0.05, 0.04, key=trainer.exchange.rank), Span(0, 3), held_rows(trainer)
-    trainer.backend.train(step, span)
-    trained = held_rows(trainer)
-    trainer.exchange.after_span(step, span)
-    steps = np.concatenate([trainer.backend.count_steps(side, step, span) for side in SIDES])
+        table.columns["bias"] += trainer.exchange.rank / 8
+    trainer.exchange.attach(trainer.tables)
+    step = Step(Sgd(0.05, 0.04), key=trainer.exchange.rank, counted=SIDES)
+    span, start = Span(0, 3), held_rows(trainer)
+    counted, trained = trainer.backend.train(step, span).steps, held_rows(trainer)
+    trainer.exchange.after_span(step, span, counted)
+    steps = np.concatenate([counted[side] for side in SIDES])
     return start, trained, held_rows(trainer), dict(zip(start, steps, strict=True))
 
 
 def count_with_biases(trainer, store):
-    """In place of training, add each row's steps to its bias. A rate of 0 means no damping."""
-    trainer.exchange.attach(trainer.tables, trainer.backend)
+    """Add each row's steps to its bias. A rate of 0 means no training, and no damping."""
+    trainer.exchange.attach(trainer.tables)
     for epoch in range(2):
-        step = Step(0.0, 0.0, epoch=epoch, key=epoch)
+        step = Step(Sgd(0.0, 0.0), epoch=epoch, key=epoch, counted=SIDES)
         for span in (
             Span(index, trainer.exchange.spans) for index in range(trainer.exchange.spans)
         ):
+            steps = trainer.backend.train(step, span).steps
             for side, table in trainer.tables.items():
-                table.biases += trainer.backend.count_steps(side, step, span)
+                table.columns["bias"] += steps[side]
             time.sleep(np.random.random() / 200)
-            trainer.exchange.after_span(step, span)
+            trainer.exchange.after_span(step, span, steps)
     return held_rows(trainer)
 
 
@@ -87,7 +89,7 @@ def with_a_stalled_worker(trainer, store):
     def stalling(step, span):
         if exchange.rank == 0:
             store.wait([f"last span/{rank}" for rank in range(1, exchange.workers)])
-        if span.index == span.count - 1:
+        if span.part == span.parts - 1:
             store.set(f"last span/{exchange.rank}", "reached")
         return train_span(step, span)
 

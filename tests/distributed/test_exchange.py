@@ -60,7 +60,7 @@ def assert_replicas_agree(workers_rows):
 
 @pytest.mark.parametrize("partition", ["by_user", "by_item", "greedy"])
 def test_after_a_sync_every_replica_is_the_damped_sum(run, partition):
-    seen = run(scenarios.one_fold, 3, {"mode": "gasgd", "partition": partition})
+    seen = run(scenarios.one_span, 3, {"mode": "gasgd", "partition": partition})
     merged, mixed_counts = assert_replicas_agree([after for _, _, after, _ in seen]), 0
     for key, start in assert_replicas_agree([start for start, *_ in seen]).items():
         change = sum(trained[key] - start for _, trained, _, _ in seen if key in trained)
@@ -111,16 +111,16 @@ def test_every_method_trains_with_one_rate_and_agreeing_replicas(run, mode, meth
         **settings,
     )
     assert_replicas_agree([rows for _, rows in seen])
-    figures = [
+    metrics = [
         [(e["lr"], e["objective"], e["test_rmse"], e["fp32_share"]) for e in history]
         for history, _ in seen
     ]
-    assert figures[0] == figures[1] and figures[0][-1][2] < 0.8 * figures[0][0][2]
+    assert metrics[0] == metrics[1] and metrics[0][-1][2] < 0.8 * metrics[0][0][2]
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("partition", ["by_user", "greedy"])
-def test_an_empty_shard_and_fewer_ratings_than_folds(run, mode, partition):
+def test_an_empty_shard_and_fewer_ratings_than_spans(run, mode, partition):
     data = [("a", "x", 1.0), ("b", "x", 4.0), ("b", "y", 5.0)], [("a", "y", 3.0), ("c", "z", 3.0)]
     seen = run(scenarios.train, 4, {"mode": mode, "partition": partition}, data, "mascot", epochs=8)
     assert min(len(rows) for _, rows in seen) == 0

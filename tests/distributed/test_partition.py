@@ -4,16 +4,16 @@ import torch
 
 from mf_triton import read_ratings
 from mf_triton.data.dataset import assemble
-from mf_triton.distributed.arithmetic import add
 from mf_triton.distributed.asynchronous import warmup_factor
-from mf_triton.distributed.parcels import Parcel
+from mf_triton.distributed.messages import Message
 from mf_triton.distributed.partition import partition
-from mf_triton.distributed.shards import Division
+from mf_triton.distributed.shards import Partitioning
 from mf_triton.distributed.synchronous import merge
-from mf_triton.precision.formats import Precision
-from mf_triton.precision.tables import FactorTable
+from mf_triton.kernels.changes import add
 from mf_triton.settings import DistributedSettings, Settings
-from mf_triton.training.problem import prepare
+from mf_triton.storage.formats import Precision
+from mf_triton.storage.tables import Table
+from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from tests.helpers import planted
 
@@ -43,19 +43,18 @@ def test_partitions_are_balanced_and_keep_their_side_whole(dataset, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_shards_hold_each_rating_once_and_only_the_rows_they_need(dataset, kind):
-    problem = prepare(dataset, Settings(), CPU, Timer(CPU))
-    division, found, owned = Division(problem, kind, 3), [], []
+    whole = prepare(dataset, Settings(), CPU, Timer(CPU))
+    partitioning, found, owned = Partitioning(whole, kind, 3), [], []
     for worker in range(3):
-        shard = division.shard(worker)
-        part, test = shard.problem(CPU), shard.problem(CPU).held_out["test"]
-        users = np.repeat(part.users.held.numpy(), np.diff(part.offsets))
-        found += zip(users, part.items.held.numpy()[part.item_codes], part.values, strict=True)
-        assert {*part.item_codes, *test.items} - {-1} == set(range(len(part.items.held)))
-        owned += shard.arrays["item.held"][shard.arrays["item.owners"] == worker].tolist()
-    users = np.repeat(problem.users.of_code.numpy(), np.diff(dataset.offsets))
-    assert sorted(found) == sorted(
-        zip(users, problem.items.of_code.numpy()[dataset.items], dataset.values, strict=True)
-    )
+        shard, sides = partitioning.part(worker)
+        (users, items, values), test = shard.ratings.triples(), shard.ratings.held_out["test"]
+        held = sides["user"].held.numpy(), sides["item"].held.numpy()
+        found += zip(held[0][users], held[1][items], values, strict=True)
+        assert {*items, *test.items} - {-1} == set(range(len(held[1])))
+        owned += held[1][sides["item"].owners == worker].tolist()
+    users, items, values = dataset.triples()
+    rows = whole.rows["user"].of_code.numpy()[users], whole.rows["item"].of_code.numpy()[items]
+    assert sorted(found) == sorted(zip(*rows, values, strict=True))
     assert sorted(owned) == list(range(80))
 
 
@@ -74,12 +73,12 @@ def f(steps):
 def test_merges_equal_a_hand_calculation(rule, wanted):
     workers = [([0, 2], [1, 7], [1.0, 2.0]), ([0], [30], [4.0]), ([], [], [])]
     start, arrivals = torch.tensor([[0.5] * 2, [0.0] * 2, [-0.25] * 2]), []
-    table = FactorTable([3], [True], 1, Precision.parse("fp16"), torch.device("cpu"))
+    table = Table([3], [True], 1, Precision.parse("fp16"), torch.device("cpu"))
     for rows, steps, change in workers:
         rows = torch.tensor(rows, dtype=torch.int64)
         table.write(rows, start[rows] + torch.tensor(change)[:, None])
-        sent = Parcel.pack(rows, torch.tensor(steps), table, rows)
-        arrivals.append(Parcel.unpack(sent.message.clone(), table)._replace(rows=rows))
+        sent = Message.of(rows, torch.tensor(steps), table, rows)
+        arrivals.append(Message.read(sent.words.clone(), table)._replace(rows=rows))
     table.write(torch.arange(3), start)
     changed = add(table, merge(arrivals, 3, rule, 0.1), torch.Generator(), moved=True)
     assert changed.tolist() == [True, False, True]

@@ -32,14 +32,14 @@ def test_it_runs_every_study_and_writes_a_launch_table(monkeypatch):
     assert {"pytorch", "mascot_naive", "published cumf"} < {trial["contender"] for trial in trials}
     assert [trial["rmse"] for trial in trials[-2:]] == [0.875, 0.875]
     data = gpu.tiny_dataset()
-    of_the_mean = rmse(data.facts.mean, data)
+    of_the_mean = rmse(data.metadata.mean, data)
     for trial in trials[:-2]:  # In one epoch only biases learn much, and PyTorch's model has none.
-        low, high = (0.99, 1.01) if trial["contender"].startswith("pytorch") else (0.5, 0.98)
+        low, high = (0.99, 1.01) if trial["contender"].startswith("pytorch") else (0.9, 0.99)
         assert "cuda" in trial["contender"] or low < trial["rmse"] / of_the_mean < high
     assert all(0 < t["fp32_share"] < 1 for t in trials if t["study"] == "lookup")
     entry = {"warps": 2, "lanes_per_multiprocessor": ANY}
     entries = json.loads(Path("out/launch_table.json").read_text())
-    assert any(x.get("64") == x.get("128") == entry for x in entries.values())
+    assert any(x.get("64") == entry == x.get("128") for x in entries.values())
 
 
 def test_the_deadline_ends_a_trial_and_keeps_those_before_it(monkeypatch):

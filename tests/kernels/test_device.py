@@ -14,7 +14,7 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from benchmarks.offline import pretended_driver  # noqa: E402
-from mf_triton.kernels.device import Gpu  # noqa: E402
+from mf_triton.kernels.triton.device import Gpu  # noqa: E402
 
 
 @pytest.fixture

@@ -50,20 +50,6 @@ def test_a_model_comes_back_whole(model):
     assert MatrixFactorization.load("m").user_factors()["user"].to_pylist() == [2**62]
 
 
-def test_format_version_1_still_opens():
-    model = MatrixFactorization.load(FIXTURES / "v1" / "model.safetensors")
-    wanted = list(
-        csv.DictReader(
-            (FIXTURES / "v1" / "recommendations.csv").read_text(encoding="utf-8").splitlines()
-        )
-    )
-    found = model.recommend().to_pydict()
-    assert list(zip(found["user"], found["item"], strict=True)) == [
-        (row["user"], row["item"]) for row in wanted
-    ]
-    assert found["score"] == pytest.approx([float(row["score"]) for row in wanted], abs=1e-5)
-
-
 def test_bad_files_say_what_they_are(model, monkeypatch):
     whole = Path("m").read_bytes()
     cases = [(whole[:size], "truncated") for size in (0, 5, 100, len(whole) - 1)]

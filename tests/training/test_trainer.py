@@ -5,9 +5,10 @@ import torch
 from mf_triton import MatrixFactorization, read_ratings
 from mf_triton.data.dataset import assemble
 from mf_triton.errors import DivergedError, UserError
+from mf_triton.objective.losses import SquaredLoss
+from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import METHODS, RECIPES, Settings, TrainSettings
-from mf_triton.training.problem import calibrate, prepare
-from mf_triton.training.schedules import Schedule
+from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
 from tests.helpers import planted
@@ -62,7 +63,8 @@ def test_early_stopping_keeps_the_best_epoch():
 
 @pytest.mark.parametrize("recipe", ["default", "paper"])
 def test_unseen_ids_are_scored_or_left_out_as_the_recipe_says(recipe):
-    valid = (np.append(VALID[0], 999), np.append(VALID[1], 0), np.append(VALID[2], 50.0))
+    unseen = [999, 0, 998], [0, 999, 998], [50.0, -9.0, 20.0]
+    valid = tuple(map(np.append, VALID, unseen))
     model = MatrixFactorization(recipe=recipe, factors=16, epochs=2).fit(TRAIN, valid=valid)
     assert model.history_[-1]["valid_rmse"] == pytest.approx(
         -model.score(valid if recipe == "default" else VALID), rel=1e-5
@@ -71,16 +73,18 @@ def test_unseen_ids_are_scored_or_left_out_as_the_recipe_says(recipe):
 
 def test_yahoo_has_its_published_scale_and_muppet_width():
     dataset, settings = assemble(read_ratings(([1, 2], [1, 1], [0, 100]))), Settings(backend="cpu")
-    published = calibrate(dataset.facts, RECIPES["paper"], "yahoo")
-    assert (published.as_trained(0), published.as_trained(100), published.rmse_unit) == (1, 5, 1)
-    assert calibrate(dataset.facts, RECIPES["paper"], "netflix").as_trained(100) == 100
-    settings.dataset.name, settings.method.name, timer = (
-        "yahoo",
+    settings.train, settings.method.name, timer = (
+        RECIPES["paper"],
         "muppet",
         Timer(torch.device("cpu")),
     )
+    settings.dataset.name = "netflix"
+    assert SquaredLoss.calibrate(dataset.metadata, settings).as_trained(100) == 100
+    settings.dataset.name = "yahoo"
+    published = SquaredLoss.calibrate(dataset.metadata, settings)
+    assert (published.as_trained(0), published.as_trained(100), published.metric_unit) == (1, 5, 1)
     trainer = Trainer(prepare(dataset, settings, torch.device("cpu"), timer), settings, timer)
-    assert trainer.policy.arithmetic(0).bits == 12
+    assert trainer.policy.arithmetic(0).limit == 2**11
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,122 @@
+"""The arithmetic of `afp`: three quantisers for each partition of users, refitted when due."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mf_triton.kernels.contract import BACKWARD_8BIT, ITEM_8BIT, USER_8BIT
+from mf_triton.kernels.cpu.aliases import Float, Floats, Ints, Key, Kind, Position, Rule
+from mf_triton.kernels.cpu.fixed_point import (
+    HALF,
+    LIMIT_8BIT,
+    ONE,
+    ZERO,
+    Grid,
+    grid_dot,
+    grid_rule,
+    power_below,
+)
+from mf_triton.kernels.cpu.jit import inlined
+from mf_triton.kernels.cpu.rows import Row, zeros
+from mf_triton.kernels.cpu.sgd import backward, forward
+from mf_triton.kernels.cpu.vectors import Vector, floor, highest, magnitude, maximum, total
+from mf_triton.objective.arithmetics import DIFF_WEIGHT, INTERVAL_LEAD, LONGEST_INTERVAL
+
+USER, ITEM, BACKWARD = range(3)
+SCALE, LIMIT, RANGE, WAIT = range(4)  # a quantiser's state, all zero before its first check
+QUANTISERS = (3, 4)
+UNLIMITED = np.float32(np.inf)  # 16-bit values do not saturate
+
+
+class Refitted(NamedTuple):
+    quantisers: Floats  # fp32, of the shape QUANTISERS
+    eager: Ints  # (1,) int64: for this many more steps every one is a check
+    stochastic: bool
+    tolerance: np.float32
+    momentum: np.float32
+    patience: np.float32
+
+
+@inlined
+def _largest(row: Row) -> Float:
+    largest = zeros(row)
+    for c in range(len(row)):
+        largest = maximum(largest, magnitude(row[c]))
+    return highest(largest)
+
+
+@inlined
+def _sizes(row: Row, scale: Float) -> tuple[Float, Float]:
+    """sum|x| and sum|x| - sum|x^|, both in grid steps."""
+    size = lost = zeros(row)
+    for c in range(len(row)):
+        x = row[c] * scale
+        size, lost = size + magnitude(x), lost + (magnitude(x) - magnitude(floor(x + HALF)))
+    return total(size), total(lost)
+
+
+@inlined
+def _scale_8bit(largest: Float) -> Float:
+    return power_below((LIMIT_8BIT - ONE) / largest)
+
+
+@inlined
+def _refit(arithmetic: Kind, which: int, largest: Float, size: Float, lost: Float) -> None:
+    state = arithmetic.quantisers[which]
+    diff = np.log2(ONE + abs(lost) / size) if size > 0 else ZERO
+    before = state[RANGE] if state[SCALE] > 0 else largest
+    if diff <= arithmetic.tolerance:
+        state[SCALE], state[LIMIT] = _scale_8bit(largest), LIMIT_8BIT
+    else:
+        state[SCALE], state[LIMIT] = power_below(np.float32(32767) / largest), UNLIMITED
+    drift = arithmetic.momentum * (largest - before)
+    state[RANGE] = before + drift
+    interval = arithmetic.patience / max(np.float32(DIFF_WEIGHT) * diff * diff, abs(drift))
+    state[WAIT] = min(max(np.floor(interval - INTERVAL_LEAD), 1), LONGEST_INTERVAL)
+
+
+@inlined
+def _is_due(arithmetic: Kind, which: int) -> bool:
+    return arithmetic.quantisers[which, WAIT] <= 0 or arithmetic.eager[0] > 0
+
+
+@inlined
+def _use(arithmetic: Kind, which: int, totals: Floats, counter: int) -> Grid:
+    state = arithmetic.quantisers[which]
+    state[WAIT] -= ONE
+    totals[counter] += state[LIMIT] == LIMIT_8BIT
+    return Grid(state[SCALE], state[LIMIT])
+
+
+@inlined
+def _row_grid(arithmetic: Kind, which: int, row: Row, totals: Floats, counter: int) -> Grid:
+    if _is_due(arithmetic, which):
+        largest = _largest(row)
+        size, lost = _sizes(row, _scale_8bit(largest))
+        _refit(arithmetic, which, largest, size, lost)
+    return _use(arithmetic, which, totals, counter)
+
+
+@forward.register(Refitted)
+def _forward(
+    arithmetic: Kind, p: Row, q: Row, products: Vector, r: Float, key: Key, totals: Floats
+) -> tuple[Float, Vector]:
+    grid_p = _row_grid(arithmetic, USER, p, totals, USER_8BIT)
+    grid_q = _row_grid(arithmetic, ITEM, q, totals, ITEM_8BIT)
+    return r - grid_dot(p, q, grid_p, grid_q, arithmetic.stochastic, key), zeros(p)
+
+
+@backward.register(Refitted)
+def _backward(
+    arithmetic: Kind, p: Row, q: Row, e: Float, reg: Float, nth: Position, key: Key, totals: Floats
+) -> Rule:
+    if _is_due(arithmetic, BACKWARD):
+        largest = max(_largest(p), _largest(q), abs(e), reg)
+        scale = _scale_8bit(largest)
+        (size_p, lost_p), (size_q, lost_q) = _sizes(p, scale), _sizes(q, scale)
+        size = (abs(e) + reg) * scale
+        lost = size - abs(np.floor(e * scale + HALF)) - np.floor(reg * scale + HALF)
+        _refit(arithmetic, BACKWARD, largest, size_p + size_q + size, lost_p + lost_q + lost)
+    arithmetic.eager[0] -= 1
+    grid = _use(arithmetic, BACKWARD, totals, BACKWARD_8BIT)
+    return grid_rule(p, grid, e, reg, arithmetic.stochastic, key)

@@ -1,0 +1,166 @@
+"""Runs the CPU kernels on a pool of threads."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from mf_triton.kernels.contract import TOTALS, Pairs, Shard, Span, Statistics, Step
+from mf_triton.kernels.cpu.adaptive import QUANTISERS, Refitted
+from mf_triton.kernels.cpu.aliases import Kind
+from mf_triton.kernels.cpu.evaluate import evaluate_kernel
+from mf_triton.kernels.cpu.fixed_point import Fitted
+from mf_triton.kernels.cpu.index import PAGE, Index
+from mf_triton.kernels.cpu.layout import LANES, Layout, assign, count_items, count_users, lay_out
+from mf_triton.kernels.cpu.lazy import LARGEST_DECAY, lazy
+from mf_triton.kernels.cpu.loss_scaled import InBf16, InFp16
+from mf_triton.kernels.cpu.pipeline import Work, sgd_kernel
+from mf_triton.kernels.cpu.rows import FP32
+from mf_triton.kernels.cpu.schedule import Scheduler, Task, plan
+from mf_triton.objective.arithmetics import Adaptive, FixedPoint, LossScaled, Plain
+from mf_triton.storage.formats import Format
+from mf_triton.storage.tables import SIDES, Table
+
+RATINGS_TO_A_PARTITION = 40  # of an average user; with fewer, too many runs are cut short
+SMALLEST_BLOCK = 40_000  # ratings; with fewer, waking a thread costs more than it saves
+COUNTERS = {"user": count_users, "item": count_items}
+
+
+class CpuBackend:
+    """Trains blocks of ratings on several threads, no two of which ever share a row."""
+
+    name = "cpu"
+
+    def __init__(
+        self, tables: dict[str, Table], shard: Shard, run_length: int, threads: int, seed: int
+    ) -> None:
+        ratings = len(shard.ratings.values)
+        self.threads = max(1, min(threads, int((ratings / SMALLEST_BLOCK) ** 0.5)))
+        self._pool = ThreadPoolExecutor(self.threads, "mf-triton")
+        self._width, self._precision = tables["user"].width, tables["user"].precision
+        partitions = _partitions(ratings // max(len(tables["user"]), 1), self.threads)
+        self._sides = {
+            side: Index(table, assign(shard.rows[side].counts.numpy(), partitions))
+            for side, table in tables.items()
+        }
+        users, items = self._sides.values()
+        laid_out = self._pool.map(
+            lambda n: lay_out(shard, users, items, n, partitions, run_length, seed),
+            range(partitions),
+        )
+        self._layouts, self._blocks = map(list, zip(*laid_out, strict=True))
+        self.details = {"threads": self.threads, "run_length": run_length}
+
+    def compile(self, step: Step) -> None:
+        work, no_chunks = self._work(step, Span(), self._layouts[0]), self._blocks[0][0][:0]
+        self._sgd_kernel()(work, no_chunks, np.zeros(0, bool))
+        rows, values = np.zeros(0, np.int32), np.zeros(2, np.float32)
+        for side in step.counted:
+            COUNTERS[side](work.layout, no_chunks, rows)
+        pairs = rows, rows, values[:0], *values
+        self._evaluate_kernel()(pairs, work.users, work.items, np.zeros(2))
+
+    def train(self, step: Step, span: Span) -> Statistics:
+        sides, kernel = self._sides, self._sgd_kernel()
+        for index in sides.values():
+            index.load()
+        works = [self._work(step, span, layout) for layout in self._layouts]
+        steps = {side: np.zeros(len(sides[side].records), np.int32) for side in step.counted}
+
+        def train(task: Task) -> None:
+            kernel(works[task.users]._replace(key=np.uint32(task.key)), task.chunks, task.sampled)
+            for side, counts in steps.items():
+                COUNTERS[side](self._layouts[task.users], task.chunks, counts)
+
+        scheduler = Scheduler(plan(self._blocks, step, span), train)
+        self._on_each_thread(lambda _: scheduler.work())
+        for index in sides.values():
+            index.store()
+        sums = zip(*((work.totals, work.user_sums, work.item_sums) for work in works), strict=True)
+        totals, *gradients = (np.array(parts, np.float64).sum(axis=0) for parts in sums)
+        return Statistics(
+            dict(zip(TOTALS, totals.tolist(), strict=True)),
+            dict(zip(SIDES, gradients, strict=True)),
+            {side: torch.from_numpy(counts[sides[side].slots]) for side, counts in steps.items()},
+        )
+
+    def evaluate(self, pairs: Pairs) -> tuple[float, float]:
+        kernel, sums = self._evaluate_kernel(), np.zeros((self.threads, 2))
+        records = [index.by_row() for index in self._sides.values()]
+
+        def score(thread: int) -> None:
+            part = Span(thread, self.threads).of(len(pairs.ratings))
+            columns = (column.numpy()[part] for column in pairs[:3])
+            kernel(
+                (*columns, np.float32(pairs.low), np.float32(pairs.high)), *records, sums[thread]
+            )
+
+        self._on_each_thread(score)
+        errors, norms = sums.sum(axis=0).tolist()
+        return errors, norms
+
+    def _sgd_kernel(self) -> Callable[..., int]:
+        if not any(len(index.table.pools[0]) for index in self._sides.values()):
+            return sgd_kernel(self._width, FP32, 0)
+        return sgd_kernel(self._width, int(self._precision.format), int(self._precision.stochastic))
+
+    def _evaluate_kernel(self) -> Callable[..., int]:
+        return evaluate_kernel(self._width, int(self._precision.format))
+
+    def _work(self, step: Step, span: Span, layout: Layout) -> Work:
+        users, items = self._sides.values()
+        return Work(
+            layout=layout,
+            users=users.records,
+            items=items.records,
+            user_sums=_private(len(users.table.ends), self._width + 1),
+            item_sums=_private(len(items.table.ends), self._width + 1),
+            totals=_private(len(TOTALS), dtype=np.float64),
+            spare=_private(LANES, self._width),
+            arithmetic=self._arithmetic(step, span, ratings=layout.tiles[-1, 1]),
+            lr=np.float32(step.optimiser.lr),
+            bias_lr=np.float32(step.optimiser.bias_lr),
+            reg=np.float32(step.optimiser.reg),
+            key=np.uint32(0),
+        )
+
+    def _arithmetic(self, step: Step, span: Span, ratings: int) -> Kind:
+        """The step's arithmetic as the kernel takes it, for a partition with so many ratings."""
+        lr, reg, precision = step.optimiser.lr, step.optimiser.reg, self._precision
+        match step.arithmetic:
+            case LossScaled(scale):
+                return (InFp16 if precision.format == Format.FP16 else InBf16)(np.float32(scale))
+            case FixedPoint(limit):
+                return Fitted(np.float32(limit), precision.stochastic)
+            case Adaptive(tolerance, momentum, patience, eager_share):
+                eager = _private(1, dtype=np.int64)
+                eager[0] = ratings * (eager_share - span.part / span.parts)
+                constants = map(np.float32, (tolerance, momentum, patience))
+                return Refitted(_private(*QUANTISERS), eager, precision.stochastic, *constants)
+        return lazy(lr, reg, self.details["run_length"]) if lr * reg <= LARGEST_DECAY else Plain()
+
+    def _on_each_thread(self, task: Callable[[int], None]) -> None:
+        """Run task(0) here and the others on the pool, and wait for them all."""
+
+        def run(thread: int, keep_alive: CpuBackend) -> None:
+            task(thread)  # It has rows by address alone, and after Ctrl-C may outlast its caller.
+
+        others = [self._pool.submit(run, thread, self) for thread in range(1, self.threads)]
+        task(0)
+        for future in others:
+            future.result()
+
+
+def _partitions(ratings_to_a_user: int, threads: int) -> int:
+    """With one to spare, a free thread finds a free block. More keep a block's items in cache."""
+    affordable = ratings_to_a_user // RATINGS_TO_A_PARTITION
+    return 1 if threads == 1 else int(np.clip(affordable, threads + 1, 2 * threads))
+
+
+def _private(*shape: int, dtype: type = np.float32) -> np.ndarray:
+    """Zeros on pages of their own, where no other core's prefetcher will reach."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 2 * PAGE, np.uint8)
+    return memory[-memory.ctypes.data % PAGE :][:size].view(dtype).reshape(shape)

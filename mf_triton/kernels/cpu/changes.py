@@ -1,0 +1,101 @@
+"""The rows' part of `kernels.changes`, in one pass over memory where PyTorch would make several."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from torch import Tensor
+
+from mf_triton.kernels.changes import Term
+from mf_triton.kernels.cpu.aliases import Float, Floats, Ints, Key
+from mf_triton.kernels.cpu.index import addresses_in, addresses_of
+from mf_triton.kernels.cpu.jit import SOURCE_HASH, inlined, kernel
+from mf_triton.kernels.cpu.rows import Row, either_pool, mix, put, storage_of, wide
+from mf_triton.storage.tables import Table
+
+
+def subtract_rows(table: Table, rows: Tensor, base: Table, slots: Tensor, change: Tensor) -> None:
+    changes = addresses_in([change], np.zeros(len(rows), int), np.arange(len(rows)))
+    subtract = _subtract_kernel(table.width, int(table.precision.format))
+    subtract(addresses_of(table, rows.numpy()), addresses_of(base, slots.numpy()), changes)
+
+
+def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: bool) -> None:
+    sources, row_tiers = np.zeros((len(rows), len(terms)), np.int64), table.row_tiers[rows]
+    weights, spare = np.zeros(sources.shape, np.float32), np.zeros((2, table.width), np.float32)
+    for n, term in enumerate(terms):
+        tiers, pools = term.tiers(row_tiers).numpy(), term.values.pools
+        indices = np.empty(len(tiers), int)
+        for tier, pool in enumerate(pools):
+            indices[tiers == tier] = np.arange(len(pool))
+        sources[term.rows.numpy(), n] = addresses_in(pools, tiers, indices)
+        weights[term.rows.numpy(), n] = term.weights.numpy()
+    add = _add_kernel(table.width, int(table.precision.format), int(table.precision.stochastic))
+    add(addresses_of(table, rows.numpy()), sources, weights, moved, np.uint32(key), spare)
+
+
+@inlined
+def _copy(source: Row, target: Row, key: Key) -> None:
+    for c in range(len(source)):
+        put(target, c, source[c], key)
+
+
+@either_pool
+def _load(storage: Row, row: Row, values: Row) -> None:
+    _copy(row, values, 0)
+
+
+@either_pool
+def _store(storage: Row, row: Row, values: Row, key: Key) -> None:
+    _copy(values, row, key)
+
+
+@either_pool
+def _take_away(storage: Row, row: Row, values: Row) -> None:
+    for c in range(len(row)):
+        put(values, c, values[c] - row[c], 0)
+
+
+@either_pool
+def _add_term(storage: Row, term: Row, weight: Float, origin: Row, values: Row) -> None:
+    for c in range(len(term)):
+        put(values, c, values[c] + weight * (term[c] - origin[c]), 0)
+
+
+@cache
+def _subtract_kernel(width: int, format: int) -> Callable[..., int]:
+    source_hash = SOURCE_HASH
+
+    def subtract(rows: Ints, bases: Ints, changes: Ints) -> int:
+        """All three are (rows,) addresses."""
+        storage = storage_of(width, format, 0)
+        for at in range(len(rows)):
+            _load(storage, rows[at], wide(storage, changes[at]))
+            _take_away(storage, bases[at], wide(storage, changes[at]))
+        return source_hash
+
+    return kernel(subtract)
+
+
+@cache
+def _add_kernel(width: int, format: int, stochastic: int) -> Callable[..., int]:
+    source_hash = SOURCE_HASH
+
+    def add(rows: Ints, terms: Ints, weights: Floats, moved: bool, key: Key, spare: Floats) -> int:
+        """To the rows at (rows,) addresses, add those at (rows, terms) that are not 0, weighted.
+
+        A `moved` term counts by its difference from the row. `spare` is two rows of zeros.
+        """
+        storage = storage_of(width, format, stochastic)
+        values, origin = wide(storage, spare[0].ctypes.data), wide(storage, spare[1].ctypes.data)
+        for at in range(len(rows)):
+            _load(storage, rows[at], values)
+            if moved:
+                _load(storage, rows[at], origin)
+            for n in range(terms.shape[1]):
+                if terms[at, n]:
+                    _add_term(storage, terms[at, n], weights[at, n], origin, values)
+            _store(storage, rows[at], values, mix(key, np.uint32(at)))
+        return source_hash
+
+    return kernel(add)

@@ -1,0 +1,66 @@
+"""The CPU's index of a table: for each row, all that a step needs besides its factors."""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from mf_triton.kernels.cpu.aliases import Ints, Records
+from mf_triton.kernels.cpu.rows import NARROW
+from mf_triton.storage.tables import BIAS, Table
+
+# The address has NARROW set for a 16-bit row.
+RECORD = np.dtype([("address", np.int64), ("bias", np.float32), ("group", np.uint32)], align=True)
+PAGE = 4096
+GAP = PAGE // RECORD.itemsize
+
+
+def addresses_in(pools: list[torch.Tensor], tiers: Ints, indices: Ints) -> Ints:
+    starts = np.array([pool.data_ptr() + NARROW * (pool.itemsize == 2) for pool in pools])
+    strides = np.array([pool.shape[1] * pool.itemsize for pool in pools])
+    return starts[tiers] + strides[tiers] * indices
+
+
+def addresses_of(table: Table, rows: Ints | slice) -> Ints:
+    return addresses_in(table.pools, table.row_tiers.numpy()[rows], table.indices.numpy()[rows])
+
+
+class Index:
+    """A page is left free between stripes, so that no core prefetches what another writes.
+
+    Attributes:
+        partitions: each row's partition.
+        slots: each row's position in `records`.
+    """
+
+    def __init__(self, table: Table, partitions: Ints) -> None:
+        self.table, self.partitions = table, partitions
+        cuts = [0, *(np.flatnonzero(np.diff(partitions)) + 1), len(table)]
+        self._stripes = [
+            (slice(first, end), slice(first + n * GAP, end + n * GAP))
+            for n, (first, end) in enumerate(pairwise(cuts))
+        ]
+        self.slots = np.concatenate([np.r_[slots] for _, slots in self._stripes])
+        self.records = np.zeros(self.slots.max(initial=0) + 1, RECORD)
+        self.records["group"][self.slots] = table.per_row(range(len(table.ends))).numpy()
+        self._placed: torch.Tensor | None = None
+
+    def load(self) -> Records:
+        """The records, brought up to date with the table."""
+        if self._placed is not self.table.indices:
+            self._placed = self.table.indices
+            self.records["address"][self.slots] = addresses_of(self.table, slice(None))
+        for rows, slots in self._stripes:
+            self.records["bias"][slots] = self.table.columns[BIAS].numpy()[rows]
+        return self.records
+
+    def by_row(self) -> Records:
+        """A copy of the up-to-date records, without the gaps."""
+        words = self.load().view(np.int64).reshape(-1, 2)  # NumPy copies records field by field.
+        parts = [words[slots] for _, slots in self._stripes]
+        return np.concatenate(parts).view(RECORD).ravel()
+
+    def store(self) -> None:
+        """Give the table the biases that were trained in the records."""
+        for rows, slots in self._stripes:
+            self.table.columns[BIAS].numpy()[rows] = self.records["bias"][slots]

@@ -1,0 +1,48 @@
+"""How the CPU kernels are compiled, specialised and cached."""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from numba import njit, types
+from numba.extending import intrinsic, overload
+
+from mf_triton.kernels.cpu.aliases import Builder, Context, Lowering, Signature, Value, Values
+from mf_triton.kernels.cpu.vectors import call
+
+# Numba's cache notices edits to a kernel's own file only. Every cached kernel closes over this
+# number, so that an edit to anything it inlines makes a new cache entry.
+_INLINED_FROM = "*.py", "../contract.py", "../../storage/formats.py", "../../objective/arith*.py"
+_SOURCES = [path for pattern in _INLINED_FROM for path in Path(__file__).parent.glob(pattern)]
+SOURCE_HASH = zlib.crc32(b"".join(map(Path.read_bytes, sorted(_SOURCES))))
+
+# Without the runtime, arrays are not reference-counted, and nothing can be allocated.
+_BARE: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+_INLINED = _BARE | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+kernel: Callable[[Callable[..., Any]], Any] = njit(nogil=True, cache=True, **_BARE)
+inlined: Callable[[Callable[..., Any]], Any] = njit(**_INLINED)
+
+
+@intrinsic
+def rarely(_: Context, condition: types.Type) -> Lowering:
+    """A condition whose branch should cost the common path no registers."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        (flag,) = args
+        return call(builder, "llvm.expect.i1", flag.type, flag, flag.type(0))
+
+    return types.boolean(types.boolean), lower
+
+
+def by_kind(default: Any) -> Any:
+    """`functools.singledispatch` at compile time, on the class of a leading named tuple."""
+    kinds: dict[type, Callable[..., Any]] = {}
+
+    @overload(default, jit_options=_INLINED, strict=False)
+    def choose(kind: Any, *_: Any) -> Callable[..., Any]:
+        return kinds.get(kind.instance_class, default)
+
+    default.register = lambda kind: lambda function: kinds.setdefault(kind, function)
+    return default

@@ -1,0 +1,231 @@
+"""Ratings laid out for the threads: conflict-free blocks of chunks of tiles of runs.
+
+Each side's rows are assigned to partitions, and a block has the ratings of one partition of users
+for one of items. A tile is one or two runs, equally long and of different users, interleaved.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from mf_triton.data.ordering import offsets_of
+from mf_triton.data.shuffle import draw_below, shuffle
+from mf_triton.kernels.contract import Shard
+from mf_triton.kernels.cpu.aliases import Floats, Ints
+from mf_triton.kernels.cpu.index import Index
+
+LANES = 2  # runs in a full tile; the kernel is written for two
+# A chunk is the unit of an epoch's shuffle and of sampling. There should be enough of them for a 5%
+# sample to be fair, and they should be long, since prefetching and pairing start afresh in each.
+CHUNKS_TO_A_PARTITION, CHUNKS_TO_A_BLOCK = 400, 100  # at least
+SHORTEST_CHUNK, LONGEST_CHUNK = 16, 1024  # runs
+# Neighbouring users take their runs together, since memory is quicker to read in order. Such bands
+# must be many, or a sample would miss whole groups.
+BANDS_WANTED, WIDEST_BAND = 4000, 64
+# More stripes to a partition balance it better, but cores disturb each other at the edges.
+FEWEST_STRIPES, MOST_STRIPES, NARROWEST_STRIPE = 2, 8, 16  # the last in rows, on average
+OVERRUN = 64  # zeros after the last run and rating, for prefetches to look at
+
+# A `Split`'s offsets, items and values; the partition's users; and each item's partition.
+Source = tuple[Ints, Ints, Floats, Ints, Ints]
+
+
+class Layout(NamedTuple):
+    """One partition's ratings. Slots are unsigned, which spares Numba a test."""
+
+    tiles: Ints  # (tiles + 1, 2) int32: each tile's first run and first rating
+    users: Ints  # (runs,) uint32, slots of the `Index`
+    items: Ints  # (ratings,) uint32, likewise
+    values: Floats  # (ratings,) fp32, as trained
+
+
+def assign(counts: Ints, partitions: int) -> Ints:
+    """Each row's partition, given each row's number of ratings.
+
+    Rows are sorted by count, so one range each would give a thread only rare or only popular rows,
+    and single rows in rotation would make each core prefetch rows that another is writing. So
+    assign stripes with equal numbers of ratings, the largest first, to the lightest partition.
+    """
+    each = np.clip(len(counts) // partitions // NARROWEST_STRIPE, FEWEST_STRIPES, MOST_STRIPES)
+    stripes = (counts.cumsum() - counts) * (partitions * each) // max(counts.sum(), 1)
+    sizes = np.bincount(stripes, counts)
+    loads, stripe_partitions = np.zeros(partitions), np.zeros(len(sizes), np.uint16)
+    for stripe in np.argsort(-sizes, kind="stable"):
+        stripe_partitions[stripe] = loads.argmin()
+        loads[stripe_partitions[stripe]] += sizes[stripe]
+    return stripe_partitions[stripes]
+
+
+def lay_out(
+    shard: Shard,
+    users: Index,
+    items: Index,
+    partition: int,
+    partitions: int,
+    run_length: int,
+    seed: int,
+) -> tuple[Layout, list[Ints]]:
+    """The runs of one partition of users, and each block's (chunks, 2) ranges of tiles."""
+    user_rows, item_rows = (rows.of_code.numpy() for rows in shard.rows.values())
+    mine, split, loss = users.partitions == partition, shard.ratings, shard.loss
+    codes = np.empty(len(mine), np.int64)
+    codes[user_rows] = np.arange(len(mine))
+    state = np.random.SeedSequence([seed, partition]).generate_state(1, np.uint64)
+    source = split.offsets, split.items, split.values, codes[mine], items.partitions[item_rows]
+
+    counts = _count(source, partitions)
+    # Runs are numbered by block, and then by user. This is each user's first in each block.
+    firsts = offsets_of(-(-counts.ravel() // run_length))
+    bounds = firsts[np.arange(partitions + 1) * mine.sum()]
+    chunks = max(CHUNKS_TO_A_PARTITION, partitions * CHUNKS_TO_A_BLOCK)
+    chunk = int(np.clip(bounds[-1] // chunks, SHORTEST_CHUNK, LONGEST_CHUNK))
+    band = int(np.clip(len(mine) // BANDS_WANTED, 1, WIDEST_BAND))
+    tiles, run_users, places = _place(
+        counts, firsts, users.slots[mine], run_length, band, chunk, state
+    )
+    size = tiles[-1, 1] + OVERRUN
+    layout = Layout(tiles, run_users, np.zeros(size, np.uint32), np.zeros(size, np.float32))
+    slots = items.slots[item_rows].astype(np.uint32)
+    _fill(layout, source, slots, counts, firsts, places, run_length, loss.offset, loss.unit, state)
+
+    blocks: list[Ints] = []
+    for first, end in pairwise(bounds):
+        cuts = np.searchsorted(tiles[:, 0], np.append(np.arange(first, end, chunk), end))
+        blocks.append(np.stack([cuts[:-1], cuts[1:]], axis=1))
+    return layout, blocks
+
+
+@njit(nogil=True, cache=True)
+def count_users(layout: Layout, chunks: Ints, steps: Ints) -> None:
+    """Add up how many steps each user takes in some chunks."""
+    for first_tile, end_tile in chunks:
+        for tile in range(first_tile, end_tile):
+            (first, start), (last, end) = layout.tiles[tile], layout.tiles[tile + 1]
+            for run in range(first, last):
+                steps[layout.users[run]] += (end - start) // (last - first)
+
+
+@njit(nogil=True, cache=True)
+def count_items(layout: Layout, chunks: Ints, steps: Ints) -> None:
+    """Add up how many steps each item takes in some chunks."""
+    for first_tile, end_tile in chunks:
+        for item in layout.items[layout.tiles[first_tile, 1] : layout.tiles[end_tile, 1]]:
+            steps[item] += 1
+
+
+@njit(nogil=True, cache=True)
+def _count(source: Source, partitions: int) -> Ints:
+    """How many ratings each block has of each user."""
+    offsets, items, _, users, item_partitions = source
+    counts = np.zeros((partitions, len(users)), np.int32)
+    for index, user in enumerate(users):
+        for item in items[offsets[user] : offsets[user + 1]]:
+            counts[item_partitions[np.uint32(item)], index] += 1
+    return counts
+
+
+@njit(nogil=True, cache=True)
+def _place(
+    counts: Ints, firsts: Ints, slots: Ints, run_length: int, band: int, chunk: int, state: Ints
+) -> tuple[Ints, Ints, tuple[Ints, Ints]]:
+    """Shuffle each block's runs, cut them into chunks, and pack each chunk into tiles.
+
+    Returns `Layout.tiles`, `Layout.users` and, for each run, where its first rating goes and the
+    stride to the next.
+    """
+    total = firsts[-1]
+    lengths, owners = np.empty(total, np.uint8), np.empty(total, np.uint32)
+    starts, strides = np.empty(total, np.int32), np.empty(total, np.uint8)
+    tiles, users = np.zeros((total + 1, 2), np.int32), np.zeros(total + OVERRUN, np.uint32)
+    waiting, tile, run = np.empty(chunk, np.int32), 0, 0
+    for block in range(len(counts)):
+        for user, count in enumerate(counts[block]):
+            for taken in range(0, count, run_length):
+                lengths[run], owners[run] = min(run_length, count - taken), slots[user]
+                run += 1
+        order = _shuffle_runs(firsts[block * len(slots) :][: len(slots) + 1], band, state)
+        for first in range(0, len(order), chunk):
+            for length in range(run_length, 0, -1):
+                left = 0
+                for candidate in order[first : first + chunk][::-1]:
+                    waiting[left] = candidate
+                    left += lengths[candidate] == length
+                while left:
+                    first_run, start = tiles[tile, 0], tiles[tile, 1]
+                    lanes = _take_distinct(waiting[:left], owners, users[first_run:])
+                    for lane in range(lanes):
+                        left -= 1
+                        starts[waiting[left]], strides[waiting[left]] = start + lane, lanes
+                    tile += 1
+                    tiles[tile, 0], tiles[tile, 1] = first_run + lanes, start + lanes * length
+    return tiles[: tile + 1].copy(), users, (starts, strides)
+
+
+@njit(nogil=True, cache=True)
+def _shuffle_runs(firsts: Ints, band: int, state: Ints) -> Ints:
+    """A block's runs in random order, except that the nth runs of a band's users stay together."""
+    runs = np.diff(firsts)
+    longest = np.array([runs[user : user + band].max() for user in range(0, len(runs), band)])
+    bands, taken = np.repeat(np.arange(len(longest)), longest), np.zeros_like(longest)
+    shuffle(bands, state)
+    order, at = np.empty(firsts[-1] - firsts[0], np.int32), 0
+    for chosen in bands:
+        first = int(chosen * band)
+        for user in range(first, min(first + band, len(runs))):
+            if taken[chosen] < runs[user]:
+                order[at] = firsts[user] + taken[chosen]
+                at += 1
+        taken[chosen] += 1
+    return order
+
+
+@njit(nogil=True, cache=True)
+def _take_distinct(waiting: Ints, owners: Ints, placed: Ints) -> int:
+    """Place the users of the last waiting runs until the tile is full or one comes again."""
+    limit = min(LANES, len(waiting))
+    for lane in range(limit):
+        owner = owners[waiting[-1 - lane]]
+        for other in range(lane):
+            if placed[other] == owner:
+                return lane
+        placed[lane] = owner
+    return limit
+
+
+@njit(nogil=True, cache=True)
+def _fill(
+    layout: Layout,
+    source: Source,
+    item_slots: Ints,
+    counts: Ints,
+    firsts: Ints,
+    places: tuple[Ints, Ints],
+    run_length: int,
+    offset: float,
+    unit: float,
+    state: Ints,
+) -> None:
+    """Spread each user's ratings, in random order, over that user's runs."""
+    offsets, items, values, users, item_partitions = source
+    starts, strides = places
+    piles = np.empty((len(counts), counts.max() if len(users) else 0), np.uint32)
+    heights = np.empty(len(counts), np.uint32)
+    for index, user in enumerate(users):
+        heights[:] = 0
+        for rating in range(np.uint64(offsets[user]), np.uint64(offsets[user + 1])):
+            block = item_partitions[np.uint32(items[rating])]
+            place = np.uint64(draw_below(heights[block] + 1, state))  # a shuffle from the inside
+            piles[block, heights[block]] = piles[block, place]
+            piles[block, place] = rating
+            heights[block] += 1
+        for block, height in enumerate(heights):
+            run = firsts[block * len(users) + index]
+            for taken in range(0, height, run_length):
+                at = np.uint64(starts[run])
+                for rating in piles[block, taken : min(taken + run_length, height)]:
+                    layout.items[at] = item_slots[np.uint32(items[rating])]
+                    layout.values[at] = (values[rating] - offset) / unit
+                    at += strides[run]
+                run += 1

@@ -1,0 +1,63 @@
+"""fp32 arithmetic that leaves a user's decay until the run ends.
+
+After n steps a lane holds p / keep^n, where keep = 1 - lr reg. That takes a step from six
+multiplications a value to three. The powers come from a table, as a division would stall the step.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mf_triton.kernels.cpu.aliases import Float, Floats, Key, Kind, Position, Rule
+from mf_triton.kernels.cpu.rows import Row
+from mf_triton.kernels.cpu.sgd import PlainRule, backward, gradients, stepped, unscaled
+from mf_triton.kernels.cpu.vectors import Vector
+
+LARGEST_DECAY = 0.5  # lr reg; with more, 1 / keep^n could overflow within a run
+SCALE, NEXT_SCALE, PULL_P, PULL_Q = range(4)
+
+
+class Lazy(NamedTuple):
+    keep: np.float32
+    powers: Floats  # (run length, 4) fp32
+
+
+class LazyRule(NamedTuple):
+    e: Float
+    reg: Float
+    keep: Float
+    scale: Float
+    next_scale: Float
+    pull_p: Float
+    pull_q: Float
+
+
+def lazy(lr: float, reg: float, run_length: int) -> Lazy:
+    keep = 1 - lr * reg
+    scales = keep ** np.arange(run_length)
+    columns = scales, scales * keep, lr / (scales * keep), lr * scales
+    return Lazy(np.float32(keep), np.stack(columns, axis=1, dtype=np.float32))
+
+
+@backward.register(Lazy)
+def _backward(
+    arithmetic: Kind, p: Row, q: Row, e: Float, reg: Float, nth: Position, key: Key, totals: Floats
+) -> Rule:
+    powers = arithmetic.powers[nth]
+    pulls = e * powers[PULL_P], e * powers[PULL_Q]
+    return LazyRule(e, reg, arithmetic.keep, powers[SCALE], powers[NEXT_SCALE], *pulls)
+
+
+@gradients.register(LazyRule)
+def _gradients(rule: Rule, p: Vector, q: Vector) -> tuple[Vector, Vector]:
+    return gradients(PlainRule(rule.e, rule.reg), rule.scale * p, q)
+
+
+@stepped.register(LazyRule)
+def _stepped(rule: Rule, p: Vector, q: Vector, lr: Float) -> tuple[Vector, Vector]:
+    return p + rule.pull_p * q, rule.keep * q + rule.pull_q * p
+
+
+@unscaled.register(LazyRule)
+def _unscaled(rule: Rule, held: Vector) -> Vector:
+    return rule.next_scale * held

@@ -1,0 +1,195 @@
+"""Row access. A `Row` is an address whose width, format and rounding are part of its type.
+
+`row[c]` loads its c-th vector as fp32, `len(row)` counts its vectors, and `put` stores one.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from mf_triton.kernels.cpu.aliases import (
+    Address,
+    Builder,
+    Context,
+    Key,
+    Lowering,
+    Position,
+    Signature,
+    Value,
+    Values,
+)
+from mf_triton.kernels.cpu.jit import inlined
+from mf_triton.kernels.cpu.rounding import I16, Converter
+from mf_triton.kernels.cpu.vectors import F32, I32, Vector, broadcast, constant
+from mf_triton.storage.formats import NOISE_PERIOD, NOISE_STRIDE, Format
+
+FP32 = int(Format.FP32)
+NARROW = 1  # The low bit of a row's address is set if the row has 16 bits.
+I64 = ir.IntType(64)
+
+
+class Row(types.Type):
+    def __init__(self, width: int, format: int, stochastic: int) -> None:
+        self.width, self.format, self.stochastic = width, Format(format), bool(stochastic)
+        self.size = width * (4 if format == FP32 else 2)  # bytes
+        self.vector = Vector(8 if width % 16 else 16)
+        super().__init__(f"Row({width}, {self.format.name}, {self.stochastic})")
+
+    def pointer(self, builder: Builder, address: Value, index: Value) -> Value:
+        stored = ir.VectorType(F32 if self.format == FP32 else I16, self.vector.lanes)
+        return builder.gep(builder.inttoptr(address, stored.as_pointer()), [index])
+
+
+@register_model(Row)
+class _RowModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, row: Row) -> None:
+        super().__init__(manager, row, I64)
+
+
+@intrinsic(prefer_literal=True)
+def storage_of(
+    _: Context, width: types.Type, format: types.Type, stochastic: types.Type
+) -> Lowering:
+    """A null row, whose type carries these constants to the functions that it is passed to.
+
+    The format is that of the 16-bit pool, or FP32 if no row has 16 bits.
+    """
+    row = Row(width.literal_value, format.literal_value, stochastic.literal_value)
+    return row(width, format, stochastic), lambda *_: I64(0)
+
+
+@intrinsic
+def is_narrow(_: Context, storage: Row, address: types.Type) -> Lowering:
+    def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        flag = builder.and_(args[1], I64(0 if storage.format == FP32 else NARROW))
+        return builder.icmp_unsigned("!=", flag, I64(0))
+
+    return types.boolean(storage, types.int64), lower
+
+
+@intrinsic
+def narrow(_: Context, storage: Row, address: types.Type) -> Lowering:
+    """The 16-bit row at an address."""
+    return storage(storage, types.int64), lambda _, b, __, args: b.sub(args[1], I64(NARROW))
+
+
+@intrinsic
+def wide(_: Context, storage: Row, address: types.Type) -> Lowering:
+    """The fp32 row at an address."""
+    return Row(storage.width, FP32, False)(storage, types.int64), lambda _, b, __, args: args[1]
+
+
+def either_pool(function: Callable[..., Any]) -> Any:
+    """Let `function(storage, row, ...)` be called with an address in place of the row."""
+    typed = inlined(function)
+
+    def dispatch(storage: Row, address: Address, *rest: Any) -> Any:
+        if is_narrow(storage, address):
+            return typed(storage, narrow(storage, address), *rest)
+        return typed(storage, wide(storage, address), *rest)
+
+    return inlined(dispatch)
+
+
+@intrinsic
+def size_of(_: Context, row: Row) -> Lowering:
+    """In bytes."""
+    return types.int64(row), lambda *_: I64(row.size)
+
+
+@type_callable(len)
+def _type_len(context: Context) -> Any:
+    return lambda row: types.int64 if isinstance(row, Row) else None
+
+
+@lower_builtin(len, Row)
+def _lower_len(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+    return I64(signature.args[0].width // signature.args[0].vector.lanes)
+
+
+@type_callable(operator.getitem)
+def _type_load(context: Context) -> Any:
+    return lambda row, index: row.vector if isinstance(row, Row) else None
+
+
+@lower_builtin(operator.getitem, Row, types.Integer)
+def _lower_load(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+    row = signature.args[0]
+    stored = builder.load(row.pointer(builder, *args), align=2)
+    if row.format == FP32:
+        return stored
+    return Converter(context, builder, row.vector.lanes).widen(stored, row.format)
+
+
+def _noise(builder: Builder, key: Value, lanes: int) -> Value:
+    strides = [lane % NOISE_PERIOD * NOISE_STRIDE % 2**32 for lane in range(lanes)]
+    return builder.add(broadcast(builder, key, lanes), ir.VectorType(I32, lanes)(strides))
+
+
+@intrinsic
+def put(_: Context, row: Row, index: types.Type, vector: Vector, key: types.Type) -> Lowering:
+    """Store a row's vector. Only stochastic rounding looks at the key."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        address, at, value, bits = args
+        convert = Converter(context, builder, vector.lanes)
+        if row.stochastic:
+            value = convert.stochastic(value, row.format, _noise(builder, bits, vector.lanes))
+        elif row.format != FP32:
+            value = convert.nearest(value, row.format)
+        builder.store(value, row.pointer(builder, address, at), align=2)
+
+    return types.void(row, types.int64, vector, types.uint32), lower
+
+
+@intrinsic
+def zeros(_: Context, row: Row) -> Lowering:
+    """A vector of zeros that fits the row."""
+    return row.vector(row), lambda *_: constant(F32, row.vector.lanes, 0.0)
+
+
+@intrinsic
+def uniform(_: Context, row: Row, key: types.Type) -> Lowering:
+    """The row's rounding noise as a vector of fractions."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        lanes = row.vector.lanes
+        return Converter(context, builder, lanes).uniform(_noise(builder, args[1], lanes))
+
+    return row.vector(row, types.uint32), lower
+
+
+@intrinsic(prefer_literal=True)
+def rounded(_: Context, vector: Vector, format: types.Type) -> Lowering:
+    """The nearest values of a constant 16-bit format, still as fp32."""
+    target = Format(format.literal_value)
+
+    def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        convert = Converter(context, builder, vector.lanes)
+        return convert.widen(convert.nearest(args[0], target), target)
+
+    return vector(vector, format), lower
+
+
+@inlined
+def mix(key: Key, position: Position) -> Key:
+    """32 well-mixed bits from a key and a position; `triton.rounding.mix` gives the same."""
+    bits = np.uint32(np.uint32(key ^ position) * np.uint32(0x85EBCA6B))
+    bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(15))) * np.uint32(0xC2B2AE35))
+    return np.uint32(bits ^ (bits >> np.uint32(13)))
+
+
+@intrinsic
+def in_fp32(_: Context, row: Row, spare: types.Type) -> Lowering:
+    """Where a row can be held in fp32: in its own place, or else in the spare array."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        array = context.make_array(spare)(context, builder, args[1])
+        return args[0] if row.format == FP32 else builder.ptrtoint(array.data, I64)
+
+    return Row(row.width, FP32, False)(row, spare), lower

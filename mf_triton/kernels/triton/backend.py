@@ -1,0 +1,214 @@
+"""Launches the Triton kernels."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from mf_triton.kernels.contract import TOTALS, Pairs, Shard, Span, Statistics, Step, Sums
+from mf_triton.kernels.triton.device import VECTOR_ATOMICS_ARCH, WARP, active_gpu
+from mf_triton.kernels.triton.evaluate import evaluate_kernel
+from mf_triton.kernels.triton.index import group_table
+from mf_triton.kernels.triton.launch import plan_launch
+from mf_triton.kernels.triton.layout import Order, choose_run_length, lay_out
+from mf_triton.kernels.triton.rows import BIAS_STRIDE, STRIPES, SUMS_MARGIN, TableView
+from mf_triton.kernels.triton.sgd import sgd_kernel
+from mf_triton.kernels.triton.variant import DIRECT, INTERPRETED, LOOKUPS, NARROW, WIDE, Variant
+from mf_triton.machine import usable_cores
+from mf_triton.objective.arithmetics import Adaptive
+from mf_triton.settings import TrainSettings
+from mf_triton.storage.tables import BIAS, Table
+
+EVALUATION_WARPS = 2**13  # at most: about as many as the largest GPUs hold
+FEWEST_SLOTS = 128  # so that the usual group counts share one compiled kernel
+MOST_REGISTERS, REGISTER_FILE = 255, 2**16  # that a thread may have, and a program
+
+
+class TritonBackend:
+    """Trains thousands of runs at once, and adds their damped changes atomically.
+
+    With `promotes`, the kernels for after a promotion are compiled together with the first.
+    """
+
+    name = "triton"
+
+    def __init__(
+        self,
+        tables: dict[str, Table],
+        shard: Shard,
+        train: TrainSettings,
+        seed: int,
+        *,
+        lookup: str = "cache",
+        promotes: bool = False,
+    ) -> None:
+        self._tables, self._lookup, self._promotes = tables, lookup, promotes
+        users, ratings = tables["user"], len(shard.ratings.values)
+        length = choose_run_length(shard.rows["user"].counts, train.run_length)
+        gpu, overwrite = None if INTERPRETED else active_gpu(), train.conflicts == "overwrite"
+        launch = plan_launch(gpu, users.width, ratings, length, train.lanes, train.warps)
+        self._launch, self.device = launch, users.device
+        self._layout = lay_out(shard, launch.tiles, length, launch.tile_lanes, seed)
+        groups = max(len(table.ends) for table in tables.values())
+        tile = Variant(users.width, launch.columns, launch.tile_lanes, users.precision)
+        self._scoring = replace(tile, pools=DIRECT.value)
+        self._base = replace(
+            tile,
+            steps=launch.steps,
+            slots=max(FEWEST_SLOTS, triton.next_power_of_2(groups)),
+            overwrite=overwrite,
+            vector_atomics=gpu is None or gpu.arch >= VECTOR_ATOMICS_ARCH or overwrite,
+        )
+        self._sides = {
+            side: _Viewer(table, shard.rows[side].counts / max(ratings, 1), self._base.slots)
+            for side, table in tables.items()
+        }
+        # One buffer, cleared in one go: a counter of chunks for each launch, then the totals.
+        self._scratch = torch.zeros(4 + len(TOTALS), dtype=torch.float64, device=self.device)
+        *counters, self._totals = self._scratch.split([2, 2, len(TOTALS)])
+        self._taken = [counter.view(torch.int32) for counter in counters]
+        self._programs: dict[Variant, int] = {}  # of each kernel that is compiled
+        self.details = {"lanes": 0, "warps": launch.warps, "run_length": length}
+
+    def compile(self, step: Step) -> None:
+        now = self._variant(step)
+        reachable = {now.pools}
+        if self._promotes and now.pools != WIDE.value:
+            grouped = any(len(table.ends) > 1 for table in self._tables.values())
+            reachable.add(LOOKUPS[self._lookup] if grouped else WIDE.value)
+        wanted = {
+            replace(now, pools=pools, statistics=statistics)
+            for pools in reachable
+            for statistics in (False, bool(step.sample_every) or self._promotes)
+        }
+        if missing := wanted - self._programs.keys():
+            self._compile(list(missing), step)
+        self.details["lanes"] = self._programs[now] * now.lanes
+
+    def train(self, step: Step, span: Span) -> Statistics:
+        self.compile(step)
+        part, plain = span.of(len(self._layout.users)), self._variant(step)
+        # The order is random, so its first nth is as fair a sample as every nth chunk.
+        sampled = triton.cdiv(part.stop - part.start, step.sample_every) if step.sample_every else 0
+        middle = part.start + sampled
+        self._scratch.zero_()
+        for side in self._sides.values():
+            side.load()
+        for statistics, first, end in ((True, part.start, middle), (False, middle, part.stop)):
+            if first < end:
+                variant = replace(plain, statistics=statistics)
+                launch = sgd_kernel[(min(self._programs[variant], end - first),)]
+                launch(*self._arguments(step, first, end, variant), **self._options(variant))
+        for side in self._sides.values():
+            side.store()
+        steps = {side: self._steps(side, step, part) for side in step.counted}
+        gradients = {name: side.take_sums(bool(sampled)) for name, side in self._sides.items()}
+        return Statistics(dict(zip(TOTALS, self._totals.tolist(), strict=True)), gradients, steps)
+
+    def evaluate(self, pairs: Pairs) -> tuple[float, float]:
+        sums = torch.zeros(2, dtype=torch.float64, device=self.device)
+        tiles = triton.cdiv(len(pairs.ratings), self._base.lanes)
+        grid = (max(1, min(tiles, EVALUATION_WARPS // self._launch.warps)),)
+        evaluate_kernel[grid](*self._scored(pairs, sums), **self._options(self._scoring))
+        errors, norms = sums.tolist()
+        return errors, norms
+
+    def _steps(self, side: str, step: Step, part: slice) -> torch.Tensor:
+        users, items, _ = self._layout
+        chunks = Order.draw(len(users), step.key).of(part, self.device)
+        items = items[chunks]
+        rows = items if side == "item" else users[chunks][:, :, None].expand_as(items)
+        return rows[items >= 0].bincount(minlength=len(self._tables[side]))
+
+    def _variant(self, step: Step) -> Variant:
+        """The kernel for a step on the tables as they are now."""
+        narrow, wide = (any(len(t.pools[n]) for t in self._tables.values()) for n in (0, 1))
+        pools = LOOKUPS[self._lookup]  # `search` searches even one pool, as it was published.
+        if not narrow or not (wide or self._lookup == "search"):
+            pools = NARROW.value if narrow else WIDE.value
+        return replace(self._base, pools=pools, arithmetic=type(step.arithmetic).__name__)
+
+    def _compile(self, variants: list[Variant], step: Step) -> None:
+        """Compile these kernels and the evaluation's side by side, and size their grids."""
+        nothing = torch.zeros(0, dtype=torch.int32, device=self.device)
+        no_pairs = Pairs(nothing, nothing, nothing.float())
+        calls = [(sgd_kernel, self._arguments(step, 0, 0, variant)) for variant in variants]
+        calls.append((evaluate_kernel, self._scored(no_pairs, self._totals)))
+
+        def build(kernel: Any, arguments: tuple[Any, ...]) -> Any:
+            with torch.cuda.device_of(nothing):  # Each thread has a current device of its own.
+                return kernel.warmup(*arguments, grid=(1,), **self._options(arguments[-1]))
+
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            built = pool.map(build, *zip(*calls, strict=True))
+        self._programs |= zip(variants, map(self._launch.programs, built), strict=False)
+        self.evaluate(no_pairs)  # which loads its kernel
+
+    def _options(self, variant: Variant) -> dict[str, Any]:
+        warps, adaptive = self._launch.warps, variant.arithmetic == Adaptive.__name__
+        # Left to choose, the assembler spills from the larger kernels to fit in more warps.
+        large = variant.statistics or adaptive or not variant.vector_atomics
+        registers = min(MOST_REGISTERS, REGISTER_FILE // (WARP * warps)) if large else None
+        return {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}
+
+    def _arguments(self, step: Step, first: int, end: int, variant: Variant) -> tuple[Any, ...]:
+        (chunks, tiles, run_length, _), sgd = self._layout.items.shape, step.optimiser
+        return (
+            self._layout,
+            tiles,
+            run_length,
+            *Order.draw(chunks, step.key),
+            first,
+            end,
+            self._taken[variant.statistics],
+            step.key,
+            *(side.view() for side in self._sides.values()),
+            self._totals,
+            *map(float, (sgd.lr, sgd.bias_lr, sgd.reg, step.pace)),
+            type(step.arithmetic)(*map(float, step.arithmetic)),
+            variant,
+        )
+
+    def _scored(self, pairs: Pairs, sums: torch.Tensor) -> tuple[Any, ...]:
+        """The evaluation kernel's arguments."""
+        pairs = pairs._replace(low=float(pairs.low), high=float(pairs.high))
+        views = (side.view() for side in self._sides.values())
+        biases = tuple(table.columns[BIAS] for table in self._tables.values())
+        return pairs, len(pairs.ratings), *views, biases, sums, self._scoring
+
+
+class _Viewer:
+    """Keeps the kernels' view of a table in step with the table."""
+
+    def __init__(self, table: Table, shares: torch.Tensor, slots: int) -> None:
+        self._table, self._slots = table, slots
+        spread = torch.zeros(len(table), BIAS_STRIDE.value, device=table.device)
+        sums = spread.new_zeros(STRIPES.value, slots, table.width + SUMS_MARGIN.value)
+        self._own = spread, shares.float(), sums  # which outlast a promotion
+        self._biases, self._sums = spread[:, 0], sums[:, : len(table.ends), : table.width + 1]
+        self._view: TableView | None = None
+
+    def view(self) -> TableView:
+        table, (narrow, wide) = self._table, self._table.pools
+        if self._view is None or self._view.wide is not wide:  # as after a promotion
+            places = torch.where(table.row_tiers == 0, table.indices, ~table.indices)
+            groups = group_table(table, self._slots)
+            self._view = TableView(narrow, wide, places, groups, *self._own)
+        return self._view
+
+    def load(self) -> None:
+        self._biases.copy_(self._table.columns[BIAS])
+
+    def store(self) -> None:
+        self._table.columns[BIAS].copy_(self._biases)
+
+    def take_sums(self, sampled: bool) -> Sums:
+        """The groups' sums, leaving zeros for the next launch."""
+        if not sampled:
+            return np.zeros(self._sums.shape[1:])
+        sums = self._sums.sum(0, dtype=torch.float64)
+        self._sums.zero_()
+        return sums.cpu().numpy()

@@ -1,0 +1,93 @@
+"""Fixed-point grids, and the arithmetic of `muppet`, which fits a grid to every row.
+
+A grid is (scale, limit): the multiples of 1 / scale, from -limit to limit - 1 of them.
+Each lane has its own.
+"""
+
+import triton
+import triton.language as tl
+
+from mf_triton.kernels.triton.rounding import EXPONENT, bits_of, float_of, mix, noise, uniform
+from mf_triton.kernels.triton.tiles import row_max, row_sum
+from mf_triton.objective.arithmetics import FINEST_SCALE
+
+LIMIT_8BIT = tl.constexpr(128.0)
+FINEST = tl.constexpr(FINEST_SCALE)
+
+
+@triton.jit
+def power_below(room: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """2^floor(log2(room / size)). The partitioning is exact, since ties decide the result."""
+    ratio = tl.div_rn(room + tl.zeros_like(size), tl.maximum(size, 1e-30))
+    return tl.minimum(float_of(bits_of(ratio) & EXPONENT), FINEST)
+
+
+@triton.jit
+def fit_grid(minus_low: tl.tensor, high: tl.tensor, limit: tl.tensor) -> tl.tuple:
+    """The finest grid that holds both extremes."""
+    above, below = tl.abs(high), tl.abs(minus_low)
+    scale = tl.minimum(power_below(limit - 0.5, above), power_below(limit + 0.5, below))
+    return scale, limit + tl.zeros_like(scale)
+
+
+@triton.jit
+def steps(
+    values: tl.tensor, grid: tl.tuple, keys: tl.tensor, stream: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
+    """Values as whole numbers of grid steps. Each operand of a step has its own noise stream."""
+    scale, limit = grid
+    if not V.stochastic:
+        nudge = 0.5
+    elif values.shape[2] == 1:
+        nudge = uniform(mix(keys, stream))
+    else:
+        nudge = uniform(noise(mix(keys, stream), V))
+    return tl.minimum(tl.maximum(tl.floor(values * scale + nudge), -limit), limit - 1)
+
+
+@triton.jit
+def grid_dot(
+    p: tl.tensor, q: tl.tensor, grid_p: tl.tuple, grid_q: tl.tuple, keys: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    x, y = steps(p, grid_p, keys, 1, V), steps(q, grid_q, keys, 2, V)
+    whole = row_sum(x.to(tl.int32) * y.to(tl.int32)).to(tl.float32)
+    products = tl.where(tl.maximum(grid_p[1], grid_q[1]) == LIMIT_8BIT, whole, row_sum(x * y))
+    return products / (grid_p[0] * grid_q[0])
+
+
+@triton.jit
+def grid_gradients(
+    p: tl.tensor,
+    q: tl.tensor,
+    e: tl.tensor,
+    reg: tl.tensor,
+    grid: tl.tuple,
+    keys: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tuple:
+    unit = 1.0 / (grid[0] * grid[0])
+    p, q = steps(p, grid, keys, 3, V), steps(q, grid, keys, 4, V)
+    minus_reg = steps(tl.zeros_like(e) - reg, grid, keys, 5, V) * unit
+    e = steps(e, grid, keys, 5, V) * unit
+    return e * q + minus_reg * p, e * p + minus_reg * q
+
+
+@triton.jit
+def fixed_point(
+    p: tl.tensor,
+    q: tl.tensor,
+    r: tl.tensor,
+    bias: tl.tensor,
+    reg: tl.tensor,
+    limit: tl.tensor,
+    keys: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tuple:
+    """`muppet`. Returns e, g_p and g_q."""
+    below_p, high_p, below_q, high_q = row_max(-p), row_max(p), row_max(-q), row_max(q)
+    grid_p, grid_q = fit_grid(below_p, high_p, limit), fit_grid(below_q, high_q, limit)
+    e = r - grid_dot(p, q, grid_p, grid_q, keys, V) - bias
+    below = tl.maximum(tl.maximum(below_p, below_q), tl.maximum(-e, reg))
+    high = tl.maximum(tl.maximum(high_p, high_q), tl.maximum(e, -reg))
+    g_p, g_q = grid_gradients(p, q, e, reg, fit_grid(below, high, limit), keys, V)
+    return e, g_p, g_q

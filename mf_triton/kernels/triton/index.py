@@ -1,0 +1,75 @@
+"""Finding a row's group and place in the table of group boundaries.
+
+The table is (2, slots) int32: each group's end, then twice its shift plus 1 if it is in the wide
+pool. A row's index in its pool is row + shift, and its place is that index, inverted if wide.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from mf_triton.kernels.triton.rows import TableView
+from mf_triton.kernels.triton.tiles import pick
+from mf_triton.kernels.triton.variant import DIRECT, NARROW, SEARCHED, WIDE
+from mf_triton.storage.tables import Table
+
+
+def group_table(table: Table, slots: int) -> torch.Tensor:
+    groups = zip(table.ends, table.shifts, table.tiers, strict=True)
+    entries = [(end, 2 * shift + tier) for end, shift, tier in groups]
+    entries += [(2**31 - 1, 0)] * (slots - len(entries))
+    return torch.tensor(entries, dtype=torch.int32, device=table.device).T.contiguous()
+
+
+@triton.jit
+def load_cache(table: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """The whole table, to keep on chip. The compiler drops it from variants that never look."""
+    slots = tl.arange(0, V.slots)
+    return tl.load(table + slots), tl.load(table + V.slots + slots)
+
+
+@triton.jit
+def _place(rows: tl.tensor, entries: tl.tensor) -> tl.tensor:
+    return (rows + (entries >> 1)) ^ -(entries & 1)
+
+
+@triton.jit
+def look_up(side: TableView, cache: tl.tuple, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """The groups and places of a flat tensor of rows, by binary search on chip."""
+    ends, entries = cache
+    groups = tl.zeros_like(rows)
+    for level in tl.static_range(1, 11):
+        if V.slots >> level > 0:
+            probe = groups + (V.slots >> level)
+            groups = tl.where(tl.gather(ends, probe - 1, 0) <= rows, probe, groups)
+    if V.pools == DIRECT:
+        return groups, tl.load(side.places + rows, rows >= 0)
+    else:
+        return groups, _place(rows, tl.gather(entries, groups, 0))
+
+
+@triton.jit
+def search(table: tl.tensor, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """The same search without the cache: every probe goes past L1 to global memory."""
+    groups = tl.zeros_like(rows)
+    for level in tl.static_range(1, 11):
+        if V.slots >> level > 0:
+            probe = groups + (V.slots >> level)
+            end = tl.load(table + probe - 1, cache_modifier=".cg")
+            groups = tl.where(end <= rows, probe, groups)
+    return groups, _place(rows, tl.load(table + V.slots + groups, cache_modifier=".cg"))
+
+
+@triton.jit
+def locate(
+    side: TableView, found: tl.tuple, first: tl.tensor, rows: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    """The groups and places of the lanes' rows, which start at `first` in a `look_up`."""
+    if V.pools == NARROW:
+        return pick(found[0], first, V), rows
+    elif V.pools == WIDE:
+        return pick(found[0], first, V), ~rows
+    elif V.pools == SEARCHED:
+        return search(side.groups, rows, V)
+    else:
+        return pick(found[0], first, V), pick(found[1], first, V)

@@ -1,0 +1,58 @@
+"""The shape of a chunk, and how many programs to run, for this GPU and this much data."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from mf_triton.kernels.triton.device import Gpu
+
+# Written by the GPU benchmark: {"sm_90": {tile columns: {"warps", "lanes_per_multiprocessor"}}}.
+LAUNCH_TABLE = Path(__file__).with_name("launch_table.json")
+
+VALUES_PER_WARP = 512  # 16 values of each tile a thread, which leaves registers for the rest
+MOST_TILE_LANES = 64
+INTERPRETED_WARPS = 4  # The interpreter's time goes by the tile, so it is given larger ones.
+CHUNK_STEPS = 8  # Shorter runs share a chunk, or programs would queue at its counter.
+FEWEST_CHUNKS = 2**14  # but not if that leaves too few to sample from and to share out evenly
+MOST_IN_FLIGHT = 0.02  # of all ratings; past this, stale rows start to cost accuracy
+
+
+@dataclass(frozen=True)
+class Launch:
+    gpu: Gpu | None  # None in the interpreter, which runs one program at a time
+    columns: int
+    tile_lanes: int
+    tiles: int  # in a chunk
+    steps: int  # a power of two that is at least a lane's steps in a chunk
+    warps: int
+    most_programs: int
+
+    def programs(self, kernel: Any) -> int:
+        """The grid for a compiled kernel: no more programs than are resident at once."""
+        if self.gpu is None:
+            return 1
+        kernel._init_handles()  # loads it, which is how Triton learns its registers
+        resident = self.gpu.resident_programs(self.warps, kernel.n_regs, kernel.metadata.shared)
+        return min(resident, self.most_programs)
+
+
+def plan_launch(
+    gpu: Gpu | None, width: int, ratings: int, run_length: int, lanes: int | None, warps: int | None
+) -> Launch:
+    """`lanes` and `warps` are the user's choice, if any."""
+    columns, runs = triton.next_power_of_2(width), ratings // run_length
+    tuned = {"warps": INTERPRETED_WARPS}
+    if gpu is not None:
+        tuned = json.loads(LAUNCH_TABLE.read_text()).get(f"sm_{gpu.arch}", {}).get(str(columns), {})
+    warps = warps or tuned.get("warps", triton.cdiv(columns, VALUES_PER_WARP))
+    tile_lanes = max(1, min(MOST_TILE_LANES, warps * VALUES_PER_WARP // columns))
+    if lanes is None:
+        lanes = int(MOST_IN_FLIGHT * runs)
+        if gpu is not None and "lanes_per_multiprocessor" in tuned:
+            lanes = min(lanes, gpu.multiprocessors * tuned["lanes_per_multiprocessor"])
+    steps = max(CHUNK_STEPS, triton.next_power_of_2(run_length))
+    tiles = max(1, min(steps // run_length, runs // tile_lanes // FEWEST_CHUNKS))
+    return Launch(gpu, columns, tile_lanes, tiles, steps, warps, max(1, lanes // tile_lanes))

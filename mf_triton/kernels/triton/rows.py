@@ -1,0 +1,146 @@
+"""Reading and changing tiles of rows, in whichever pool they live.
+
+A row is addressed by its place, an int32: its index in the 16-bit pool, or ~index in the fp32 pool.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from mf_triton.kernels.triton.rounding import narrow, stochastic, widen
+from mf_triton.kernels.triton.tiles import by_lane, columns, row_sum
+from mf_triton.kernels.triton.variant import INTERPRETED, NARROW, THREADS_PER_ROW, WIDE
+
+ROW_THREADS = tl.constexpr(THREADS_PER_ROW)
+# Sorting by count puts the hottest biases side by side, so each has a 32-byte sector to itself,
+# or their atomics would form one queue.
+BIAS_STRIDE = tl.constexpr(8)
+STRIPES = tl.constexpr(32)  # copies of the groups' sums, to spread the atomics on them
+SUMS_MARGIN = tl.constexpr(8)  # columns after a group's gradient sum; the first sums the norms
+
+
+class TableView(NamedTuple):
+    """One table as the kernels see it."""
+
+    narrow: torch.Tensor  # (its rows, width) in 16 bits
+    wide: torch.Tensor  # (its rows, width) fp32
+    places: torch.Tensor  # (rows,) int32
+    groups: torch.Tensor  # (2, slots) int32; see `index`
+    biases: torch.Tensor  # (rows, BIAS_STRIDE) fp32, of which the first column is used
+    shares: torch.Tensor  # (rows,) fp32: each row's share of the ratings
+    sums: torch.Tensor  # (STRIPES, slots, width + SUMS_MARGIN) fp32
+
+
+@triton.jit
+def _pointers(pool: tl.tensor, indices: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return pool + indices.to(tl.int64) * V.width + columns(V)
+
+
+@triton.jit
+def _inside(mask: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.width < V.columns:
+        return mask & (columns(V) < V.width)
+    else:
+        return mask
+
+
+@triton.jit
+def _load(pool: tl.tensor, indices: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    # L1 is not coherent between multiprocessors, so rows are cached in L2 alone.
+    return tl.load(_pointers(pool, indices, V), _inside(mask, V), 0.0, cache_modifier=".cg")
+
+
+@triton.jit
+def load_rows(pools: TableView, places: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The live lanes' rows as fp32, with zeros in the other lanes and past the rows' width."""
+    if V.pools == NARROW:
+        return widen(_load(pools.narrow, places, live, V), V)
+    elif V.pools == WIDE:
+        return _load(pools.wide, ~places, live, V)
+    else:
+        rows = widen(_load(pools.narrow, places, live & (places >= 0), V), V)
+        return rows + _load(pools.wide, ~places, live & (places < 0), V)
+
+
+@triton.jit
+def _add_narrow(pointers: tl.tensor, change: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> None:
+    if INTERPRETED and V.bf16:  # It has no atomics in bf16, so take the lanes in turn.
+        for lane in range(V.lanes):
+            turn = mask & (by_lane(tl.arange(0, V.lanes)) == lane)
+            total = widen(tl.load(pointers, turn), V) + widen(narrow(change, V), V)
+            tl.store(pointers, narrow(total, V), turn)
+    else:
+        tl.atomic_add(pointers, narrow(change, V), mask, sem="relaxed")
+
+
+@triton.jit
+def change_rows(
+    side: TableView,
+    places: tl.tensor,
+    rows: tl.tensor,
+    change: tl.tensor,
+    live: tl.tensor,
+    keys: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Add a change to the live lanes' rows, which were read as `rows`."""
+    if V.pools != NARROW:
+        pointers, mask = _pointers(side.wide, ~places, V), _inside(live & (places < 0), V)
+        if V.overwrite:
+            tl.store(pointers, rows + change, mask)
+        else:
+            tl.atomic_add(pointers, change, mask, sem="relaxed")
+    if V.pools != WIDE:
+        pointers, mask = _pointers(side.narrow, places, V), _inside(live & (places >= 0), V)
+        if V.stochastic:
+            change = stochastic(rows + change, keys, V) - rows
+        if V.overwrite:
+            tl.store(pointers, narrow(rows + change, V), mask)
+        else:
+            _add_narrow(pointers, change, mask, V)
+
+
+@triton.jit
+def load_bias(side: TableView, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(side.biases + rows.to(tl.int64) * BIAS_STRIDE, live, 0.0, cache_modifier=".cg")
+
+
+@triton.jit
+def _in_first_thread(pointers: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """One address a lane and its mask, spread over the threads that share the lane's row.
+
+    Written as one value a lane, a store gets a layout of its own, and the compiler reaches that
+    through shared memory or by doing the step's scalar work a second time.
+    """
+    threads = tl.arange(0, ROW_THREADS)[None, None, :]
+    return pointers + threads, live & (threads == 0)
+
+
+@triton.jit
+def change_bias(
+    side: TableView,
+    rows: tl.tensor,
+    bias: tl.tensor,
+    change: tl.tensor,
+    live: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    pointers, mask = _in_first_thread(side.biases + rows.to(tl.int64) * BIAS_STRIDE, live)
+    if V.overwrite:
+        tl.store(pointers, bias + change, mask)
+    else:
+        tl.atomic_add(pointers, change, mask, sem="relaxed")
+
+
+@triton.jit
+def gather_statistics(
+    side: TableView, groups: tl.tensor, gradients: tl.tensor, live: tl.tensor, V: tl.constexpr
+) -> None:
+    """Add gradients, and their squared norms, to their groups' sums."""
+    stripe = tl.program_id(0) % STRIPES
+    sums = side.sums + (stripe * V.slots + groups) * (V.width + SUMS_MARGIN)
+    tl.atomic_add(sums + columns(V), gradients, _inside(live, V), sem="relaxed")
+    pointers, mask = _in_first_thread(sums + V.width, live)
+    tl.atomic_add(pointers, row_sum(gradients * gradients), mask, sem="relaxed")

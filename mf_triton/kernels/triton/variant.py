@@ -1,0 +1,50 @@
+"""The compile-time choices of a kernel, passed to it as one constant."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from mf_triton.storage.formats import Format, Precision
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+THREADS_PER_ROW = 8
+
+# Which pools hold rows. With both, a row's place comes from one of three lookups.
+NARROW, WIDE, CACHED, SEARCHED, DIRECT = map(tl.constexpr, range(5))
+LOOKUPS = {"cache": CACHED.value, "search": SEARCHED.value, "direct": DIRECT.value}
+
+
+@dataclass(frozen=True)
+class Variant:
+    width: int  # of a stored row
+    columns: int  # of a tile: the width, up to a power of two
+    lanes: int  # rows of a tile
+    precision: Precision  # of the rows, or else of the arithmetic
+    steps: int = 8  # the most that a lane takes in a chunk, up to a power of two
+    slots: int = 1  # entries of the group table, a power of two
+    pools: int = WIDE.value
+    arithmetic: str = "Plain"  # the name of its class
+    statistics: bool = False
+    overwrite: bool = False
+    vector_atomics: bool = True  # as on sm_90 and later
+
+    @property
+    def bf16(self) -> bool:
+        return self.precision.format == Format.BF16
+
+    @property
+    def stochastic(self) -> bool:
+        return self.precision.stochastic
+
+    @property
+    def vector(self) -> int:
+        """Adjacent values that a thread holds: as many as its narrowest access takes."""
+        if self.vector_atomics:  # 16 bytes of the widest format in use
+            return 8 if self.pools == NARROW.value and not self.statistics else 4
+        return 1 if self.pools == WIDE.value else 2  # a word of the narrowest
+
+    @property
+    def piece(self) -> int:
+        """Columns in each piece of a row; see `tiles`."""
+        return min(self.columns, THREADS_PER_ROW * self.vector)

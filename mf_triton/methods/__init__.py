@@ -1,0 +1,1 @@
+"""What each method is, and the policies that change precision during a run."""

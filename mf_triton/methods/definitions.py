@@ -1,0 +1,53 @@
+"""What each method is: a storage and a policy."""
+
+from dataclasses import dataclass, replace
+
+from mf_triton.methods.policies import Afp, Mascot, Mpt, Muppet, Policy, Switching
+from mf_triton.settings import MethodSettings, Settings
+from mf_triton.storage.formats import Precision
+
+
+@dataclass(frozen=True)
+class Method:
+    policy: type[Policy]
+    first_tier: int = -1  # that rows start in: 0 is the narrowest, and -1 is fp32
+    grouped: bool = False  # otherwise each side is one group
+    lookup: str = "cache"
+    uses: tuple[str, ...] = ("format", "rounding")  # these halves of `precision`
+    interval: int | None = None
+    threshold: float | None = None
+
+    def complete(self, settings: Settings) -> MethodSettings:
+        """The method's settings, with its own and its data set's defaults where none was given."""
+        given = settings.method
+        return replace(
+            given,
+            item_groups=given.item_groups or given.groups,
+            interval=given.interval or self.interval,
+            threshold=self.threshold if given.threshold is None else given.threshold,
+            start_bits=given.start_bits or settings.dataset.published.start_bits,
+            lookup=given.lookup or self.lookup,
+        )
+
+    def precision(self, name: str) -> Precision:
+        """A `precision` setting, with the default for any half that the method does not use."""
+        given = Precision.parse(name)
+        format = given.format if "format" in self.uses else Precision.format
+        return Precision(format, given.stochastic and "rounding" in self.uses)
+
+    @property
+    def unused(self) -> str:
+        return " and ".join(half for half in ("format", "rounding") if half not in self.uses)
+
+
+_MASCOT = Method(Mascot, first_tier=0, grouped=True, interval=2, threshold=5.0)
+DEFINITIONS = {
+    "mascot": _MASCOT,
+    "mascot_naive": replace(_MASCOT, lookup="search"),
+    "fp32": Method(Policy, uses=()),
+    "mem_quant": Method(Policy, first_tier=0),
+    "switching": Method(Switching, first_tier=0, interval=4, threshold=3.0),
+    "mpt": Method(Mpt, uses=("format",)),
+    "muppet": Method(Muppet, uses=("rounding",)),
+    "afp": Method(Afp, uses=("rounding",)),
+}

@@ -1,0 +1,181 @@
+"""Policies: what arithmetic each epoch uses, and which groups leave 16 bits after it.
+
+Epochs count from 0. A policy's whole memory is the JSON-ready dictionary `state`.
+"""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mf_triton.kernels.contract import Statistics, Sums
+from mf_triton.objective.arithmetics import Adaptive, Arithmetic, FixedPoint, LossScaled, Plain
+from mf_triton.settings import MethodSettings
+from mf_triton.storage.tables import SIDES
+
+LADDER = (8, 12, 14, 16, 32)
+
+
+@dataclass
+class Decision:
+    """The groups to promote on each side, and the metrics to record for the epoch."""
+
+    promote: dict[str, list[int]] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class Policy:
+    """Plain fp32 arithmetic, and no changes."""
+
+    promotes = False
+
+    def __init__(self, settings: MethodSettings, epochs: int) -> None:
+        self.settings, self.epochs = settings, epochs
+        self.state = self.initial_state()
+
+    def initial_state(self) -> dict[str, Any]:
+        return {}
+
+    def arithmetic(self, epoch: int) -> Arithmetic:
+        return Plain()
+
+    def samples(self, epoch: int) -> bool:
+        """Whether the kernels should gather gradient statistics in this epoch."""
+        return False
+
+    def decide(self, epoch: int, statistics: Statistics, ratings: int) -> Decision:
+        return Decision()
+
+    def state_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self.state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state = copy.deepcopy(state)
+
+
+class _Promoting(Policy):
+    """Promotes rows whose gradients line up, the sign that rounding is eating their steps."""
+
+    promotes = True
+
+    def initial_state(self) -> dict[str, Any]:
+        return {"baselines": {}, "promoted": []}
+
+    def samples(self, epoch: int) -> bool:
+        assert self.settings.interval is not None
+        since = epoch + 1 - self.settings.first_check
+        return since >= 0 and since % self.settings.interval == 0 and epoch < self.epochs - 1
+
+    def check(self, name: str, sums: Sums) -> tuple[float, float] | None:
+        """Test one set of rows: its error and ratio, unless it is promoted or has no sample."""
+        error = float(np.square(sums[:-1]).sum() / sums[-1]) if sums[-1] > 0 else 0.0
+        if name in self.state["promoted"] or error == 0:
+            return None
+        baseline = self.state["baselines"].get(name)
+        if baseline is None:
+            self.state["baselines"][name] = error
+            return error, 1.0
+        if error / baseline > self.settings.threshold:
+            self.state["promoted"].append(name)
+        return error, error / baseline
+
+
+class Mascot(_Promoting):
+    def decide(self, epoch: int, statistics: Statistics, ratings: int) -> Decision:
+        decision = Decision({side: [] for side in SIDES})
+        if not self.samples(epoch):
+            return decision
+        for side, sums in statistics.gradients.items():
+            for group, group_sums in enumerate(sums):
+                name = f"{side}/{group:03d}"
+                found = self.check(name, group_sums)
+                promoted = name in self.state["promoted"]
+                decision.metrics[f"group_bits/{name}"] = 32 if promoted else 16
+                if found:
+                    (
+                        decision.metrics[f"group_error/{name}"],
+                        decision.metrics[f"group_ratio/{name}"],
+                    ) = found
+                    decision.promote[side] += [group] * promoted
+        return decision
+
+
+class Switching(_Promoting):
+    def samples(self, epoch: int) -> bool:
+        return super().samples(epoch) and not self.state["promoted"]
+
+    def decide(self, epoch: int, statistics: Statistics, ratings: int) -> Decision:
+        found = self.check("model", _whole_model(statistics)) if self.samples(epoch) else None
+        if not found:
+            return Decision()
+        metrics = {"switching/error": found[0], "switching/ratio": found[1]}
+        if not self.state["promoted"]:
+            return Decision(metrics=metrics)
+        return Decision({side: [0] for side in SIDES}, metrics | {"switching/epoch": epoch + 1})
+
+
+class Mpt(Policy):
+    def arithmetic(self, epoch: int) -> Arithmetic:
+        return LossScaled(self.settings.loss_scale)
+
+    def decide(self, epoch: int, statistics: Statistics, ratings: int) -> Decision:
+        return Decision(metrics={"mpt/overflows": int(statistics.totals["overflows"])})
+
+
+class Muppet(Policy):
+    """Climbs the ladder of widths when the gradients of recent epochs stop being diverse."""
+
+    def initial_state(self) -> dict[str, Any]:
+        return self._at_width(self.settings.start_bits or LADDER[0])
+
+    def arithmetic(self, epoch: int) -> Arithmetic:
+        return FixedPoint(2 ** (self.state["bits"] - 1)) if self.samples(epoch) else Plain()
+
+    def samples(self, epoch: int) -> bool:
+        return self.state["bits"] < LADDER[-1]
+
+    def decide(self, epoch: int, statistics: Statistics, ratings: int) -> Decision:
+        settings, state = self.settings, self.state
+        decision = Decision(metrics={"muppet/bits": state["bits"]})
+        if not self.samples(epoch):
+            return decision
+        state["recent"] = [*state["recent"], _whole_model(statistics).tolist()][-settings.window :]
+        sums = np.sum(state["recent"], axis=0)
+        alignment = np.square(sums[:-1]).sum()
+        if len(state["recent"]) < settings.window or alignment == 0:
+            return decision
+        diversity = float(sums[-1] / alignment)
+        state["highest"] = max(state["highest"], diversity)
+        ratio = state["highest"] / diversity
+        threshold = 1 + settings.margin * math.exp(-settings.margin_decay * epoch)
+        state["violations"] += ratio > threshold
+        if state["violations"] >= settings.violations:
+            self.state = self._at_width(LADDER[LADDER.index(state["bits"]) + 1])
+        decision.metrics |= {
+            "muppet/diversity": diversity,
+            "muppet/ratio": ratio,
+            "muppet/threshold": threshold,
+        }
+        return decision
+
+    @staticmethod
+    def _at_width(bits: int) -> dict[str, Any]:
+        return {"bits": bits, "recent": [], "highest": 0.0, "violations": 0}
+
+
+class Afp(Policy):
+    def arithmetic(self, epoch: int) -> Arithmetic:
+        s = self.settings
+        eager_share = s.eager_share if epoch == 0 else 0.0
+        return Adaptive(s.tolerance, s.momentum, s.check_scale, eager_share)
+
+    def decide(self, epoch: int, statistics: Statistics, ratings: int) -> Decision:
+        shares = {x: statistics.totals[f"8bit/{x}"] / ratings for x in (*SIDES, "backward")}
+        return Decision(metrics={f"afp/share_8bit/{name}": share for name, share in shares.items()})
+
+
+def _whole_model(statistics: Statistics) -> Sums:
+    """sum(g_p + g_q), then sum(|g_p|^2 + |g_q|^2)."""
+    return statistics.gradients["user"].sum(axis=0) + statistics.gradients["item"].sum(axis=0)

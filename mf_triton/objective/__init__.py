@@ -1,0 +1,1 @@
+"""What a step computes: its loss, its optimiser and its arithmetic."""

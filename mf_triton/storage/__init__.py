@@ -1,0 +1,1 @@
+"""How rows are kept: number formats, groups and tables."""

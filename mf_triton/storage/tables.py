@@ -1,0 +1,158 @@
+"""One side's rows, each in the pool of its group's tier, and their fp32 columns."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_triton.storage.formats import Format, Precision, padded_width
+
+SIDES = ("user", "item")
+BIAS = "bias"
+DTYPES = {Format.FP16: torch.float16, Format.BF16: torch.bfloat16, Format.FP32: torch.float32}
+HUGE_PAGE = 2**21
+BATCH = 2**21  # values at a time, where a copy of them all would be large
+
+
+class Packed(NamedTuple):
+    """Some rows of a table, bit for bit."""
+
+    pools: list[Tensor]  # for each tier, those of the rows that are in it
+    columns: list[Tensor]  # each (rows,) fp32
+
+
+class Table:
+    """The users or the items.
+
+    Attributes:
+        ends: the row after each group's last. A group may be empty.
+        tiers: each group's tier, as a position in `precision.tiers`.
+        pools: for each tier, (its rows, width) in its format.
+        columns: by name, (rows,) fp32.
+        row_tiers, indices: (rows,) uint8 and int32. Row r is `pools[row_tiers[r]][indices[r]]`.
+    """
+
+    def __init__(
+        self,
+        ends: Sequence[int],
+        tiers: Sequence[int],
+        factors: int,
+        precision: Precision,
+        device: torch.device,
+        columns: Sequence[str] = (BIAS,),
+    ) -> None:
+        self.ends, self.precision, self.device = list(ends), precision, device
+        self.factors, self.width = factors, padded_width(factors)
+        self.columns = {name: torch.zeros(len(self), device=device) for name in columns}
+        self._allocate(tiers)
+
+    def __len__(self) -> int:
+        return self.ends[-1]
+
+    def row_bytes(self, tier: int) -> int:
+        return self.width * self.pools[tier].itemsize
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """Each group's first row and end."""
+        return zip([0, *self.ends], self.ends, strict=False)
+
+    def promote(self, groups: Sequence[int]) -> None:
+        """Move groups up a tier, exactly, and shrink the pools that they leave."""
+        if groups:
+            before, top = self._groups(), len(self.pools) - 1
+            self._allocate([min(tier + (n in groups), top) for n, tier in enumerate(self.tiers)])
+            for rows, old in zip(self._groups(), before, strict=True):
+                rows.copy_(old)
+
+    def read(self, rows: Tensor) -> Tensor:
+        """The given rows in fp32, each followed by its columns."""
+        values = torch.empty(len(rows), self.factors + len(self.columns), device=self.device)
+        for pool, chosen, indices in self._by_tier(rows):
+            found = pool.index_select(0, indices)[:, : self.factors]
+            # A slice converts as it copies, and an index does not.
+            values[chosen, : self.factors] = found if isinstance(chosen, slice) else found.float()
+        for at, column in enumerate(self.columns.values(), self.factors):
+            values[:, at] = column[rows]
+        return values
+
+    def write(self, rows: Tensor, values: Tensor) -> None:
+        """The reverse of `read`, rounding to nearest."""
+        for pool, chosen, indices in self._by_tier(rows):
+            pool[indices, : self.factors] = values[chosen, : self.factors].to(pool.dtype)
+        for at, column in enumerate(self.columns.values(), self.factors):
+            column[rows] = values[:, at]
+
+    def pack(self, rows: Tensor, into: Packed | None = None) -> Packed:
+        sources = [(pool, indices) for pool, _, indices in self._by_tier(rows)]
+        sources += [(column, rows) for column in self.columns.values()]
+        targets = [*into.pools, *into.columns] if into else [None] * len(sources)
+        parts = zip(sources, targets, strict=True)
+        found = [torch.index_select(source, 0, at, out=out) for (source, at), out in parts]
+        return Packed(found[: len(self.pools)], found[len(self.pools) :])
+
+    def unpack(self, rows: Tensor, packed: Packed) -> None:
+        """The reverse of `pack`, for rows that are in the same tiers as they were there."""
+        for (pool, _, indices), values in zip(self._by_tier(rows), packed.pools, strict=True):
+            # PyTorch scatters an element at a time, so give it whole words.
+            pool.view(torch.int32).index_copy_(0, indices.long(), values.view(torch.int32))
+        for column, values in zip(self.columns.values(), packed.columns, strict=True):
+            column.index_copy_(0, rows, values)
+
+    def subset(self, rows: Tensor) -> "Table":
+        """A copy of some ascending rows, in the same groups."""
+        ends = torch.searchsorted(rows, rows.new_tensor(self.ends)).tolist()
+        table = Table(ends, self.tiers, self.factors, self.precision, self.device, [*self.columns])
+        table.unpack(torch.arange(len(rows), device=self.device), self.pack(rows))
+        return table
+
+    def batches(self) -> Iterator[Tensor]:
+        """All the rows, few enough at a time that a copy of them is small."""
+        return iter(torch.arange(len(self), device=self.device).split(BATCH // self.width))
+
+    def is_finite(self) -> bool:
+        parts = (part for part in (*self.pools, *self.columns.values()) if part.numel())
+        return all(bool(torch.stack(torch.aminmax(part)).isfinite().all()) for part in parts)
+
+    def per_row(self, values: Sequence[int]) -> Tensor:
+        """One integer a group, spread over the groups' rows: (rows,) int32."""
+        sizes = torch.tensor([end - first for first, end in self.spans()], device=self.device)
+        return torch.tensor(values, dtype=torch.int32, device=self.device).repeat_interleave(sizes)
+
+    def _by_tier(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor | slice, Tensor]]:
+        """Each pool, which of the rows it holds, and their indices in it."""
+        indices = self.indices.index_select(0, rows)
+        for tier, pool in enumerate(self.pools):
+            chosen: Tensor | slice = slice(None if len(pool) else 0)
+            if 0 < len(pool) < len(self):
+                chosen = (self.row_tiers.index_select(0, rows) == tier).nonzero()[:, 0]
+            yield pool, chosen, indices[chosen]
+
+    def _groups(self) -> list[Tensor]:
+        """A view of each group's rows in their pool."""
+        groups = zip(self.spans(), self.tiers, self.shifts, strict=True)
+        return [self.pools[tier][first + by : end + by] for (first, end), tier, by in groups]
+
+    def _allocate(self, tiers: Sequence[int]) -> None:
+        """Make zeroed pools, in which the groups of each tier lie back to back."""
+        self.tiers = list(map(int, tiers))
+        self.shifts: list[int] = []  # from each group's rows to their indices
+        sizes = [0] * len(self.precision.tiers)
+        for (first, end), tier in zip(self.spans(), self.tiers, strict=True):
+            self.shifts.append(sizes[tier] - first)
+            sizes[tier] += end - first
+        shapes = zip(sizes, self.precision.tiers, strict=True)
+        self.pools = [_pool(size, self.width, DTYPES[kind], self.device) for size, kind in shapes]
+        self.row_tiers = self.per_row(self.tiers).to(torch.uint8)
+        self.indices = self.per_row(self.shifts) + torch.arange(len(self), device=self.device).int()
+
+
+def _pool(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeroed rows. On the CPU they come from NumPy, which asks Linux for huge pages."""
+    if device.type != "cpu" or rows == 0:
+        return torch.zeros(rows, width, dtype=dtype, device=device)
+    size = rows * width * dtype.itemsize
+    memory = np.zeros(size + 2 * HUGE_PAGE, np.uint8)
+    aligned = memory[-memory.ctypes.data % HUGE_PAGE :][:size]
+    return torch.from_numpy(aligned).view(dtype).view(rows, width)

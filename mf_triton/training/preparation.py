@@ -1,0 +1,34 @@
+"""Turning a data set into what the epoch loop needs: rows, groups and a calibrated loss."""
+
+import numpy as np
+import torch
+
+from mf_triton.data.dataset import Dataset
+from mf_triton.data.ordering import count
+from mf_triton.errors import UserError
+from mf_triton.kernels.contract import Shard
+from mf_triton.methods.definitions import DEFINITIONS
+from mf_triton.objective.losses import SquaredLoss
+from mf_triton.settings import Settings
+from mf_triton.storage.groups import Rows, group_ends, sort_by_count
+from mf_triton.storage.tables import SIDES
+from mf_triton.training.timers import Timer
+
+
+def prepare(dataset: Dataset, settings: Settings, device: torch.device, timer: Timer) -> Shard:
+    if settings.train.patience is not None and "valid" not in dataset.held_out:
+        raise UserError(
+            "Early stopping (train.patience) needs a validation part: set dataset.valid_fraction."
+        )
+    method = DEFINITIONS[settings.method.name]
+    asked, rows = method.complete(settings), {}
+    with timer("histogram"):
+        histograms = np.diff(dataset.offsets), count(dataset.items, len(dataset.item_ids))
+    wanted = asked.groups, asked.item_groups
+    for side, histogram, groups in zip(SIDES, histograms, wanted, strict=True):
+        with timer("renumbering"):
+            of_code, counts = sort_by_count(torch.from_numpy(histogram).to(device))
+        with timer("grouping"):
+            ends = group_ends(counts, groups if groups and method.grouped else 1)
+        rows[side] = Rows(of_code, counts, ends)
+    return Shard(dataset, rows, SquaredLoss.calibrate(dataset.metadata, settings))

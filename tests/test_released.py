@@ -1,0 +1,64 @@
+"""What earlier releases stored, and the names that programs import from them."""
+
+import csv
+import pickle
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from mf_triton import MatrixFactorization
+from mf_triton.cli.main import main
+
+V1 = Path(__file__).parent / "fixtures" / "v1"
+
+
+def assert_recommends_as_it_did(found):
+    wanted = list(csv.DictReader((V1 / "recommendations.csv").read_text("utf-8").splitlines()))
+    assert [(x["user"], x["item"]) for x in found] == [(x["user"], x["item"]) for x in wanted]
+    assert [x["score"] for x in found] == pytest.approx(
+        [float(x["score"]) for x in wanted], abs=1e-5
+    )
+
+
+def test_a_model_of_version_1():
+    model = MatrixFactorization.load(V1 / "model.safetensors")
+    assert_recommends_as_it_did(model.recommend().to_pylist())
+
+
+def test_a_pickled_estimator_of_version_1():
+    model = pickle.loads((V1 / "estimator.pickle").read_bytes())
+    assert_recommends_as_it_did(model.recommend().to_pylist())
+    assert model.get_params() == MatrixFactorization.load(V1).get_params()
+    assert "new" in model.partial_fit([("new", "x", 3.0)]).user_factors()["user"].to_pylist()
+
+
+def test_a_logged_mlflow_model_of_version_1():
+    import mlflow.pyfunc
+
+    users = MatrixFactorization.load(V1).user_factors().select(["user"]).to_pandas()
+    served = mlflow.pyfunc.load_model(str(V1 / "mlflow"))
+    assert_recommends_as_it_did(served.predict(users).to_dict("records"))
+
+
+def test_metrics_of_version_1_are_reported():
+    Path("run").mkdir()
+    shutil.copy(V1 / "metrics.json", "run")
+    assert main(["report", "run"]) == 0
+    assert "<th>test RMSE</th>" in Path("run/report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "base"),
+    [
+        ("errors", "UserError", ValueError),
+        ("errors", "DivergedError", ValueError),
+        ("errors", "WorkerLostError", ValueError),
+        ("errors", "Interrupted", KeyboardInterrupt),
+        ("errors", "DataWarning", UserWarning),
+        ("model.estimator", "NotFittedError", AttributeError),
+    ],
+)
+def test_exceptions_and_warnings_import_from_where_they_did(module, name, base):
+    assert issubclass(getattr(import_module(f"mf_triton.{module}"), name), base)
