@@ -5,9 +5,12 @@ import itertools
 import json
 import signal
 import statistics
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -122,7 +125,9 @@ class Bench:
     def baselines(self, data: str) -> None:
         baselines = Baselines(self.data[data], self.device)
         shapes = itertools.product((True, False), (16, 32, 64))
-        for half, resident in shapes if self.device.type == "cuda" else ():
+        if not (runs_cuda := self.device.type == "cuda" and find_spec("cupy")):
+            print("The CUDA baseline is left out: it needs a GPU and CuPy.")
+        for half, resident in shapes if runs_cuda else ():
             found = baselines.cuda(self.train(), half, resident * self.multiprocessors)
             self.add("methods", data, f"cuda {'fp16' if half else 'fp32'}", 128, found)
         self.add("methods", data, "pytorch", 128, baselines.pytorch(self.train(epochs=2)))
@@ -130,6 +135,10 @@ class Bench:
     def on_the_cpu(self, data: str) -> None:
         found = time_ours(self.data[data], settings_for("mascot", "cpu", self.train()))
         self.add("methods", data, "mascot on the CPU", 128, found)
+
+    def published(self, kind: str, program: Path) -> None:
+        found = published(kind, program, self.data["netflix"], 52 * self.multiprocessors)
+        self.add("methods", "netflix", f"published {kind}", 128, found)
 
     def runs(self) -> None:
         for conflicts, length in itertools.product(
@@ -176,26 +185,22 @@ def tiny_dataset() -> Dataset:
     return assemble(ratings, test=select(ratings, ratings.users < 3))
 
 
-def run_trials(bench: Bench, args: argparse.Namespace) -> None:
+def studies(bench: Bench, args: argparse.Namespace) -> Iterator[Callable[[], None]]:
     """The most telling come first, since the deadline may cut off the rest."""
     bench.data["netflix"] = tiny_dataset() if args.tiny else load("synthetic_netflix")
-    bench.methods("netflix", HEADLINE)
-    bench.baselines("netflix")
-    bench.methods("netflix", OTHERS)
+    yield partial(bench.methods, "netflix", HEADLINE)
+    yield partial(bench.baselines, "netflix")
+    yield partial(bench.methods, "netflix", OTHERS)
     if args.jester:
         bench.data["jester"] = load("jester", args.jester)
-        bench.methods("jester", HEADLINE)
-        bench.baselines("jester")
-    bench.runs()
-    bench.lookups()
-    for data in bench.data:
-        bench.on_the_cpu(data)
-    for k in bench.some(128, 64, 32):
-        bench.tune(k)
+        yield partial(bench.methods, "jester", HEADLINE)
+        yield partial(bench.baselines, "jester")
+    yield from (bench.runs, bench.lookups)
+    yield from (partial(bench.on_the_cpu, data) for data in bench.data)
+    yield from (partial(bench.tune, k) for k in bench.some(128, 64, 32))
     for kind in ("mascot", "cumf"):
         if program := getattr(args, kind):
-            found = published(kind, program, bench.data["netflix"], 52 * bench.multiprocessors)
-            bench.add("methods", "netflix", f"published {kind}", 128, found)
+            yield partial(bench.published, kind, program)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -212,13 +217,20 @@ def main(arguments: list[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     if not args.minutes > 0:
         parser.error("--minutes must be above 0")
-    out = args.tiny or args.out
+    out, failures = args.tiny or args.out, 0
     try:
         with deadline(args.minutes):
             table = out / LAUNCH_TABLE.name if out else LAUNCH_TABLE
-            run_trials(Bench(bool(args.tiny), out or RESULTS, table), args)
+            for study in studies(Bench(bool(args.tiny), out or RESULTS, table), args):
+                try:
+                    study()
+                except Exception:  # which should not cost the later studies their turn on the GPU
+                    traceback.print_exc()
+                    failures += 1
     except UserError as error:
         parser.exit(1, f"Error: {error}\n")
+    if failures:
+        parser.exit(1, f"{failures} of the studies failed; see above.\n")
 
 
 if __name__ == "__main__":

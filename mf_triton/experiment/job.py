@@ -49,12 +49,9 @@ class Job:
     def execute(self) -> float:
         """Train and write the results. Returns the validation metric, or NaN."""
         try:
-            trainer = Trainer(
-                self.exchange.share(self._begin() if self.leads else None),
-                self.settings,
-                self.timer,
-                self.exchange,
-            )
+            shard = self.exchange.share(self._begin() if self.leads else None)
+            trainer = Trainer(shard, self.settings, self.timer, self.exchange)
+            del shard  # The back end has its own copy of the ratings.
             self._restore(trainer)
             with StopRequest(patient=self.exchange.workers > 1) as stop:
                 self._train(trainer, stop)

@@ -33,11 +33,7 @@ def write_results(
 ) -> tuple[dict[str, Any], list[Path]]:
     """Write the model, the metrics and any heat map. Returns the metrics and the files."""
     files = [run.folder / FILE_NAME, run.folder / METRICS_FILE]
-    save_model(
-        files[0],
-        as_factors(dataset, trained, rows, trainer.loss),
-        params_of(run.settings),
-    )
+    save_model(files[0], as_factors(dataset, trained, rows, trainer), params_of(run.settings))
     metrics = _metrics(run, dataset, trainer) | extra | {"epochs": trainer.history}
     write_text(files[1], json.dumps(metrics, indent=1, allow_nan=False) + "\n")
     if chart := heat_map(trainer.history):

@@ -1,6 +1,7 @@
 """A trained model as an MLflow pyfunc model. Logged models name this module, so it must stay."""
 
 import json
+import os
 import tempfile
 import warnings
 from importlib import metadata
@@ -32,6 +33,8 @@ SIGNATURE = ModelSignature(
 
 def log_model(client: mlflow.MlflowClient, run_id: str, model: Path) -> None:
     """Log the model file in the run's `model` folder, beside MLflow's description of it."""
+    # Or MLflow would upload the pyproject.toml and uv.lock of whichever folder this is run in.
+    os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*input example")  # which would be one of users' ids
         mlflow.pyfunc.save_model(

@@ -164,9 +164,8 @@ def _work(
                 "Under torchrun, say how the workers cooperate, such as distributed=gasgd."
             )
         torch.set_num_threads(threads)
-        exchange = EXCHANGES[settings.distributed.mode](
-            team, settings.distributed, choose_backend(settings.backend)[1]
-        )
+        device = choose_backend(settings.backend)[1]
+        exchange = EXCHANGES[settings.distributed.mode](team, settings.distributed, device)
         job = Job(replace(run, settings=settings), exchange)
         return job.execute()
     except (UserError, Interrupted) as error:

@@ -48,7 +48,7 @@ def fit(
         if callback is not None and _says_stop(callback(dict(record))):
             break
     rows = {side: rows.of_code.cpu().numpy() for side, rows in trainer.rows.items()}
-    model = as_factors(dataset, trainer.result(), rows, shard.loss)
+    model = as_factors(dataset, trainer.result(), rows, trainer)
     return model if start is None else _merge(start, model), history
 
 
@@ -56,10 +56,11 @@ def _says_stop(answer: object) -> bool:
     return isinstance(answer, bool | np.bool_) and not answer
 
 
-def as_factors(dataset: Dataset, trained: Arrays, rows: Arrays, loss: SquaredLoss) -> Factors:
+def as_factors(dataset: Dataset, trained: Arrays, rows: Arrays, trainer: Trainer) -> Factors:
     """A model from `Trainer.result` and, for each side, the row of each id."""
+    k, loss = trainer.settings.train.factors, trainer.loss
     users, items = (
-        Side(ids, trained[side][rows[side], :-1], trained[side][rows[side], -1])
+        Side(ids, trained[side][rows[side], :k], trained[side][rows[side], k])
         for side, ids in (("user", dataset.user_ids), ("item", dataset.item_ids))
     )
     scale = loss.offset, loss.unit, loss.mean, loss.low, loss.high
@@ -93,10 +94,11 @@ def _copy_known_rows(trainer: Trainer, dataset: Dataset, model: Factors) -> None
     ):
         table, positions = trainer.tables[name], find(ids, side.ids)
         known = positions >= 0
-        values = np.column_stack([side.factors[positions[known]], side.biases[positions[known]]])
-        table.write(
-            trainer.rows[name].of_code[np.flatnonzero(known)], table.pools[-1].new_tensor(values)
-        )
+        rows = trainer.rows[name].of_code[np.flatnonzero(known)]
+        learnt = np.column_stack([side.factors[positions[known]], side.biases[positions[known]]])
+        values = table.read(rows)
+        values[:, : model.k + 1] = values.new_tensor(learnt)
+        table.write(rows, values)
 
 
 def _merge(old: Factors, new: Factors) -> Factors:

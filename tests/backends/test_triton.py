@@ -28,7 +28,7 @@ import triton.language as tl  # noqa: E402
 from mf_triton.kernels.triton import launch, rounding, tiles  # noqa: E402
 from mf_triton.kernels.triton.backend import TritonBackend  # noqa: E402
 from mf_triton.kernels.triton.layout import Order, choose_run_length, lay_out  # noqa: E402
-from mf_triton.kernels.triton.variant import Variant  # noqa: E402
+from mf_triton.kernels.triton.variant import INTERPRETED, Variant  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
@@ -115,6 +115,18 @@ def test_chunks_of_several_tiles(monkeypatch, lookup):
     assert rig.backend._layout.items.shape[1] > 1
     rig.train(sample_every=3)
     assert rig.matches(rig.expected()[0])
+
+
+@pytest.mark.skipif(INTERPRETED.value, reason="the interpreter runs one program at a time")
+@pytest.mark.parametrize("sample_every", [0, 1])
+def test_many_programs_take_each_chunk_once(sample_every):
+    rig = Rig("triton", one_each(20_000), 128, ("mixed", "mixed"), lanes=256)
+    statistics = rig.train(sample_every=sample_every)
+    expected, steps = rig.expected()
+    assert rig.backend.details["lanes"] == 256 and rig.matches(expected)
+    assert statistics.totals["loss"] == pytest.approx(sum(e**2 for e, _, _ in steps), rel=1e-5)
+    norms = sample_every * sum(g_q @ g_q for _, _, g_q in steps)
+    assert statistics.gradients["item"][:, -1].sum() == pytest.approx(norms, rel=1e-5)
 
 
 @pytest.mark.parametrize("lr", [2.0**-20, 2.0**-6, 0.5])

@@ -102,7 +102,12 @@ def test_a_refused_upload(train, store):
 
 
 def test_a_logged_model_is_served_with_the_librarys_numbers(train, store):
+    Path("pyproject.toml").write_text("[project]\nname = 'private'\n")
+    Path("uv.lock").write_text("version = 1\n")
     train(*SMALL, "hydra.run.dir=run")
+    logged = {file.path for file in store[0].list_artifacts(metrics_in("run")["run_id"], "model")}
+    names = "MLmodel", "model.safetensors", "conda.yaml", "python_env.yaml", "requirements.txt"
+    assert logged == {f"model/{name}" for name in names}
     model, port = MatrixFactorization.load("run"), free_port()
     environment = os.environ | {
         "MLFLOW_TRACKING_URI": tracking_uri(),

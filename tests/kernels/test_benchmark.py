@@ -51,6 +51,14 @@ def test_the_deadline_ends_a_trial_and_keeps_those_before_it(monkeypatch):
         pytest.fail("The deadline did not come.")
 
 
+def test_a_study_that_fails_is_reported_and_the_next_still_runs(monkeypatch, capsys):
+    ran = []
+    monkeypatch.setattr(gpu, "studies", lambda *_: [lambda: 1 / 0, lambda: ran.append(1)])
+    with pytest.raises(SystemExit, match="1"):
+        gpu.main(["--tiny", "out"])
+    assert ran and "ZeroDivisionError" in capsys.readouterr().err
+
+
 def test_a_launch_is_chosen_only_if_it_is_as_accurate_and_clearly_faster():
     default, close, faster, fastest, wrong = (
         {"updates_per_second": speed, "rmse": error}

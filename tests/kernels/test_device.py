@@ -50,6 +50,7 @@ def test_a_t4_and_everything_after_it_is_used(pretend, arch):
         (card("hip", "gfx942"), "an NVIDIA GPU, and this one is gfx942"),
         (card("cuda", 70), "sm_75 or later, and this one is sm_70"),
         (failing(RuntimeError("Failed to find C compiler.")), "a C compiler and Python.h"),
+        (failing(AssertionError("libcuda.so cannot found!")), "libcuda.so cannot found"),
         (failing(subprocess.CalledProcessError(1, "gcc")), "a C compiler and Python.h"),
     ],
 )

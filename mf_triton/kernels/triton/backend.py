@@ -120,8 +120,8 @@ class TritonBackend:
         users, items, _ = self._layout
         chunks = Order.draw(len(users), step.key).of(part, self.device)
         items = items[chunks]
-        rows = items if side == "item" else users[chunks][:, :, None].expand_as(items)
-        return rows[items >= 0].bincount(minlength=len(self._tables[side]))
+        rows = items if side == "item" else users[chunks][:, :, None].where(items >= 0, -1)
+        return rows.add_(1).flatten().bincount(minlength=1 + len(self._tables[side]))[1:]
 
     def _variant(self, step: Step) -> Variant:
         """The kernel for a step on the tables as they are now."""

@@ -1,5 +1,6 @@
 """The rows' part of `kernels.changes`. A GPU has the bandwidth for PyTorch's several passes."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -32,7 +33,8 @@ def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: boo
         tile_columns = triton.next_power_of_2(k)
         V = Variant(k, tile_columns, TILE_VALUES // tile_columns, table.precision)
         grid = (max(1, triton.cdiv(len(rows), V.lanes)),)
-        _round_kernel[grid](sums, sums.stride(0), tiers, len(rows), key >> 1, V)
+        with torch.cuda.device_of(sums):  # A server's thread has a current device of its own.
+            _round_kernel[grid](sums, sums.stride(0), tiers, len(rows), key >> 1, V)
     table.write(rows, sums)
 
 

@@ -44,12 +44,12 @@ def active_gpu() -> Gpu:
     """The GPU that a launch would go to, if our kernels compile for it."""
     try:
         driver = triton.runtime.driver.active  # The first use builds Triton's C launcher.
-    except (RuntimeError, OSError, CalledProcessError) as error:
+    except (RuntimeError, AssertionError, OSError, CalledProcessError) as error:
         if not torch.cuda.is_available():
             raise NoGpuError("an NVIDIA GPU, and PyTorch finds none") from error
         raise NoGpuError(
-            "a C compiler and Python.h (on Debian, gcc and python3-dev), and Triton could not "
-            f"build its launcher: {error}"
+            "libcuda, a C compiler and Python.h (on Debian, gcc and python3-dev), and Triton "
+            f"could not build its launcher: {error}"
         ) from error
     target = driver.get_current_target()
     if target.backend != "cuda":

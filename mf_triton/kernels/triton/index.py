@@ -10,7 +10,7 @@ import triton.language as tl
 
 from mf_triton.kernels.triton.rows import TableView
 from mf_triton.kernels.triton.tiles import pick
-from mf_triton.kernels.triton.variant import DIRECT, NARROW, SEARCHED, WIDE
+from mf_triton.kernels.triton.variant import CACHED, DIRECT, NARROW, SEARCHED, WIDE
 from mf_triton.storage.tables import Table
 
 
@@ -35,13 +35,14 @@ def _place(rows: tl.tensor, entries: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def look_up(side: TableView, cache: tl.tuple, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """The groups and places of a flat tensor of rows, by binary search on chip."""
+    """The groups and places of a flat tensor of rows, from the cache or a direct read."""
     ends, entries = cache
     groups = tl.zeros_like(rows)
-    for level in tl.static_range(1, 11):
-        if V.slots >> level > 0:
-            probe = groups + (V.slots >> level)
-            groups = tl.where(tl.gather(ends, probe - 1, 0) <= rows, probe, groups)
+    if V.pools == CACHED or V.statistics:
+        for level in tl.static_range(1, 11):
+            if V.slots >> level > 0:
+                probe = groups + (V.slots >> level)
+                groups = tl.where(tl.gather(ends, probe - 1, 0) <= rows, probe, groups)
     if V.pools == DIRECT:
         return groups, tl.load(side.places + rows, rows >= 0)
     else:

@@ -13,8 +13,9 @@ from mf_triton.kernels.triton.device import Gpu
 LAUNCH_TABLE = Path(__file__).with_name("launch_table.json")
 
 VALUES_PER_WARP = 512  # 16 values of each tile a thread, which leaves registers for the rest
-MOST_TILE_LANES = 64
-INTERPRETED_WARPS = 4  # The interpreter's time goes by the tile, so it is given larger ones.
+# A warp holds a chunk's ratings in registers, and picking one takes a shuffle for each register.
+RATINGS_PER_WARP, FEWEST_LANES = 64, 4
+INTERPRETED_WARPS = 8  # The interpreter's time goes by the tile, so it is given larger ones.
 CHUNK_STEPS = 8  # Shorter runs share a chunk, or programs would queue at its counter.
 FEWEST_CHUNKS = 2**14  # but not if that leaves too few to sample from and to share out evenly
 MOST_IN_FLIGHT = 0.02  # of all ratings; past this, stale rows start to cost accuracy
@@ -48,11 +49,12 @@ def plan_launch(
     if gpu is not None:
         tuned = json.loads(LAUNCH_TABLE.read_text()).get(f"sm_{gpu.arch}", {}).get(str(columns), {})
     warps = warps or tuned.get("warps", triton.cdiv(columns, VALUES_PER_WARP))
-    tile_lanes = max(1, min(MOST_TILE_LANES, warps * VALUES_PER_WARP // columns))
+    steps = max(CHUNK_STEPS, triton.next_power_of_2(run_length))
+    most_lanes = warps * max(FEWEST_LANES, RATINGS_PER_WARP // steps)
+    tile_lanes = max(1, min(most_lanes, warps * VALUES_PER_WARP // columns))
     if lanes is None:
         lanes = int(MOST_IN_FLIGHT * runs)
         if gpu is not None and "lanes_per_multiprocessor" in tuned:
             lanes = min(lanes, gpu.multiprocessors * tuned["lanes_per_multiprocessor"])
-    steps = max(CHUNK_STEPS, triton.next_power_of_2(run_length))
     tiles = max(1, min(steps // run_length, runs // tile_lanes // FEWEST_CHUNKS))
     return Launch(gpu, columns, tile_lanes, tiles, steps, warps, max(1, lanes // tile_lanes))

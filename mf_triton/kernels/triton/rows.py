@@ -11,9 +11,8 @@ import triton.language as tl
 
 from mf_triton.kernels.triton.rounding import narrow, stochastic, widen
 from mf_triton.kernels.triton.tiles import by_lane, columns, row_sum
-from mf_triton.kernels.triton.variant import INTERPRETED, NARROW, THREADS_PER_ROW, WIDE
+from mf_triton.kernels.triton.variant import INTERPRETED, NARROW, WIDE
 
-ROW_THREADS = tl.constexpr(THREADS_PER_ROW)
 # Sorting by count puts the hottest biases side by side, so each has a 32-byte sector to itself,
 # or their atomics would form one queue.
 BIAS_STRIDE = tl.constexpr(8)
@@ -108,13 +107,13 @@ def load_bias(side: TableView, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _in_first_thread(pointers: tl.tensor, live: tl.tensor) -> tl.tuple:
+def _in_first_thread(pointers: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """One address a lane and its mask, spread over the threads that share the lane's row.
 
     Written as one value a lane, a store gets a layout of its own, and the compiler reaches that
     through shared memory or by doing the step's scalar work a second time.
     """
-    threads = tl.arange(0, ROW_THREADS)[None, None, :]
+    threads = tl.arange(0, V.piece // V.vector)[None, None, :]
     return pointers + threads, live & (threads == 0)
 
 
@@ -127,7 +126,7 @@ def change_bias(
     live: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    pointers, mask = _in_first_thread(side.biases + rows.to(tl.int64) * BIAS_STRIDE, live)
+    pointers, mask = _in_first_thread(side.biases + rows.to(tl.int64) * BIAS_STRIDE, live, V)
     if V.overwrite:
         tl.store(pointers, bias + change, mask)
     else:
@@ -142,5 +141,5 @@ def gather_statistics(
     stripe = tl.program_id(0) % STRIPES
     sums = side.sums + (stripe * V.slots + groups) * (V.width + SUMS_MARGIN)
     tl.atomic_add(sums + columns(V), gradients, _inside(live, V), sem="relaxed")
-    pointers, mask = _in_first_thread(sums + V.width, live)
+    pointers, mask = _in_first_thread(sums + V.width, live, V)
     tl.atomic_add(pointers, row_sum(gradients * gradients), mask, sem="relaxed")
