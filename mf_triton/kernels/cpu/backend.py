@@ -59,7 +59,7 @@ class CpuBackend:
         rows, values = np.zeros(0, np.int32), np.zeros(2, np.float32)
         for side in step.counted:
             COUNTERS[side](work.layout, no_chunks, rows)
-        pairs = rows, rows, values[:0], *values
+        pairs = rows.view(np.uint32), rows.view(np.uint32), values[:0], *values
         self._evaluate_kernel()(pairs, work.users, work.items, np.zeros(2))
 
     def train(self, step: Step, span: Span) -> Statistics:
@@ -92,10 +92,9 @@ class CpuBackend:
 
         def score(thread: int) -> None:
             part = Span(thread, self.threads).of(len(pairs.ratings))
-            columns = (column.numpy()[part] for column in pairs[:3])
-            kernel(
-                (*columns, np.float32(pairs.low), np.float32(pairs.high)), *records, sums[thread]
-            )
+            users, items, ratings = (column.numpy()[part] for column in pairs[:3])
+            rows = users.view(np.uint32), items.view(np.uint32)  # which spares Numba a test
+            kernel((*rows, ratings, *map(np.float32, pairs[3:])), *records, sums[thread])
 
         self._on_each_thread(score)
         errors, norms = sums.sum(axis=0).tolist()
