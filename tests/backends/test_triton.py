@@ -103,9 +103,7 @@ def test_the_memory_check_covers_the_measured_peak(per_user):
     }
     peak = peak_bytes(lambda: TritonBackend(tables, shard, TrainSettings(), 0), device)
     assert peak <= gpu_bytes(ratings, users + 50) < 3 * peak
-    assert peak_bytes(lambda: lay_out(shard, 1, min(per_user, 8), 4, 0), device) < (
-        32 * ratings + 16 * users
-    )
+    assert peak_bytes(lambda: lay_out(shard, 1, min(per_user, 8), 4, 0), device) < 32 * ratings
 
 
 @pytest.mark.parametrize("lookup", LOOKUPS)

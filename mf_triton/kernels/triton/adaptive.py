@@ -43,7 +43,7 @@ def advance(
     coarse = diff <= settings.tolerance
     before = tl.where(scale > 0, reach, largest)
     drift = settings.momentum * (largest - before)
-    change = tl.maximum(tl.maximum(DIFF_WEIGHT * diff * diff, tl.abs(drift)), 1e-30)
+    change = tl.maximum(tl.maximum(diff * DIFF_WEIGHT * diff, tl.abs(drift)), 1e-30)
     interval = tl.clamp(tl.floor(settings.patience / change - INTERVAL_LEAD), 1.0, LONGEST_INTERVAL)
     fitted = tl.where(
         coarse, adaptive_scale(LIMIT_8BIT - 1, largest), adaptive_scale(32767.0, largest)

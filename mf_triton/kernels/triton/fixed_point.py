@@ -18,7 +18,7 @@ FINEST = tl.constexpr(FINEST_SCALE)
 @triton.jit
 def power_below(room: tl.tensor, size: tl.tensor) -> tl.tensor:
     """2^floor(log2(room / size)). The partitioning is exact, since ties decide the result."""
-    ratio = tl.div_rn(room + tl.zeros_like(size), tl.maximum(size, 1e-30))
+    ratio = tl.div_rn(tl.zeros_like(size) + room, tl.maximum(size, 1e-30))
     return tl.minimum(float_of(bits_of(ratio) & EXPONENT), FINEST)
 
 

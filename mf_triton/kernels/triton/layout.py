@@ -58,10 +58,10 @@ def lay_out(shard: Shard, tiles: int, run_length: int, lanes: int, seed: int) ->
     user_rows, item_rows = (rows.of_code for rows in shard.rows.values())
     device, ratings = user_rows.device, len(split.values)
     source = torch.Generator(device).manual_seed(seed)
-    offsets = torch.tensor(split.offsets, device=device)
+    offsets = torch.tensor(split.offsets.astype("int32"), device=device)
     user_runs = _runs_of(offsets.diff(), run_length)
     places = _permutation(int(user_runs.sum()), source)
-    first_run = user_runs.cumsum(0).sub_(user_runs)
+    first_run = user_runs.cumsum(0, dtype=torch.int32).sub_(user_runs)
     del user_runs
 
     chunks = -(-len(places) // (tiles * lanes))
@@ -73,7 +73,7 @@ def lay_out(shard: Shard, tiles: int, run_length: int, lanes: int, seed: int) ->
     )
 
     def place(first: int, end: int) -> None:
-        at = torch.arange(first, end, device=device)
+        at = torch.arange(first, end, dtype=torch.int32, device=device)
         owners = torch.searchsorted(offsets, at, right=True) - 1
         # Sorting by user, with random low bits, shuffles each user's ratings in place.
         ties = torch.randint(2**31, at.shape, generator=source, device=device)
