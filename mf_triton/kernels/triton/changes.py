@@ -32,9 +32,9 @@ def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: boo
     if table.precision.stochastic:
         tile_columns = triton.next_power_of_2(k)
         V = Variant(k, tile_columns, TILE_VALUES // tile_columns, table.precision)
-        grid = (max(1, triton.cdiv(len(rows), V.lanes)),)
+        launch = _round_kernel[(max(1, triton.cdiv(len(rows), V.lanes)),)]
         with torch.cuda.device_of(sums):  # A server's thread has a current device of its own.
-            _round_kernel[grid](sums, sums.stride(0), tiers, len(rows), key >> 1, V)
+            launch(sums, sums.stride(0), tiers, len(rows), key >> 1, V, enable_fp_fusion=True)
     table.write(rows, sums)
 
 
