@@ -17,14 +17,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mf_triton.data.dataset import Split
-from mf_triton.kernels.contract import Shard, Step
+from mf_triton.kernels.contract import Backend, Shard, Step
 from mf_triton.kernels.triton.backend import TritonBackend
 from mf_triton.kernels.triton.evaluate import evaluate_kernel
 from mf_triton.kernels.triton.launch import Launch
+from mf_triton.kernels.triton.ranking import ranking_kernel
+from mf_triton.kernels.triton.ranking_backend import TritonRankingBackend
 from mf_triton.kernels.triton.sgd import sgd_kernel
 from mf_triton.objective.arithmetics import Adaptive, Arithmetic, FixedPoint, LossScaled, Plain
-from mf_triton.objective.losses import SquaredLoss
-from mf_triton.objective.optimisers import Sgd
+from mf_triton.objective.losses import RankingLoss, SquaredLoss
+from mf_triton.objective.optimisers import Adagrad, Sgd
 from mf_triton.settings import PRECISIONS, TrainSettings
 from mf_triton.storage.formats import Precision
 from mf_triton.storage.groups import Rows
@@ -57,6 +59,7 @@ class Case:
     run_length: int = 8
     groups: int = 2
     warps: int | None = None
+    loss: str = "squared"
 
 
 def every_case() -> Iterator[Case]:
@@ -75,6 +78,14 @@ def every_case() -> Iterator[Case]:
     yield Case("direct fp16", (False, True), lookup="direct")
 
 
+def ranking_cases() -> Iterator[Case]:
+    """Both losses, and each way that a row can be read and written."""
+    yield Case("softmax fp32", loss="softmax")
+    yield Case("softmax fp16", (False, False), loss="softmax")
+    yield Case("softmax mixed fp16", (False, True), loss="softmax")
+    yield Case("bpr mixed bf16_sr", (False, True), "bf16_sr", loss="bpr")
+
+
 def pretended_driver(target: GPUTarget) -> Any:
     """A Triton driver that can compile for a GPU, and launch nothing."""
     facts = {"multiprocessor_count": 1, "max_num_regs": 2**16, "max_shared_mem": 2**16}
@@ -88,15 +99,17 @@ def pretended_driver(target: GPUTarget) -> Any:
 
 
 def compile_case(case: Case, capability: int) -> dict[str, tuple[Any, Any]]:
-    """The (variant, compiled kernel) of `sampled` if the case has one, `sgd` and `evaluate`."""
+    """The (variant, compiled kernel) of `sampled` if the case has one, `sgd` and `evaluate`.
+
+    A ranking loss has one kernel, `ranking`.
+    """
     triton.runtime.driver.set_active(pretended_driver(GPUTarget("cuda", capability, 32)))
     compiled, run = {}, type(sgd_kernel).run
 
     def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
         variant = arguments[-1]
-        name = (
-            "evaluate" if kernel is evaluate_kernel else "sampled" if variant.statistics else "sgd"
-        )
+        names = {evaluate_kernel: "evaluate", ranking_kernel: "ranking"}
+        name = names.get(kernel) or ("sampled" if variant.statistics else "sgd")
         compiled[name] = variant, run(kernel, *arguments, **options | {"warmup": True})
 
     step = Step(Sgd(0.05, 0.04), arithmetic=case.arithmetic, sample_every=20 * case.sampled)
@@ -113,16 +126,20 @@ def report_case(case: Case, capability: int) -> dict[str, dict[str, Any]]:
     return {name: inspect(*found) for name, found in compile_case(case, capability).items()}
 
 
-def _backend(case: Case) -> TritonBackend:
+def _backend(case: Case) -> Backend:
     ends, precision = list(range(1, case.groups + 1)), Precision.parse(case.precision)
     tiers = list(itertools.islice(itertools.cycle(case.promoted), case.groups))
-    tables = {x: Table(ends, tiers, case.factors, precision, torch.device("cpu")) for x in SIDES}
+    columns, cpu = (Sgd if case.loss == "squared" else Adagrad).columns, torch.device("cpu")
+    tables = {x: Table(ends, tiers, case.factors, precision, cpu, columns) for x in SIDES}
     rows = Rows(torch.arange(case.groups).int(), torch.full((case.groups,), case.run_length), ends)
     offsets = np.arange(case.groups + 1) * case.run_length
     ratings = Split(offsets, np.zeros(offsets[-1], np.int32), np.zeros(offsets[-1], np.float32), {})
     conflicts = "overwrite" if case.overwrite else "add"
     train = TrainSettings(run_length=case.run_length, conflicts=conflicts, warps=case.warps)
     shard = Shard(ratings, dict.fromkeys(SIDES, rows), SquaredLoss())
+    if case.loss != "squared":
+        shard.loss, shard.chances = RankingLoss(case.loss), rows.counts.double()
+        return TritonRankingBackend(tables, shard, train, 0)
     return TritonBackend(tables, shard, train, 0, lookup=case.lookup)
 
 
@@ -145,6 +162,7 @@ def inspect(variant: Any, kernel: Any) -> dict[str, Any]:
         "spill_bytes": resources["STACK"] + resources["LOCAL"],
         "shared_bytes": kernel.metadata.shared,
         "compare_and_swap": sum(".CAS" in line for line in code),
+        "tensor_products": sum("MMA" in line for line in code),
         "chunk_shared_loads": sum("LDS" in code[at] for at in outer if at not in inner),
         "chunk_shuffles": sum("SHFL.IDX" in code[at] for at in outer if at not in inner),
         "step_barriers": sum("BAR.SYNC" in code[at] for at in inner),

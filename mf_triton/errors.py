@@ -5,6 +5,11 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+TRY_RANKING = (
+    "To recommend from clicks, purchases or plays, use train=ranking (in Python, give the data "
+    'to MatrixFactorization(recipe="ranking").fit).'
+)
+
 
 class UserError(ValueError):
     """A fault that the user can mend. The message names the cause and the remedy."""
@@ -16,6 +21,10 @@ class DivergedError(UserError):
 
 class WorkerLostError(UserError):
     """Another worker of a distributed job stopped answering."""
+
+
+class NoRatingsError(UserError):
+    """The data has pairs, and perhaps their times or counts, and nothing that could be a rating."""
 
 
 class Interrupted(KeyboardInterrupt):

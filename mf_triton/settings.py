@@ -10,7 +10,9 @@ from mf_triton.errors import UserError, suggestion
 METHODS = ("mascot", "mascot_naive", "fp32", "mem_quant", "switching", "mpt", "muppet", "afp")
 PRECISIONS = ("fp16", "fp16_sr", "bf16", "bf16_sr")
 LOOKUPS = ("cache", "search", "direct")
+LOSSES = ("squared", "softmax", "bpr")
 MODES = ("none", "gasgd", "parameter_server", "model_average")
+COLDEST = 0.03  # temperature; below this the softmax's terms could overflow fp32
 
 
 def _one_of(*choices: Any) -> Any:
@@ -71,6 +73,17 @@ class TrainSettings:
     patience: int | None = _within(None, 1)
     lanes: int | None = _within(None, 1, 2**20)
     warps: int | None = _one_of(None, 1, 2, 4, 8, 16)
+    loss: str = _one_of(*LOSSES)
+    # softmax and bpr
+    temperature: float | None = _within(None, COLDEST)
+    negatives: int = _one_of(256, 64, 128, 512, 1024, 2048, 4096)
+    popularity: float = _within(0.5, 0)
+    weighting: str = _one_of("log", "linear", "none")
+    top_n: int = _within(20, 1)
+
+    @property
+    def ranks(self) -> bool:
+        return self.loss != "squared"
 
 
 _AS_PUBLISHED: dict[str, Any] = {"biases": False, "run_length": 1, "clip": False, "unseen": "skip"}
@@ -88,7 +101,12 @@ RECIPES = {
         init_scale=0.5,
         **_AS_PUBLISHED,
     ),
+    "ranking": TrainSettings(loss="softmax", lr=1.5, decay=0.03, reg=0.0),
 }
+# The settings that one kind of loss alone reads.
+_FOR_RATINGS = ("reg", "biases", "run_length", "conflicts", "scale", "clip", "unseen", "init_scale")
+_FOR_RANKING = ("temperature", "negatives", "popularity", "weighting", "top_n")
+_QUANTISING = ("mpt", "muppet", "afp")
 
 
 @dataclass
@@ -101,6 +119,8 @@ class ReadSettings:
     item_column: str | None = None
     rating_column: str | None = None
     time_column: str | None = None
+    count_column: str | None = None
+    positive_from: float | None = _within(None, -math.inf)
     min_rating: float | None = _within(None, -math.inf)
     max_rating: float | None = _within(None, -math.inf)
     bad_rows: str = _one_of("error", "skip")
@@ -125,6 +145,7 @@ class DatasetSettings(ReadSettings):
     split: str = _one_of("random", "last", "time", "kfold")
     test_fraction: float = _within(0.1, 0, 1, "[)")
     valid_fraction: float = _within(0.0, 0, 1, "[)")
+    test_from: str | None = None
     last: int = _within(1, 1)
     folds: int = _within(5, 2, 100)
     fold: int | None = _within(None, 0)
@@ -178,6 +199,7 @@ class Settings:
     threads: int | None = _within(None, 1, 1024)
     data_dir: str = "data"
     resume: str | None = None
+    save_held_out: bool = _one_of(False, True)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     tracking: TrackingSettings = field(default_factory=TrackingSettings)
 
@@ -208,6 +230,33 @@ def validate(settings: Any, prefix: str = "") -> None:
             _check_number(
                 key, value, setting.type in (int, int | None), *setting.metadata["interval"]
             )
+
+
+def check_loss(settings: Settings) -> None:
+    """Refuse whatever the loss cannot train with, or would have to ignore."""
+    train, method = settings.train, settings.method.name
+    if train.ranks and method in _QUANTISING:
+        others = ", ".join(name for name in METHODS if name not in _QUANTISING)
+        raise UserError(
+            f"method={method} quantises the squared loss's arithmetic, so it cannot train with "
+            f"train.loss={train.loss}. Choose one of {others}."
+        )
+    usual = RECIPES["ranking" if train.ranks else "default"]
+    given = {
+        f"train.{name}": getattr(train, name)
+        for name in (_FOR_RATINGS if train.ranks else _FOR_RANKING)
+        if getattr(train, name) != getattr(usual, name)
+    }
+    if train.ranks and train.schedule == "bold_driver":
+        given["train.schedule"] = train.schedule
+    for name in () if train.ranks else ("count_column", "positive_from"):
+        if (value := getattr(settings.dataset, name)) is not None:
+            given[f"dataset.{name}"] = value
+    for key, value in given.items():
+        remedy = (
+            "Start from train=ranking, and leave it out" if train.ranks else "Add train=ranking"
+        )
+        raise UserError(f"{key}={value} has no meaning under train.loss={train.loss}. {remedy}.")
 
 
 def _check_number(key: str, value: Any, whole: bool, low: float, high: float, ends: str) -> None:

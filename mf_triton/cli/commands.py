@@ -30,7 +30,11 @@ def _parser() -> ArgumentParser:
             sub.add_argument("model", metavar="MODEL", help="a model file, or a run's folder")
         if lists:
             sub.add_argument(
-                "-n", type=int, default=10, help="the length of each list (default 10)"
+                "-n",
+                type=int,
+                default=None if command is evaluate else 10,
+                help="the length of each list (default 10"
+                + ("; for a ranking model, its train.top_n)" if command is evaluate else ")"),
             )
         if command in (predict, recommend, similar):
             sub.add_argument(
@@ -45,7 +49,9 @@ def _parser() -> ArgumentParser:
     for sub, what in ((add(predict), "PAIRS"), (judging := add(evaluate, lists=True), "RATINGS")):
         sub.add_argument("data", metavar=what, help="a file in any format that training reads")
     judging.add_argument(
-        "--relevant-from", type=float, help="the least relevant rating (default: the mean)"
+        "--relevant-from",
+        type=float,
+        help="the least relevant rating (default: the mean; for a ranking model, all are)",
     )
 
     sub = add(recommend, lists=True)
@@ -56,6 +62,8 @@ def _parser() -> ArgumentParser:
     sub.add_argument(
         "--fold-in", metavar="RATINGS", help="for new users, given a file of their ratings"
     )
+    sub.add_argument("--count-column", help="as dataset.count_column")
+    sub.add_argument("--positive-from", type=float, help="as dataset.positive_from")
 
     add(similar, lists=True).add_argument("--item", action="append", metavar="ID", required=True)
 
@@ -92,7 +100,9 @@ def recommend(args: Namespace) -> None:
 
     model = _model(args)
     if args.fold_in:
-        model = model.fold_in(read_ratings(args.fold_in, **_read_options(args)))
+        events = {"count_column": args.count_column, "positive_from": args.positive_from}
+        options = _read_options(args) | events | {"implicit": model._model.ranks}
+        model = model.fold_in(read_ratings(args.fold_in, **options))
     choice = {
         "exclude_rated": not args.include_rated,
         "candidates": args.candidate,
@@ -110,7 +120,9 @@ def evaluate(args: Namespace) -> None:
     """Judge a model on ratings, beside the mean and popularity baselines."""
     from mf_triton import read_ratings
 
-    model, ratings = _model(args), read_ratings(args.data, **_read_options(args))
+    model = _model(args)
+    implicit = model._model.ranks and args.relevant_from is None
+    ratings = read_ratings(args.data, implicit=implicit, **_read_options(args))
     metrics = model.evaluate(ratings, n=args.n, relevant_from=args.relevant_from)
     _print_rows([("metric", "value"), *metrics.items()])
 

@@ -11,11 +11,12 @@ from mf_triton.errors import DataWarning, Interrupted, UserError, suggestion
 from mf_triton.settings import METHODS, MODES, PRECISIONS, RECIPES
 
 HELP = f"""\
-Matrix factorization for ratings, trained by SGD in mixed precision.
+Matrix factorization for ratings and clicks, trained by SGD in mixed precision.
 
 Train:
   mf-triton                                       built-in synthetic data
-  mf-triton dataset=file dataset.path=my.csv      your own ratings
+  mf-triton dataset=file dataset.path=my.csv      predict your own ratings
+  mf-triton train=ranking dataset=file ...        a top 10, from clicks, purchases or ratings
   mf-triton -m method=fp32,mascot seed=0,1,2      a sweep
   mf-triton resume=RUN_FOLDER                     continue an interrupted run
   mf-triton --cfg job                             print every setting

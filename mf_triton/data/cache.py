@@ -70,12 +70,15 @@ def _store(dataset: Dataset, folder: Path) -> None:
     arrays |= pack_ids("user_ids", dataset.user_ids) | pack_ids("item_ids", dataset.item_ids)
     for name, part in dataset.held_out.items():
         arrays |= {f"{name}.{column}": array for column, array in part._asdict().items()}
+    for name, ids in dataset.unknown_ids.items():
+        arrays |= pack_ids(f"unknown.{name}", ids)
     folder.mkdir(exist_ok=True)
     for name, array in arrays.items():
         np.save(folder / f"{name}.npy", array)
     contents = {
         "arrays": list(arrays),
         "parts": list(dataset.held_out),
+        "unknown": list(dataset.unknown_ids),
         "metadata": asdict(dataset.metadata),
     }
     (folder / "contents.json").write_text(json.dumps(contents))
@@ -96,4 +99,5 @@ def _load(folder: Path) -> Dataset:
         unpack_ids("user_ids", arrays),
         unpack_ids("item_ids", arrays),
         Metadata(**contents["metadata"]),
+        {name: unpack_ids(f"unknown.{name}", arrays) for name in contents["unknown"]},
     )

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from mf_triton.data import contests, movielens
 from mf_triton.data.cache import cache_key, cached
 from mf_triton.data.dataset import Dataset, assemble
-from mf_triton.data.ratings import Ratings, select
+from mf_triton.data.ordering import settle_repeats
+from mf_triton.data.ratings import Ratings, as_events, select
 from mf_triton.data.readers import read_file
-from mf_triton.data.readers.collector import Collector
+from mf_triton.data.readers.collector import Collector, collector_for
 from mf_triton.data.readers.columns import PAIR, RATED
 from mf_triton.data.readers.text import Source, existing
-from mf_triton.data.splits import TEST, TRAIN, VALID, kind_of_split, split
+from mf_triton.data.splits import TEST, TRAIN, VALID, kind_of_split, split, without_later_repeats
 from mf_triton.data.synthetic import SHAPES, generate
 from mf_triton.errors import UserError, recorded_warnings
 from mf_triton.settings import DatasetSettings, check_choice
@@ -28,9 +30,16 @@ class Origin:
     read: Callable[[], tuple[Ratings, Ratings | None]]
 
 
-def load_dataset(settings: DatasetSettings, data_dir: str, seed: int) -> Dataset:
-    origin = find_origin(settings, data_dir)
+def load_dataset(
+    settings: DatasetSettings, data_dir: str, seed: int, *, implicit: bool = False
+) -> Dataset:
+    """With `implicit`, its rows are counted as events."""
     seed = seed if settings.seed is None else settings.seed
+    # Events are split by time one by one, or a pair's count would tell of its future.
+    adds_up = settings.duplicates in ("first", "last")
+    one_by_one = implicit and adds_up and kind_of_split(settings) == "time"
+    reading = replace(settings, duplicates="keep") if one_by_one else settings
+    origin = find_origin(reading, data_dir, implicit=implicit)
 
     def build() -> Dataset:
         with recorded_warnings() as messages:
@@ -40,20 +49,30 @@ def load_dataset(settings: DatasetSettings, data_dir: str, seed: int) -> Dataset
                 "No time column was found, so each user's last ratings are those last in the file."
             )
         parts = split(ratings, settings, seed, test=test is None)
+        if one_by_one:
+            parts = without_later_repeats(ratings, parts)
+        training = parts == TRAIN
         valid = select(ratings, parts == VALID)
         held = select(ratings, parts == TEST) if test is None else test
-        dataset = assemble(ratings, parts == TRAIN, valid=valid, test=held)
+        if one_by_one:
+            each = (select(ratings, training), valid, held)
+            trained, valid, held = (settle_repeats(x, settings.duplicates) for x in each)
+            dataset = assemble(
+                replace(trained, duplicates=ratings.duplicates), valid=valid, test=held
+            )
+        else:
+            dataset = assemble(ratings, training, valid=valid, test=held)
         dataset.metadata.warnings += messages
         dataset.metadata.skipped += 0 if test is None else test.skipped
         return dataset
 
     if settings.cache_dir is None:
         return build()
-    key = cache_key(origin.files, asdict(settings) | {"seed": seed})
+    key = cache_key(origin.files, asdict(settings) | {"seed": seed, "implicit": implicit})
     return cached(Path(settings.cache_dir).expanduser() / f"{settings.name}-{key}", build)
 
 
-def find_origin(settings: DatasetSettings, data_dir: str) -> Origin:
+def find_origin(settings: DatasetSettings, data_dir: str, *, implicit: bool = False) -> Origin:
     """Locate a data set's files, or say what is missing. Reads nothing yet."""
     check_choice("dataset", settings.name, NAMES)
     name, folder, kind = settings.name, Path(data_dir).expanduser(), kind_of_split(settings)
@@ -65,13 +84,14 @@ def find_origin(settings: DatasetSettings, data_dir: str) -> Origin:
         raise UserError(
             f"dataset={name} does not read dataset.path or test_path. Add dataset=file."
         )
-    if kind in ("last", "kfold") and (settings.test_path or name in ("netflix", "yahoo")):
-        raise UserError(f"This data comes with its test set, so it cannot have a {kind} split.")
-    roles = (*RATED, "time") if kind in ("time", "last") else RATED
-    optional = ("time",) if kind == "last" and settings.time_column is None else ()
+    own_test = settings.test_path or name in ("netflix", "yahoo")
+    if own_test and (kind in ("last", "kfold") or settings.test_from):
+        how = "dataset.test_from" if settings.test_from else f"a {kind} split"
+        raise UserError(f"This data comes with its test set, so it cannot have {how}.")
+    timed, time_optional = kind in ("time", "last"), kind == "last" and not settings.time_column
 
     def collector() -> Collector:
-        return Collector(settings, roles, optional)
+        return collector_for(settings, implicit=implicit, timed=timed, time_optional=time_optional)
 
     def read(source: Source) -> Ratings:
         return read_file(source, collector())
@@ -79,7 +99,8 @@ def find_origin(settings: DatasetSettings, data_dir: str) -> Origin:
     if name in SHAPES:
         if kind == "time":
             raise UserError("Synthetic ratings have no times. Choose another dataset.split.")
-        return Origin([], lambda: (generate(SHAPES[name]), None))
+        as_read = partial(as_events, positive_from=settings.positive_from) if implicit else replace
+        return Origin([], lambda: (as_read(generate(SHAPES[name])), None))
     if name in movielens.EDITIONS:
         source = movielens.obtain(name, folder)
         return Origin([source.path], lambda: (read(source), None))
@@ -107,7 +128,13 @@ def find_origin(settings: DatasetSettings, data_dir: str) -> Origin:
 
 
 def _netflix(training: list[Path], probe: Path, collector: Collector) -> tuple[Ratings, Ratings]:
-    pairs = contests.read_netflix([probe], Collector(collector.settings, PAIR))
-    ratings = contests.read_netflix(training, collector)
+    """The probe is looked up among all the ratings, so any threshold is applied last."""
+    settings, roles = collector.settings, tuple(dict.fromkeys(RATED + collector.roles))
+    pairs = contests.read_netflix([probe], Collector(settings, PAIR))
+    rated = Collector(settings, tuple(role for role in roles if role != "count"))
+    ratings = contests.read_netflix(training, rated)
     in_probe = contests.probe_mask(ratings, pairs, probe)
-    return select(ratings, ~in_probe), replace(select(ratings, in_probe), skipped=0)
+    train, test = select(ratings, ~in_probe), replace(select(ratings, in_probe), skipped=0)
+    if "count" in roles:
+        return as_events(train, settings.positive_from), as_events(test, settings.positive_from)
+    return train, test

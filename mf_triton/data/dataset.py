@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mf_triton.data.ids import find
+from mf_triton.data.ids import alike, find
 from mf_triton.data.ordering import count, gather_by_user, locate_pairs, offsets_of, order_by
 from mf_triton.data.ratings import Ratings
-from mf_triton.errors import UserError
+from mf_triton.errors import TRY_RANKING, UserError
 
 BATCH = 2**22  # values at a time, where a whole copy in float64 would be large
 
@@ -42,6 +42,7 @@ class Metadata:
     fingerprint: str  # of all the parts' codes and values
     duplicates: int = 0
     skipped: int = 0
+    implicit: bool = False  # whether the values are counts of events
     warnings: list[str] = field(default_factory=list)
 
 
@@ -65,6 +66,18 @@ class Dataset(Split):
     user_ids: pa.Array  # only those with a training rating
     item_ids: pa.Array
     metadata: Metadata
+    unknown_ids: dict[str, pa.Array]  # by "test.users" and the like: the id of each -1, in order
+
+    def as_table(self, name: str) -> pa.Table:
+        """A held-out part with its ids as they were written."""
+        part, columns = self.held_out[name], {}
+        sides = ("user", part.users, self.user_ids), ("item", part.items, self.item_ids)
+        for side, codes, known in sides:
+            ids = pa.concat_arrays(alike(known, self.unknown_ids[f"{name}.{side}s"]))
+            columns[side] = ids.take(
+                np.where(codes < 0, len(known) + (codes < 0).cumsum() - 1, codes)
+            )
+        return pa.table(columns | {"count" if self.metadata.implicit else "rating": part.values})
 
     def sizes(self) -> dict[str, int]:
         sizes = {
@@ -99,19 +112,25 @@ def assemble(
         ratings.user_ids.filter(user_counts > 0),
         ratings.item_ids.filter(item_counts > 0),
     )
-    held_out = {
-        name: HeldOut(
-            find(part.user_ids, user_ids)[part.users],
-            find(part.item_ids, item_ids)[part.items],
-            part.values,
-        )
-        for name, part in parts.items()
-        if part is not None and len(part)
-    }
+    held_out, unknown_ids = {}, {}
+    for name, part in parts.items():
+        if part is not None and len(part):
+            codes = (
+                find(part.user_ids, user_ids)[part.users],
+                find(part.item_ids, item_ids)[part.items],
+            )
+            held_out[name] = HeldOut(*codes, part.values)
+            unknown_ids[f"{name}.users"] = part.user_ids.take(part.users[codes[0] < 0])
+            unknown_ids[f"{name}.items"] = part.item_ids.take(part.items[codes[1] < 0])
     metadata = _measure(values, [offsets, items, *(x for part in held_out.values() for x in part)])
     metadata.duplicates, metadata.skipped = ratings.duplicates, ratings.skipped
-    dataset = Dataset(offsets, items, values, held_out, user_ids, item_ids, metadata)
+    metadata.implicit = ratings.implicit
+    dataset = Dataset(offsets, items, values, held_out, user_ids, item_ids, metadata, unknown_ids)
     metadata.warnings += [text for name in held_out for text in _doubts(dataset, name)]
+    if metadata.low == metadata.high and len(values) > 1 and not ratings.implicit:
+        metadata.warnings.append(
+            f"Every rating is {metadata.low:g}, so there is nothing to predict. {TRY_RANKING}"
+        )
     return dataset
 
 
@@ -139,7 +158,8 @@ def _doubts(dataset: Dataset, name: str) -> list[str]:
         dataset.offsets, dataset.items, len(dataset.item_ids), wanted, part.items[seen]
     )
     if leaked := np.count_nonzero(found >= 0):
-        doubts.append(
-            f"{leaked:,} {name} pairs are also in training, which flatters the {name} RMSE."
-        )
+        effect = f"flatters the {name} RMSE"
+        if dataset.metadata.implicit:
+            effect = "makes them misses, since a list leaves out a user's training items"
+        doubts.append(f"{leaked:,} {name} pairs are also in training, which {effect}.")
     return doubts

@@ -66,8 +66,30 @@ def _repeats(order: Any, offsets: Any, items: Any, item_count: int, backwards: b
     return repeated
 
 
+@njit(nogil=True, cache=True)
+def _pair_numbers(order: Any, offsets: Any, items: Any, item_count: int) -> Any:
+    numbers, latest, pairs = np.empty(len(items), np.int32), np.full(item_count, -1, np.int32), 0
+    for user in range(len(offsets) - 1):
+        first = pairs
+        for at in order[offsets[user] : offsets[user + 1]]:
+            if latest[items[at]] < first:
+                latest[items[at]] = pairs
+                pairs += 1
+            numbers[at] = latest[items[at]]
+    return numbers
+
+
+def pair_numbers(ratings: Ratings) -> Any:
+    """A number from 0 for each rating, which the repeats of its pair share."""
+    by_user = order_by(ratings.users, len(ratings.user_ids))
+    return _pair_numbers(*by_user, ratings.items, len(ratings.item_ids))
+
+
 def settle_repeats(ratings: Ratings, keep: str) -> Ratings:
-    """Count the repeated pairs, and deal with them as `dataset.duplicates` says."""
+    """Count the repeated pairs, and deal with them as `dataset.duplicates` says.
+
+    The one that is kept of a pair's events has the sum of their counts.
+    """
     order, offsets = order_by(ratings.users, len(ratings.user_ids))
     repeated = _repeats(order, offsets, ratings.items, len(ratings.item_ids), keep == "last")
     ratings = replace(ratings, duplicates=int(np.count_nonzero(repeated)))
@@ -80,7 +102,11 @@ def settle_repeats(ratings: Ratings, keep: str) -> Ratings:
             f"{ratings.duplicates:,} ratings repeat a pair, the first being user {user} and item "
             f"{item}. Remove them, or set dataset.duplicates to last, first or keep."
         )
-    return select(ratings, ~repeated)
+    settled = select(ratings, ~repeated)
+    if ratings.implicit:
+        numbers = _pair_numbers(order, offsets, ratings.items, len(ratings.item_ids))
+        settled.values[:] = np.bincount(numbers, ratings.values)[numbers[~repeated]]
+    return settled
 
 
 @njit(nogil=True, cache=True)

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from mf_triton.errors import UserError
+
 MOST_RATINGS = 2**31 - 1024  # positions are int32
 
 
@@ -17,6 +19,7 @@ class Ratings:
     Attributes:
         duplicates: how many repeated (user, item) pairs were found.
         skipped: how many bad rows were left out.
+        implicit: whether the values are counts of events, and not ratings.
     """
 
     users: NDArray[np.int32]  # positions in user_ids
@@ -27,22 +30,41 @@ class Ratings:
     times: NDArray[np.float64] | None = None  # only their order matters
     duplicates: int = 0
     skipped: int = 0
+    implicit: bool = False
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __repr__(self) -> str:
-        return (
-            f"<{len(self):,} ratings: {len(self.user_ids):,} users, {len(self.item_ids):,} items>"
-        )
+        sizes = f"{len(self.user_ids):,} users, {len(self.item_ids):,} items"
+        return f"<{len(self):,} {'pairs' if self.implicit else 'ratings'}: {sizes}>"
 
     def to_arrow(self) -> pa.Table:
-        """A table of user, item and rating, with the ids as they were written."""
+        """A table of user, item and rating or count, with the ids as they were written."""
         users, items = self.user_ids.take(self.users), self.item_ids.take(self.items)
-        return pa.table({"user": users, "item": items, "rating": self.values})
+        name = "count" if self.implicit else "rating"
+        return pa.table({"user": users, "item": items, name: self.values})
 
 
 def select(ratings: Ratings, which: NDArray[Any]) -> Ratings:
     """Some of the ratings, by mask or position, with the same codes."""
     columns = {name: getattr(ratings, name) for name in ("users", "items", "values", "times")}
     return replace(ratings, **{name: x[which] for name, x in columns.items() if x is not None})
+
+
+def as_events(ratings: Ratings, positive_from: float | None = None) -> Ratings:
+    """Each rating, or each from a threshold up, as one event."""
+    if ratings.implicit:
+        return ratings
+    if positive_from is not None:
+        ratings = positives(ratings, ratings.values, positive_from)
+    return replace(ratings, values=np.ones_like(ratings.values), implicit=True)
+
+
+def positives(ratings: Ratings, judged: NDArray[np.float32], least: float) -> Ratings:
+    """Those whose value in `judged` reaches the threshold."""
+    if (highest := judged.max()) < np.float32(least):
+        raise UserError(
+            f"No rating reaches dataset.positive_from={least:g}: the highest is {highest:g}."
+        )
+    return select(ratings, judged >= np.float32(least))

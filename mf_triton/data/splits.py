@@ -3,20 +3,27 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numba import njit
 from numpy.typing import NDArray
 
-from mf_triton.data.ordering import order_by
+from mf_triton.data.ordering import order_by, pair_numbers
 from mf_triton.data.ratings import Ratings
+from mf_triton.data.readers.numbers import as_numbers, as_times
 from mf_triton.data.shuffle import draw_below
 from mf_triton.errors import UserError
 from mf_triton.settings import DatasetSettings
 
-TRAIN, VALID, TEST = range(3)
+TRAIN, VALID, TEST, UNUSED = range(4)
+TICKS_PER_SECOND = (1, 1e3, 1e6, 1e9)  # in which Unix times are written
 
 
 def kind_of_split(settings: DatasetSettings) -> str:
-    """`dataset.split`, except that naming a fold is enough to cross-validate."""
+    """`dataset.split`, except that naming a fold, or a date, is enough to choose its kind."""
+    if settings.test_from is not None:
+        if settings.split not in ("random", "time") or settings.fold is not None:
+            raise UserError("dataset.test_from splits by time, so it takes no other split or fold.")
+        return "time"
     if settings.fold is not None and settings.split not in ("random", "kfold"):
         raise UserError(f"dataset.fold cannot be combined with dataset.split={settings.split}.")
     if (settings.fold or 0) >= settings.folds:
@@ -40,6 +47,8 @@ def split(
     test_state, valid_state = np.random.SeedSequence(seed).generate_state(2, np.uint64)[:, None]
     if kind == "time":
         assert ratings.times is not None
+        if settings.test_from is not None:
+            tested = _count_from(ratings.times, settings.test_from)
         latest_first = np.argsort(ratings.times, kind="stable")[::-1]
         parts[latest_first[:tested]] = TEST
         parts[latest_first[tested : tested + validated]] = VALID
@@ -56,6 +65,31 @@ def split(
         _draw(parts, tested, TEST, test_state)
     _draw(parts, validated, VALID, valid_state)
     return parts
+
+
+def _count_from(times: Any, start: str) -> int:
+    """How many of the times are at or after a date, or a number like themselves."""
+    (moment,), first, last = as_times(pa.array([start])), times.min(), times.max()
+    if np.isnan(moment):
+        raise UserError(f"dataset.test_from={start} is not a number, or a date such as 2024-06-30.")
+    is_date = np.isnan(as_numbers(pa.array([start]))[0])
+    for unit in TICKS_PER_SECOND if is_date else (1,):
+        if first < moment * unit <= last:
+            return int(np.count_nonzero(times >= moment * unit))
+    span = f"{first:.0f} to {last:.0f}"
+    if is_date:
+        unit = next((unit for unit in TICKS_PER_SECOND if last < unit * 1e11), 1e9)
+        days = (np.array([first, last]) / unit).astype("datetime64[s]").astype("datetime64[D]")
+        span += f", which as Unix times is {days[0]} to {days[1]}"
+    raise UserError(f"dataset.test_from={start} does not split the times, which run from {span}.")
+
+
+def without_later_repeats(events: Ratings, parts: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """The parts of a time split, less the events whose pair is already in an earlier part."""
+    pairs = pair_numbers(events)
+    earliest = np.full(pairs.max() + 1, TEST, np.uint8)
+    np.minimum.at(earliest, pairs, parts)
+    return np.where(parts == earliest[pairs], parts, np.uint8(UNUSED))
 
 
 @njit(nogil=True, cache=True)

@@ -110,13 +110,15 @@ class Sharded(Exchange, Generic[Held]):
             "peak_bytes": self.team.all_gather(peak_memory()),
         }
 
-    def gather(self, side: str, table: Table) -> NDArray[np.float32]:
-        owned = (self._sides[side].owners == self.rank).nonzero()[:, 0]
-        own = self._sides[side].held[owned].cpu().numpy(), table.read(owned).cpu().numpy()
+    def gather(self, side: str, table: Table, wanted: Any = None) -> NDArray[np.float32]:
+        held, owners = (x.cpu().numpy() for x in self._sides[side][:2])
+        wanted = np.arange(self._sizes[side]) if wanted is None else wanted
+        owned = np.flatnonzero((owners == self.rank) & np.isin(held, wanted))
+        own = np.searchsorted(wanted, held[owned]), super().gather(side, table, owned)
         if self.rank != 0:
             self.team.send(own, 0)
             return np.empty(0, np.float32)
-        whole = np.empty((self._sizes[side], own[1].shape[1]), np.float32)
+        whole = np.empty((len(wanted), own[1].shape[1]), np.float32)
         for worker in range(self.workers):
             rows, values = self.team.receive(worker) if worker else own
             whole[rows] = values

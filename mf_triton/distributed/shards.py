@@ -1,5 +1,6 @@
 """Cutting the ratings into shards, and working out who holds and who owns each row."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,8 @@ def to_device(part: Part, device: torch.device) -> Part:
         side: Rows(of_code.to(device), counts.to(device), ends, sides[side].held)
         for side, (of_code, counts, ends, _) in shard.rows.items()
     }
-    return Shard(shard.ratings, rows, shard.loss), sides
+    chances = None if shard.chances is None else shard.chances.to(device)
+    return replace(shard, rows=rows, chances=chances), sides
 
 
 class Partitioning:
@@ -83,7 +85,11 @@ class Partitioning:
         for name, (part, homes) in self._held_out.items():
             users, items, values = part.select(homes == worker)
             ratings.held_out[name] = HeldOut(local["user"][users], local["item"][items], values)
-        return Shard(ratings, rows, self._whole.loss), sides
+        whole, chances = self._whole, None
+        if whole.chances is not None:  # A row's draws are shared out as its pairs are.
+            each = whole.chances.cpu() / whole.rows["item"].counts.cpu()
+            chances = each[sides["item"].held] * rows["item"].counts
+        return Shard(ratings, rows, whole.loss, chances, None if worker else whole.sample), sides
 
     def _place(self, part: HeldOut, kind: str) -> tuple[HeldOut, Any]:
         """Give each held-out pair, as rows, to the owner of one; who then holds the other too."""

@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from mf_triton.errors import Interrupted, UserError, warn
 from mf_triton.experiment import overrides, sweep, torchrun
 from mf_triton.experiment.run import Run
-from mf_triton.settings import RECIPES, Settings, validate
+from mf_triton.settings import RECIPES, Settings, check_loss, validate
 from mf_triton.training.checkpoints import read_checkpoint
 
 # A wheel has `conf` inside the package; a checkout has it beside.
@@ -37,6 +37,8 @@ def train(arguments: list[str]) -> None:
     if (folder := overrides.given(arguments).get("resume", "null")) != "null":
         saved = read_checkpoint(folder, header_only=True)[0]["settings"]
         arguments = overrides.continuing(arguments, Path(folder).expanduser(), saved)
+    else:
+        arguments = overrides.for_ranking(arguments)
     sys.argv[1:] = overrides.quote_text(
         sorted(arguments, key=lambda text: text not in ("-m", "--multirun"))
     )
@@ -59,26 +61,32 @@ def _terminate(number: int, _: object) -> None:
 
 
 def _job(config: DictConfig) -> float:
-    """One job. Returns its validation metric, for a sweeper to minimise: NaN if it has none."""
+    """One job. Returns its validation metric, for a sweeper: NaN if it has none.
+
+    One that is better when higher is negated, unless the sweeper maximises.
+    """
     settings, context = cast(Settings, OmegaConf.to_object(config)), HydraConfig.get()
     run = Run(settings, Path(context.runtime.output_dir))
     if context.mode != RunMode.MULTIRUN:
         return _execute(run)
     if "BasicSweeper" not in context.sweeper._target_ and not settings.dataset.valid_fraction:
         raise UserError(
-            "Tuning minimises the validation RMSE, and never looks at the test set. "
+            "Tuning goes by the validation metric, and never looks at the test set. "
             "There is no validation part: set dataset.valid_fraction, say to 0.1."
         )
     run = sweep.as_child(run, context)
+    maximises = settings.train.ranks and "maximize" in str(context.sweeper.get("direction"))
     try:
-        return _execute(run)
+        cost = _execute(run)
     except UserError as error:
         sweep.record_failure(run, error)
-        return math.inf
+        cost = math.inf
+    return -cost if maximises else cost
 
 
 def _execute(run: Run) -> float:
     validate(run.settings)
+    check_loss(run.settings)
     if run.settings.distributed.mode != "none" or torchrun.is_worker():
         from mf_triton.experiment.workers import run_distributed
 

@@ -6,6 +6,8 @@ from typing import Any
 from mf_triton.data.dataset import Dataset
 from mf_triton.experiment.run import Run, shown
 from mf_triton.machine import in_units
+from mf_triton.objective.quality import METRICS, baseline_key
+from mf_triton.settings import TrainSettings
 
 Record = dict[str, Any]
 
@@ -29,16 +31,26 @@ class Console:
             self.warn(text)
         if not self._brief:
             self.say(
-                f"Training {run.settings.method.name} on {len(dataset.values):,} ratings "
+                f"Training {run.settings.method.name} on {len(dataset.values):,} {_rows(run)} "
                 f"in {shown(run.folder)}"
             )
 
-    def epoch(self, record: Record, metric: str, epochs: int) -> None:
-        line = "  ".join(
-            f"{part} {metric.upper()} {value:.4f}"
-            for part in ("train", "valid", "test")
-            if (value := record.get(f"{part}_{metric}")) is not None
-        )
+    def epoch(self, record: Record, train: TrainSettings) -> None:
+        epochs = train.epochs
+        if train.ranks:
+            parts = [f"loss {record['train_loss']:.4f}"]
+            parts += [
+                f"{part} {_lists(record, part, train.top_n)}"
+                for part in ("valid", "test")
+                if record.get(f"{part}_ndcg") is not None
+            ]
+        else:
+            parts = [
+                f"{part} RMSE {value:.4f}"
+                for part in ("train", "valid", "test")
+                if (value := record.get(f"{part}_rmse")) is not None
+            ]
+        line = "  ".join(parts)
         line += f"  fp32 rows {record['fp32_share']:.0%}"
         if sys.stderr.isatty() and not self._quiet:
             self._bar = self._bar or _progress_bar(epochs)
@@ -54,9 +66,11 @@ class Console:
         unused = (
             f" (its {metrics['precision_unused']} unused)" if metrics["precision_unused"] else ""
         )
+        train = run.settings.train
+        loss = f"; {train.loss} at temperature {metrics['temperature']:g}" if train.ranks else ""
         lines = {
             "Data": _data(run, metrics["data"]),
-            "Method": f"{metrics['method']}, precision {metrics['precision']}{unused}",
+            "Method": f"{metrics['method']}, precision {metrics['precision']}{unused}{loss}",
             "Accuracy": _accuracy(metrics),
             "Speed": f"{_speed(metrics)}, {metrics['seconds']['total']:.1f} s in all, "
             f"on {_device(metrics)}",
@@ -87,13 +101,18 @@ def _progress_bar(epochs: int) -> Any:
     return bar
 
 
+def _rows(run: Run) -> str:
+    return "pairs" if run.settings.train.ranks else "ratings"
+
+
 def _data(run: Run, sizes: dict[str, int]) -> str:
+    rows = _rows(run)
     counted = {
-        "train": "training ratings",
+        "train": f"training {rows}",
         "users": "users",
         "items": "items",
-        "valid": "validation ratings",
-        "test": "test ratings",
+        "valid": f"validation {rows}",
+        "test": f"test {rows}",
         "unseen_test": "of them with an unseen id",
         "duplicates": "repeated pairs",
         "skipped": "bad rows skipped",
@@ -102,20 +121,50 @@ def _data(run: Run, sizes: dict[str, int]) -> str:
     return f"{run.settings.dataset.path or run.settings.dataset.name}: {', '.join(parts)}"
 
 
+def _lists(metrics: Record, part: str, n: int) -> str:
+    keys = [f"{part}_{name}" for name in METRICS]
+    own, popular = [metrics[key] for key in keys], [metrics[baseline_key(key)] for key in keys]
+    return (
+        f"recall@{n} {own[0]:.4f}, NDCG@{n} {own[1]:.4f} "
+        f"(most popular: {popular[0]:.4f}, {popular[1]:.4f})"
+    )
+
+
 def _accuracy(metrics: Record) -> str:
-    text, name = "no test ratings to score", metrics["metric"]
-    test, valid, baseline = (metrics[f"{part}_{name}"] for part in ("test", "valid", "baseline"))
+    if metrics["metric"] == "ndcg":
+        return _ranking_accuracy(metrics)
+    text = "no test ratings to score"
+    test, valid, baseline = (metrics[f"{part}_rmse"] for part in ("test", "valid", "baseline"))
     if test is not None:
-        text = f"test {name.upper()} {test:.4f} (predicting the mean: {baseline:.4f})"
+        text = f"test RMSE {test:.4f} (predicting the mean: {baseline:.4f})"
     if valid is not None:
-        text += f", validation {name.upper()} {valid:.4f} at epoch {metrics['kept_epoch']}"
+        text += f", validation RMSE {valid:.4f} at epoch {metrics['kept_epoch']}"
+    return text
+
+
+def _ranking_accuracy(metrics: Record) -> str:
+    text, n = "no test pairs of known users to score", metrics["top_n"]
+    if metrics["test_ndcg"] is not None:
+        text = f"test {_lists(metrics, 'test', n)}"
+    if metrics["valid_ndcg"] is not None:
+        text += f", validation {_lists(metrics, 'valid', n)} at epoch {metrics['kept_epoch']}"
+    part = "valid" if metrics["test_ndcg"] is None else "test"
+    keys = {"recall": f"{part}_recall", "NDCG": f"{part}_ndcg"}
+    worse = [
+        x for x, key in keys.items() if (metrics[key] or 0) < (metrics[baseline_key(key)] or 0)
+    ]
+    if worse:
+        text += (
+            f". The model loses to recommending the most popular items, in {' and '.join(worse)}"
+        )
     return text
 
 
 def _speed(metrics: Record) -> str:
     if metrics["backend"] == "triton" and metrics["device"]["type"] == "cpu":
         return "not measured, since Triton had no GPU"
-    return f"{metrics['updates_per_second'] / 1e6:,.1f} million updates a second"
+    digits = 2 if metrics["metric"] == "ndcg" else 1
+    return f"{metrics['updates_per_second'] / 1e6:,.{digits}f} million updates a second"
 
 
 def _device(metrics: Record) -> str:

@@ -47,7 +47,7 @@ class Job:
         self._saved: dict[str, Any] = {"trainer": None, "run_id": None}  # a checkpoint's header
 
     def execute(self) -> float:
-        """Train and write the results. Returns the validation metric, or NaN."""
+        """Train and write the results. Returns the validation metric times its sign, or NaN."""
         try:
             shard = self.exchange.share(self._begin() if self.leads else None)
             trainer = Trainer(shard, self.settings, self.timer, self.exchange)
@@ -56,10 +56,9 @@ class Job:
             with StopRequest(patient=self.exchange.workers > 1) as stop:
                 self._train(trainer, stop)
                 distributed = self.exchange.summary()
-                trained, baseline = trainer.result(), trainer.evaluator.baseline()
+                trained, closing = trainer.result(), trainer.evaluator.closing()
                 self.exchange.close()
-                if self.leads:
-                    self._finish(trainer, trained, baseline, distributed)
+                metrics = self._finish(trainer, trained, closing, distributed) if self.leads else {}
         except KeyboardInterrupt:
             self.tracker.end("KILLED")
             raise
@@ -68,13 +67,13 @@ class Job:
             raise
         finally:
             self.console.close()
-        measured = trainer.kept().get(f"valid_{trainer.loss.metric}")
-        return math.nan if measured is None else measured
+        measured = metrics.get(f"valid_{trainer.loss.metric}")
+        return math.nan if measured is None else trainer.loss.sign * measured
 
     def _begin(self) -> Shard:
         """Read the data, check it against any checkpoint, and open the tracked run."""
         settings = self.settings
-        find_origin(settings.dataset, settings.data_dir)
+        find_origin(settings.dataset, settings.data_dir, implicit=settings.train.ranks)
         if settings.resume:
             self._saved = checkpoints.read_checkpoint(settings.resume, header_only=True)[0]
             checkpoints.check_settings(self._saved, settings)
@@ -115,7 +114,10 @@ class Job:
 
     def _load(self) -> Dataset:
         with self.timer("load"):
-            return load_dataset(self.settings.dataset, self.settings.data_dir, self.settings.seed)
+            settings = self.settings
+            return load_dataset(
+                settings.dataset, settings.data_dir, settings.seed, implicit=settings.train.ranks
+            )
 
     def _restore(self, trainer: Trainer) -> None:
         if state := self.exchange.broadcast(self._saved["trainer"]):
@@ -143,7 +145,7 @@ class Job:
                 self.tracker.log(trainer.initial)
                 logged_initial = True
             self.tracker.log(record)
-            self.console.epoch(record, trainer.loss.metric, self.settings.train.epochs)
+            self.console.epoch(record, self.settings.train)
             if interrupted or terminated:
                 message = f"Stopped after epoch {record['epoch']}. {resume_advice(self.run)}"
                 raise Interrupted(message, 128 + (signal.SIGINT if interrupted else signal.SIGTERM))
@@ -157,20 +159,17 @@ class Job:
         self,
         trainer: Trainer,
         trained: Arrays,
-        baseline: float | None,
+        closing: dict[str, Any],
         distributed: dict[str, Any] | None,
-    ) -> None:
+    ) -> dict[str, Any]:
         dataset = self._dataset or self._load()
         if dataset.metadata.fingerprint != self._saved["data"]["fingerprint"]:
             raise UserError("The data changed during the run, so its ids no longer fit the model.")
-        extra = {
-            f"baseline_{trainer.loss.metric}": baseline,
-            "distributed": distributed,
-            "run_id": self._saved["run_id"],
-        }
+        extra = closing | {"distributed": distributed, "run_id": self._saved["run_id"]}
         metrics, files = write_results(self.run, dataset, trainer, trained, self._rows, extra)
         if self._saved["trainer"] is None:
             (self.run.folder / checkpoints.FILE_NAME).unlink(missing_ok=True)
         self.tracker.log_results(metrics, files)
         self.tracker.end("FINISHED")
         self.console.summarise(self.run, metrics, tracked=self.tracker.is_live)
+        return metrics

@@ -16,7 +16,9 @@ from mf_triton.errors import UserError, suggestion
 from mf_triton.settings import Settings, flatten, validate
 
 # Settings whose values are free text, which Hydra's grammar would choke on or turn into numbers.
-_TEXT = re.compile(r".*(path|dir|_column|delimiter)|resume|tracking\.(uri|experiment|run_name)")
+_TEXT = re.compile(
+    r".*(path|dir|_column|delimiter|test_from)|resume|tracking\.(uri|experiment|run_name)"
+)
 _KEYS = [*flatten(asdict(Settings())), "method", "dataset", "train", "distributed", "experiment"]
 _CHOICES = {"method": "method.name", "dataset": "dataset.name", "distributed": "distributed.mode"}
 
@@ -67,6 +69,16 @@ def continuing(arguments: list[str], folder: Path, saved: dict[str, Any]) -> lis
         else [f"hydra.run.dir={quoted(folder)}", "hydra.output_subdir=null"]
     )
     return [*arguments, *restored, *place]
+
+
+def for_ranking(arguments: list[str]) -> list[str]:
+    """Let a ranking loss bring its own recipe, and its own ranges to tune in."""
+    chosen = given(arguments)
+    if "train" not in chosen and "squared" not in chosen.get("train.loss", "squared"):
+        arguments, chosen["train"] = ["train=ranking", *arguments], "ranking"
+    if chosen.get("train") == "ranking":
+        return ["experiment=tune_ranking" if x == "experiment=tune" else x for x in arguments]
+    return arguments
 
 
 def check_keys(arguments: list[str]) -> None:

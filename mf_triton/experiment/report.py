@@ -4,6 +4,7 @@ import json
 import re
 import statistics
 from collections.abc import Callable
+from dataclasses import asdict
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ from mf_triton.experiment.run import METRICS_FILE
 from mf_triton.experiment.store import OUTPUTS, tracking_uri
 from mf_triton.files import write_text
 from mf_triton.objective.losses import SquaredLoss
-from mf_triton.settings import flatten
+from mf_triton.objective.quality import baseline_key
+from mf_triton.settings import Settings, flatten
 
 SWEEP_FILE, FAILURE_FILE, PAGE = "sweep.json", "failure.json", "report.html"
 REPEATS = ("seed", "dataset.seed", "dataset.fold")  # Runs that differ only in these are averaged.
-_INCIDENTAL = ("tracking.", "checkpoint.", "resume", "dataset.cache_dir", *REPEATS)
+_INCIDENTAL = ("save_held_out", "tracking.", "checkpoint.", "resume", "dataset.cache_dir", *REPEATS)
 MOST_HEAT_MAPS = 6
 STYLE = """body{font:15px sans-serif;color:#222;margin:2em auto;max-width:70em;padding:0 1em}
 svg{max-width:100%;height:auto;display:block;margin:1.5em 0}table{border-collapse:collapse}
@@ -28,8 +30,14 @@ td:first-child,th:first-child{text-align:left}"""
 Metrics = dict[str, Any]
 Groups = dict[str, list[Metrics]]
 COLUMNS: dict[str, tuple[Callable[[Metrics], float | None], int]] = {
-    "test {}": (lambda run: run[f"test_{run['metric']}"], 4),
-    "validation {}": (lambda run: run[f"valid_{run['metric']}"], 4),
+    "test RMSE": (lambda run: run.get("test_rmse"), 4),
+    "validation RMSE": (lambda run: run.get("valid_rmse"), 4),
+    "test recall": (lambda run: run.get("test_recall"), 4),
+    "test NDCG": (lambda run: run.get("test_ndcg"), 4),
+    "most popular, recall": (lambda run: run.get("baseline_recall"), 4),
+    "most popular, NDCG": (lambda run: run.get("baseline_ndcg"), 4),
+    "validation recall": (lambda run: run.get("valid_recall"), 4),
+    "validation NDCG": (lambda run: run.get("valid_ndcg"), 4),
     "million updates/s": (lambda run: run["updates_per_second"] / 1e6, 1),
     "factor MB": (lambda run: run["factor_bytes"] / 1e6, 2),
     "% of rows in fp32": (lambda run: run["fp32_share"] * 100, 0),
@@ -57,7 +65,7 @@ def write_sweep_report(folder: Path) -> tuple[list[Path], list[Metrics]]:
     documents = {
         PAGE: page(groups, failures),
         "children.json": json.dumps({"columns": header, "data": rows}, indent=1),
-        f"{_metric(groups)}.svg": learning_curves(groups),
+        **{f"{name}.svg": learning_curves(alike) for name, alike in _by_metric(groups).items()},
     }
     for name, text in documents.items():
         write_text(folder / name, text)
@@ -104,8 +112,13 @@ def _read(folders: list[Path], name: str) -> list[Metrics]:
 
 def group_runs(runs: list[Metrics]) -> Groups:
     """Runs by what sets them apart, other than their seed or fold."""
+    usual = flatten(asdict(Settings()))  # for the settings that an earlier release lacked
     settings = [
-        {k: v for k, v in flatten(run["settings"]).items() if not k.startswith(_INCIDENTAL)}
+        {
+            k: v
+            for k, v in (usual | flatten(run["settings"])).items()
+            if not k.startswith(_INCIDENTAL)
+        }
         for run in runs
     ]
     differing = [
@@ -130,7 +143,7 @@ def table(groups: Groups) -> list[list[str]]:
     columns = {
         name: how for name, how in COLUMNS.items() if any(how[0](run) is not None for run in every)
     }
-    rows = [["run", "repeats", *(name.format(_metric(groups).upper()) for name in columns)]]
+    rows = [["run", "repeats", *columns]]
     for label, runs in groups.items():
         rows.append([label, str(len(runs))])
         for figure, digits in columns.values():
@@ -140,22 +153,30 @@ def table(groups: Groups) -> list[list[str]]:
     return rows
 
 
-def _metric(groups: Groups) -> str:
-    return next(iter(groups.values()))[0]["metric"]
+def _by_metric(groups: Groups) -> dict[str, Groups]:
+    """Runs that are judged by different metrics cannot share a chart."""
+    parted: dict[str, Groups] = {}
+    for label, runs in groups.items():
+        parted.setdefault(runs[0]["metric"], {})[label] = runs
+    return parted
 
 
-def _judged_on(groups: Groups) -> tuple[str, str]:
-    """The key and the label of a metric that every run has in each epoch."""
-    every, name = [run["epochs"][0] for runs in groups.values() for run in runs], _metric(groups)
+def _judged_on(groups: Groups) -> tuple[str, str, str]:
+    """The key, part and name of a metric that every run has in each epoch."""
+    every = [run for runs in groups.values() for run in runs]
+    name = every[0]["metric"]
     return next(
-        (f"{part}_{name}", f"{part} {name.upper()}")
-        for part in ("test", "valid", "train")
-        if all(epoch.get(f"{part}_{name}") is not None for epoch in every)
+        (
+            (f"{part}_{name}", part, name.upper())
+            for part in ("test", "valid", "train")
+            if all(run["epochs"][0].get(f"{part}_{name}") is not None for run in every)
+        ),
+        ("train_loss", "train", "loss"),
     )
 
 
 def learning_curves(groups: Groups, *, by_seconds: bool = False) -> str:
-    (key, judged), series = _judged_on(groups), {}
+    (key, part, name), series = _judged_on(groups), {}
     for label, runs in groups.items():
         points, seconds = [], 0.0
         for records in zip(*(run["epochs"] for run in runs), strict=False):
@@ -165,20 +186,32 @@ def learning_curves(groups: Groups, *, by_seconds: bool = False) -> str:
             mean = statistics.mean(record[key] for record in records)
             points.append((seconds if by_seconds else records[0]["epoch"], mean))
         series[label] = points
+    first = next(iter(groups.values()))[0]["epochs"][0]
+    if (popular := first.get(baseline_key(key))) is not None:
+        xs = [x for points in series.values() for x, _ in points]
+        series["most popular"] = [(min(xs), popular), (max(xs), popular)]
     axis = "seconds of training" if by_seconds else "epochs"
-    return line_chart(f"{_metric(groups).upper()} against {axis}", axis, judged, series)
+    return line_chart(f"{name} against {axis}", axis, f"{part} {name}", series)
+
+
+def memory_chart(groups: Groups) -> str:
+    (key, part, name), sizes = _judged_on(groups), {}
+    for label, runs in groups.items():
+        mean = statistics.mean(
+            run.get(key) or run["epochs"][run["kept_epoch"] - 1][key] for run in runs
+        )
+        sizes[label] = [(statistics.mean(run["factor_bytes"] for run in runs) / 1e6, mean)]
+    return line_chart(f"Memory against {name}", "factor MB", f"{part} {name}", sizes)
 
 
 def page(groups: Groups, failures: list[Metrics]) -> str:
-    (key, judged), phases, sizes = _judged_on(groups), {}, {}
+    charted, phases = _by_metric(groups).values(), {}
     for label, runs in groups.items():
         spent = {
             phase: statistics.mean(run["seconds"].get(phase, 0) for run in runs)
             for phase in runs[0]["seconds"]
         }
         phases[label] = {phase: seconds for phase, seconds in spent.items() if phase != "total"}
-        mean = statistics.mean(run["epochs"][run["kept_epoch"] - 1][key] for run in runs)
-        sizes[label] = [(statistics.mean(run["factor_bytes"] for run in runs) / 1e6, mean)]
     heat_maps = (
         heat_map(runs[0]["epochs"], f"Group errors and promotions: {label}")
         for label, runs in groups.items()
@@ -195,10 +228,9 @@ def page(groups: Groups, failures: list[Metrics]) -> str:
         f"<table>{_row('th', header)}{''.join(_row('td', row) for row in rows)}</table>",
         "<p>Repeats differ only in seed or fold; ± is their standard deviation.</p>",
         *(f"<p><b>Failed:</b> {escape(f['name'])}. {escape(f['reason'])}</p>" for f in failures),
-        learning_curves(groups),
-        learning_curves(groups, by_seconds=True),
+        *(learning_curves(alike, by_seconds=timed) for alike in charted for timed in (False, True)),
         bar_chart("Time by phase", "seconds", phases),
-        line_chart(f"Memory against {_metric(groups).upper()}", "factor MB", judged, sizes),
+        *map(memory_chart, charted),
         *list(filter(None, heat_maps))[:MOST_HEAT_MAPS],
     ]
     head = f'<meta charset="utf-8"><title>mf_triton report</title><style>{STYLE}</style>'

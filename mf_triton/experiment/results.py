@@ -5,17 +5,23 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import torch
 
 from mf_triton.data.dataset import Dataset
 from mf_triton.experiment.charts import heat_map
 from mf_triton.experiment.run import METRICS_FILE, Run
-from mf_triton.files import write_text
-from mf_triton.machine import peak_memory, versions
+from mf_triton.files import replacing, write_text
+from mf_triton.machine import peak_memory, usable_cores, versions
 from mf_triton.methods.definitions import DEFINITIONS
+from mf_triton.model.factors import Factors
 from mf_triton.model.file import FILE_NAME, save_model
 from mf_triton.model.fitting import as_factors
+from mf_triton.model.metrics import BASELINE, evaluate
 from mf_triton.model.params import params_of
+from mf_triton.model.ranking import Ranker
+from mf_triton.objective.quality import METRICS, baseline_key
+from mf_triton.settings import Settings
 from mf_triton.tensor_files import Arrays
 from mf_triton.training.backends import device_name
 from mf_triton.training.trainer import Trainer
@@ -33,13 +39,42 @@ def write_results(
 ) -> tuple[dict[str, Any], list[Path]]:
     """Write the model, the metrics and any heat map. Returns the metrics and the files."""
     files = [run.folder / FILE_NAME, run.folder / METRICS_FILE]
-    save_model(files[0], as_factors(dataset, trained, rows, trainer), params_of(run.settings))
+    model = as_factors(dataset, trained, rows, trainer)
+    save_model(files[0], model, params_of(run.settings))
+    if model.ranks:
+        with trainer.timer("evaluation"):
+            extra = _list_metrics(model, dataset, run.settings) | extra
+    for name in dataset.held_out if run.settings.save_held_out else ():
+        _write_parquet(dataset.as_table(name), run.folder / f"{name}.parquet")
     metrics = _metrics(run, dataset, trainer) | extra | {"epochs": trainer.history}
     write_text(files[1], json.dumps(metrics, indent=1, allow_nan=False) + "\n")
     if chart := heat_map(trainer.history):
         files.append(run.folder / "groups.svg")
         write_text(files[-1], chart)
     return metrics, files
+
+
+def _write_parquet(table: pa.Table, path: Path) -> None:
+    import pyarrow.parquet as pq
+
+    with replacing(path) as temporary:
+        pq.write_table(table, temporary)
+
+
+def _list_metrics(model: Factors, dataset: Dataset, settings: Settings) -> dict[str, Any]:
+    """A ranking model's closing metrics, over every user, as `evaluate` gives them."""
+    n, ranker = (
+        settings.train.top_n,
+        Ranker(model, settings.threads or usable_cores(), settings.backend),
+    )
+    metrics: dict[str, Any] = {"top_n": n, "temperature": model.temperature}
+    for name in ("test", "valid"):
+        part = dataset.held_out.get(name)
+        found = evaluate(ranker, *part, n, None) if part else {}
+        for metric in ("rmse", *METRICS):
+            metrics[f"{name}_{metric}"] = found.get(metric)
+            metrics[baseline_key(f"{name}_{metric}")] = found.get(BASELINE + metric)
+    return metrics
 
 
 def _metrics(run: Run, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:

@@ -98,9 +98,9 @@ class Tracker:
 
     def log_results(self, metrics: dict[str, Any], files: list[Path]) -> None:
         """Log a job's closing metrics and files, the first of which is its model."""
-        name = metrics["metric"]
-        final = {key: metrics[key] for key in (*FINAL, f"baseline_{name}")}
-        final |= {f"final/{part}_{name}": metrics[f"{part}_{name}"] for part in ("test", "valid")}
+        judged = [key for key in metrics if key.startswith(("test_", "valid_", "baseline_"))]
+        final = {key: metrics.get(key) for key in (*FINAL, "baseline_rmse", "temperature")}
+        final |= {f"final/{key}": metrics[key] for key in judged if key != "baseline_rmse"}
         final |= flatten(metrics["data"], "data/") | flatten(metrics["seconds"], "total_seconds/")
         self._queue(final, len(metrics["epochs"]))
         self._flush()

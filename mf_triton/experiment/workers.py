@@ -54,7 +54,7 @@ def _launch(run: Run) -> float:
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     choose_backend(run.settings.backend)
-    find_origin(run.settings.dataset, run.settings.data_dir)
+    find_origin(run.settings.dataset, run.settings.data_dir, implicit=run.settings.train.ranks)
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.multiprocessing").setLevel(logging.CRITICAL)
     os.environ |= {

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mf_triton.data.dataset import Split
 from mf_triton.objective.arithmetics import Arithmetic, Plain
-from mf_triton.objective.losses import SquaredLoss
-from mf_triton.objective.optimisers import Sgd
+from mf_triton.objective.losses import Loss, SquaredLoss
+from mf_triton.objective.optimisers import Optimiser
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.tables import SIDES
 
@@ -21,13 +21,25 @@ TOTALS = ("loss", "overflows", "8bit/user", "8bit/item", "8bit/backward")
 LOSS, OVERFLOWS, USER_8BIT, ITEM_8BIT, BACKWARD_8BIT = range(len(TOTALS))
 
 
+class Sample(NamedTuple):
+    """The users whose lists are judged after each epoch."""
+
+    ratings: Split  # theirs alone, with their positions here as their codes
+    user_rows: NDArray[np.int32]
+    item_rows: NDArray[np.int32]  # of each item code
+    item_counts: NDArray[np.int64]  # likewise
+
+
 @dataclass
 class Shard:
     """What one process trains on: all the ratings, or one worker's part."""
 
     ratings: Split
     rows: dict[str, Rows]  # by side
-    loss: SquaredLoss
+    loss: Loss
+    # For a ranking loss:
+    chances: Tensor | None = None  # (item rows,) float64: in proportion to which they are drawn
+    sample: Sample | None = None  # on the first worker
 
 
 class Pairs(NamedTuple):
@@ -44,8 +56,8 @@ class Pairs(NamedTuple):
 class Step:
     """Everything about the step that holds for one epoch."""
 
-    optimiser: Sgd
-    loss: SquaredLoss = SquaredLoss()
+    optimiser: Optimiser
+    loss: Loss = SquaredLoss()
     arithmetic: Arithmetic = Plain()
     epoch: int = 0
     key: int = 0  # 31 bits that decide the epoch's order and rounding noise
@@ -102,6 +114,10 @@ class Backend(Protocol):
 
     def train(self, step: Step, span: Span) -> Statistics:
         """Take one step on each rating of a span."""
+
+
+class PointwiseBackend(Backend, Protocol):
+    """One for the squared loss, which can score a rating by itself."""
 
     def evaluate(self, pairs: Pairs) -> tuple[float, float]:
         """The pairs' summed loss, and the sum of their rows' squared norms."""

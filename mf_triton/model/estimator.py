@@ -10,7 +10,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mf_triton.data.ids import as_ids, find
-from mf_triton.data.ratings import Ratings
 from mf_triton.errors import UserError, warn
 from mf_triton.machine import usable_cores
 from mf_triton.model import export, metrics
@@ -28,12 +27,13 @@ class NotFittedError(UserError, AttributeError):
 
 
 class MatrixFactorization(Parameters):
-    """Biased matrix factorization of explicit ratings, trained by SGD.
+    """Matrix factorization of ratings or, with `recipe="ranking"`, of clicks, purchases and plays.
 
     The parameters are the settings of `docs/settings.md`. Those left as None come from the
     `recipe`; `method_options` and `train_options` take any other `method.*` or `train.*` one.
     Wherever ratings are taken, they may be anything that `read_ratings` reads, or pairs and
-    ratings (X, y), or three columns: users, items, ratings.
+    ratings (X, y), or three columns: users, items, ratings. A ranking model also takes pairs
+    alone, or two columns, and takes values that are not in a rating column as counts.
 
     Attributes:
         history_: the metrics of each epoch of the latest `fit` or `partial_fit`.
@@ -52,7 +52,13 @@ class MatrixFactorization(Parameters):
         callback: Callback | None = None,
     ) -> Self:
         """Train from scratch. `callback` gets each epoch's metrics, and returns False to stop."""
-        return self._train(self._settings(), as_ratings(data, y, ratings), valid, callback, None)
+        from mf_triton.model.fitting import fit  # Only training needs PyTorch.
+
+        settings = self._settings()
+        given = as_ratings(data, y, ratings, implicit=settings.train.ranks)
+        valid = None if valid is None else as_ratings(valid, implicit=settings.train.ranks)
+        self._factors, self.history_ = fit(given, valid, settings, callback)
+        return self
 
     def partial_fit(
         self,
@@ -64,17 +70,30 @@ class MatrixFactorization(Parameters):
         callback: Callback | None = None,
     ) -> Self:
         """Train on with these ratings, adding new users and items. Other rows stay as they are."""
+        from mf_triton.model.fitting import fit
+        from mf_triton.model.updating import update
+
         changes = {} if epochs is None else {"epochs": epochs}
-        settings = copy.copy(self).set_params(**changes)._settings()
+        settings = copy.copy(self).set_params(**changes)._settings_of_model()
         settings.train.patience = None
-        if self._factors is not None and self._factors.k != settings.train.factors:
-            raise UserError(f"The model has {self._factors.k} factors; to change that, call fit.")
-        return self._train(settings, as_ratings(data, y, ratings), None, callback, self._factors)
+        given, model = as_ratings(data, y, ratings, implicit=settings.train.ranks), self._factors
+        if model is None:
+            self._factors, self.history_ = fit(given, None, settings, callback)
+            return self
+        if model.k != settings.train.factors:
+            raise UserError(f"The model has {model.k} factors; to change that, call fit.")
+        if model.ranks and settings.train.temperature not in (None, model.temperature):
+            raise UserError(
+                f"The model's temperature is {model.temperature}; to change it, call fit."
+            )
+        self._factors, self.history_ = update(model, given, settings, callback)
+        return self
 
     def fold_in(self, data: Any, y: Any = None, ratings: Any = None) -> Self:
         """A new model of just these ratings' users, solved against this model's items."""
-        train, folded, given = self._settings().train, copy.copy(self), as_ratings(data, y, ratings)
-        folded._factors = fold_in(self._model, given, train.reg, train.biases)
+        train, folded = self._settings_of_model().train, copy.copy(self)
+        given = as_ratings(data, y, ratings, implicit=train.ranks)
+        folded._factors = fold_in(self._model, given, train)
         if unused := len(given) - len(folded._factors.rated_items):
             warn(
                 f"{unused:,} of the {len(given):,} ratings are of unknown items, and were left out."
@@ -155,23 +174,30 @@ class MatrixFactorization(Parameters):
         y: Any = None,
         ratings: Any = None,
         *,
-        n: int = 10,
+        n: int | None = None,
         relevant_from: float | None = None,
     ) -> dict[str, Any]:
         """RMSE, MAE, and precision, recall and NDCG at n, beside the mean and popularity baselines.
 
-        A rating is relevant if it is at least `relevant_from`, by default the training mean.
+        A rating is relevant if it is at least `relevant_from`, by default the training mean, and n
+        is 10. A ranking model has no RMSE or MAE, and by default every pair is relevant and n is
+        `train.top_n`.
         """
+        ranks = self._model.ranks
+        if n is None:
+            n = self._settings().train.top_n if ranks else 10
         check_length(n)
-        given = as_ratings(data, y, ratings)
+        given = as_ratings(data, y, ratings, implicit=ranks and relevant_from is None)
         users, items = self._positions(given.user_ids, given.item_ids)
-        least = self._model.mean if relevant_from is None else relevant_from
+        least = self._model.mean if relevant_from is None and not ranks else relevant_from
         return metrics.evaluate(
             self._ranker, users[given.users], items[given.items], given.values, n, least
         )
 
     def score(self, data: Any, y: Any = None, ratings: Any = None) -> float:
-        """The RMSE, negated, since scikit-learn's searches take higher to be better."""
+        """A ranking model's NDCG, or else the RMSE negated: scikit-learn takes higher as better."""
+        if self._model.ranks:
+            return self.evaluate(data, y, ratings)["ndcg"] or 0.0
         given = as_ratings(data, y, ratings)
         return -float(
             np.sqrt(np.mean(np.square(self.predict(given) - given.values, dtype=np.float64)))
@@ -220,16 +246,10 @@ class MatrixFactorization(Parameters):
             items, model.items.ids, "items"
         )
 
-    def _train(
-        self,
-        settings: Settings,
-        ratings: Ratings,
-        valid: Any,
-        callback: Callback | None,
-        start: Factors | None,
-    ) -> Self:
-        from mf_triton.model.fitting import fit  # Only training needs PyTorch.
-
-        valid = None if valid is None else as_ratings(valid)
-        self._factors, self.history_ = fit(ratings, valid, settings, callback, start)
-        return self
+    def _settings_of_model(self) -> Settings:
+        """The settings, which must still be for the kind of model that was fitted."""
+        settings = self._settings()
+        if self._factors is not None and self._factors.ranks != settings.train.ranks:
+            kind = "a ranking loss" if self._factors.ranks else "the squared loss"
+            raise UserError(f"The model was trained with {kind}; to change that, call fit.")
+        return settings

@@ -37,6 +37,7 @@ class Factors:
     mean: float
     low: float
     high: float
+    temperature: float | None = None  # of a ranking model, whose rows have unit length
 
     def predict(self, users: NDArray[np.int32], items: NDArray[np.int32]) -> NDArray[np.float32]:
         """Scores for pairs of positions among the ids, where -1 is an unknown id."""
@@ -62,6 +63,13 @@ class Factors:
         return owners, self.rated_items[
             np.arange(len(owners)) + (starts - counts.cumsum() + counts)[owners]
         ]
+
+    def item_counts(self) -> NDArray[np.int64]:
+        return np.bincount(self.rated_items, minlength=len(self.items.ids))
+
+    @property
+    def ranks(self) -> bool:
+        return self.temperature is not None
 
     @property
     def k(self) -> int:

@@ -26,6 +26,8 @@ def save_model(path: str | Path, model: Factors, params: dict[str, Any]) -> None
         "mean": model.mean,
         "clip": clip,
     }
+    if model.ranks:
+        header["temperature"] = model.temperature
     write_tensors(_file(path), "model", FORMAT_VERSION, header, arrays)
 
 
@@ -43,9 +45,8 @@ def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
         )
         rated = arrays["rated.offsets"], arrays["rated.items"]
         low, high = header["clip"] or (-math.inf, math.inf)
-        return Factors(
-            users, items, *rated, header["offset"], header["unit"], header["mean"], low, high
-        ), header["params"]
+        scale = header["offset"], header["unit"], header["mean"], low, high
+        return Factors(users, items, *rated, *scale, header.get("temperature")), header["params"]
     except (KeyError, ValueError) as error:
         raise UserError(f"{path} is damaged: {error!r}. Copy or save it again.") from error
 

@@ -1,26 +1,51 @@
 """What callers pass to the estimator, as ratings and as positions among a model's ids."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from mf_triton.data.ids import TEXT, as_ids, find
-from mf_triton.data.ratings import Ratings
+from mf_triton.data.ratings import Ratings, as_events
 from mf_triton.data.readers import read_ratings, read_roles
 from mf_triton.data.readers.columns import PAIR
-from mf_triton.errors import UserError, warn
+from mf_triton.errors import TRY_RANKING, UserError, warn
 
 
-def as_ratings(data: Any, second: Any = None, third: Any = None) -> Ratings:
-    """From one source of ratings; or pairs and ratings, as scikit-learn has; or three columns."""
+def as_ratings(
+    data: Any, second: Any = None, third: Any = None, *, implicit: bool = False
+) -> Ratings:
+    """From one source of ratings; or pairs and ratings, as scikit-learn has; or three columns.
+
+    With `implicit` they are events, which need no values: two columns will do.
+    """
     if third is not None:
-        return read_ratings((*as_pairs(data, second), third))
-    if second is not None:
-        return read_ratings((*as_pairs(data), second))
-    return data if isinstance(data, Ratings) else read_ratings(data)
+        data = *as_pairs(data, second), third
+    elif second is not None and _holds_pairs(data, implicit):
+        data = *as_pairs(data), second
+    elif second is not None:
+        data = as_pairs(data, second)
+    ratings = data if isinstance(data, Ratings) else read_ratings(data, implicit=implicit)
+    if implicit and not ratings.implicit:
+        return as_events(ratings)
+    if ratings.implicit and not implicit:
+        raise UserError(f"The data has no rating column. {TRY_RANKING}")
+    return ratings
+
+
+def _holds_pairs(data: Any, implicit: bool) -> bool:
+    """Whether the first of two arguments is pairs, as opposed to users."""
+    if isinstance(data, str):
+        return not implicit
+    if isinstance(data, Path | Ratings | Mapping) or hasattr(data, "columns"):
+        return True
+    first = data[0] if isinstance(data, list | tuple) and data else None
+    return getattr(data, "ndim", 1) > 1 or (
+        isinstance(first, Sized) and not isinstance(first, str | bytes)
+    )
 
 
 def as_pairs(data: Any, items: Any = None) -> tuple[pa.Array, pa.Array]:

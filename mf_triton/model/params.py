@@ -12,6 +12,7 @@ from mf_triton.settings import (
     Settings,
     TrainSettings,
     check_choice,
+    check_loss,
     check_names,
     validate,
 )
@@ -94,12 +95,15 @@ class Parameters:
         method, train = self.method_options or {}, self.train_options or {}
         check_names(MethodSettings, method, "method.")
         check_names(TrainSettings, train, "train.")
+        # The other recipes' rates and penalties mean nothing to a ranking loss.
+        ranks = self.recipe == "default" and train.get("loss", "squared") != "squared"
         settings = Settings(
             method=replace(MethodSettings(**method), name=self.method),
-            train=replace(RECIPES[self.recipe], **train | given),
+            train=replace(RECIPES["ranking" if ranks else self.recipe], **train | given),
             **{name: getattr(self, name) for name in _SHARED},
         )
         validate(settings)
+        check_loss(settings)
         return settings
 
 
@@ -113,4 +117,6 @@ def params_of(settings: Settings) -> dict[str, Any]:
     method, train = asdict(settings.method), asdict(settings.train)
     params = {"method": method.pop("name")} | {name: train.pop(name) for name in _FROM_RECIPE}
     params |= {name: getattr(settings, name) for name in _SHARED}
+    if settings.train.ranks:
+        params["recipe"] = "ranking"
     return params | {"method_options": method, "train_options": train}

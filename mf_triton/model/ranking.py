@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from mf_triton.kernels.top_n import Lists, top_n
 from mf_triton.model.factors import Factors
-from mf_triton.model.top_n import Lists, scoring_device, top_n
+from mf_triton.objective.losses import unit_length
+
+WORTH_A_GPU = 2**30  # scores; fewer are done before PyTorch has started
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,7 @@ class Ranker:
 
     def similar(self, items: Any, n: int) -> Lists:
         """The other items whose factors have the highest cosine with each item's."""
-        factors = self.model.items.factors
-        directions = factors / np.maximum(np.linalg.norm(factors, axis=1, keepdims=True), 1e-30)
+        directions = unit_length(self.model.items.factors)
         lists = self._top(
             directions[items],
             directions,
@@ -68,3 +70,12 @@ class Ranker:
     def _top(self, queries: Any, columns: Any, n: int, exclusions: Any) -> Lists:
         device = scoring_device(self.backend, len(queries) * len(columns))
         return top_n(queries, columns, n, exclusions, self.threads, device)
+
+
+def scoring_device(backend: str, scores: int) -> Any:
+    """The GPU, if there is one and the job is large enough to gain from it."""
+    if backend == "cpu" or scores < WORTH_A_GPU:
+        return None
+    from mf_triton.training.backends import triton_device
+
+    return triton_device("auto")[0]

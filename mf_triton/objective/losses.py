@@ -11,11 +11,12 @@ from mf_triton.settings import Settings, TrainSettings
 if TYPE_CHECKING:  # A saved model is scored without PyTorch or Numba.
     from torch import Tensor
 
-    from mf_triton.data.dataset import Metadata
+    from mf_triton.data.dataset import Metadata, Split
 
 Number = TypeVar("Number", float, "Tensor")
 Array = TypeVar("Array", np.ndarray, "Tensor")
 RUNAWAY = 100  # An error this many times the size of the ratings is divergence, finite or not.
+TILT = 0.5  # An item is drawn as a negative in proportion to its count to this power.
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class SquaredLoss:
 
     metric: ClassVar[str] = "rmse"
     sign: ClassVar[int] = 1  # The metric times this is lower for a better model.
+    running: ClassVar[str] = "rmse"  # what `measure` gives
 
     offset: float = 0.0
     unit: float = 1.0
@@ -61,6 +63,58 @@ class SquaredLoss:
     def has_diverged(self, measured: float, train: TrainSettings) -> bool:
         at_the_start = train.init_scale**2 * train.factors
         return measured > RUNAWAY * max(self.curvature, at_the_start) * self.metric_unit
+
+
+@dataclass(frozen=True)
+class RankingLoss:
+    """With x_j = (u.j - u.i) / temperature for rows of unit length, and items j drawn at random:
+
+    `softmax` is log(1 + sum_j exp(x_j)), and `bpr` is mean_j log(1 + exp(x_j)).
+    """
+
+    metric: ClassVar[str] = "ndcg"
+    sign: ClassVar[int] = -1
+    running: ClassVar[str] = "loss"
+    curvature: ClassVar[float] = 0.05
+
+    name: str = "softmax"
+    temperature: float = 0.2
+    negatives: int = 256  # for each pair; a tile of pairs shares them
+    weighting: str = "log"
+    popularity: float = TILT
+
+    @classmethod
+    def calibrate(cls, split: "Split", item_counts: np.ndarray, train: TrainSettings) -> Self:
+        from mf_triton.objective.temperature import choose_temperature
+
+        return cls.at(train.temperature or choose_temperature(split, item_counts), train)
+
+    @classmethod
+    def at(cls, temperature: float, train: TrainSettings) -> Self:
+        return cls(train.loss, temperature, train.negatives, train.weighting, train.popularity)
+
+    def as_trained(self, counts: Array) -> Array:
+        """The weights of pairs that occurred so many times."""
+        if self.weighting == "log":
+            return np.log2(1 + counts) if isinstance(counts, np.ndarray) else (1 + counts).log2()
+        return counts if self.weighting == "linear" else counts**0
+
+    def biases(self, item_counts: np.ndarray) -> np.ndarray:
+        """What an item's score gains from its popularity, which the draws took out of its row."""
+        return (self.popularity * self.temperature * np.log1p(item_counts)).astype(np.float32)
+
+    def measure(self, total: float, count: float) -> float | None:
+        return total / count if count else None
+
+    def has_diverged(self, measured: float, train: TrainSettings) -> bool:
+        return False  # Rows of unit length bound the loss.
+
+
+Loss = SquaredLoss | RankingLoss
+
+
+def unit_length(rows: np.ndarray) -> np.ndarray:
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
 
 
 def add_biases(scores: Array, rows: tuple[Array, Array], biases: tuple[Array, Array]) -> Array:

@@ -6,12 +6,17 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from mf_triton.storage.tables import BIAS
+
+SQUARES = "squares"
+EPSILON = 1e-6
+
 
 @dataclass(frozen=True)
 class Sgd:
     """x += lr (g - reg x)"""
 
-    columns: ClassVar[tuple[str, ...]] = ()  # the state that it keeps for each row of a table
+    columns: ClassVar[tuple[str, ...]] = (BIAS,)  # of a table: what it trains beside the factors
 
     lr: float
     reg: float
@@ -20,6 +25,21 @@ class Sgd:
     @property
     def bias_lr(self) -> float:
         return self.lr * self.biases
+
+
+@dataclass(frozen=True)
+class Adagrad:
+    """Row-wise Adagrad for rows of unit length, where g is the gradient less its part along x.
+
+    squares += |g|^2;  x -= lr g / sqrt(squares + EPSILON);  x /= |x|
+    """
+
+    columns: ClassVar[tuple[str, ...]] = (SQUARES,)
+
+    lr: float
+
+
+Optimiser = Sgd | Adagrad
 
 
 def progress(steps: Tensor, pace: float) -> Tensor:

@@ -58,9 +58,20 @@ def device_name(device: torch.device) -> str:
 def make_backend(tables: dict[str, Table], shard: Shard, settings: Settings, seed: int) -> Backend:
     train, method = settings.train, DEFINITIONS[settings.method.name]
     if triton_device(settings.backend)[0] is None:
+        threads = settings.threads or usable_cores()
+        if train.ranks:
+            from mf_triton.kernels.cpu.ranking_backend import CpuRankingBackend
+
+            return CpuRankingBackend(tables, shard, threads)
+
         from mf_triton.kernels.cpu.backend import CpuBackend
 
-        return CpuBackend(tables, shard, train.run_length, settings.threads or usable_cores(), seed)
+        return CpuBackend(tables, shard, train.run_length, threads, seed)
+
+    if train.ranks:
+        from mf_triton.kernels.triton.ranking_backend import TritonRankingBackend
+
+        return TritonRankingBackend(tables, shard, train, seed)
 
     from mf_triton.kernels.triton.backend import TritonBackend
 

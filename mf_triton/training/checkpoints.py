@@ -33,7 +33,9 @@ def read_checkpoint(
 
 
 def check_settings(header: dict[str, Any], settings: Settings) -> None:
-    before, now = flatten(header["settings"]), flatten(asdict(settings))
+    # A setting that an earlier release lacked has a default that behaves as that release did.
+    before = flatten(asdict(Settings())) | flatten(header["settings"])
+    now = flatten(asdict(settings))
     changes = [
         f"{key.removesuffix('.name')} was {value} and is now {now[key]}"
         for key, value in before.items()

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from mf_triton.data.dataset import HeldOut
-from mf_triton.kernels.contract import Backend, Pairs, Shard
-from mf_triton.objective.losses import add_biases
+from mf_triton.kernels.contract import Pairs, PointwiseBackend, Shard
+from mf_triton.objective.losses import SquaredLoss, add_biases
 from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import TrainSettings
 from mf_triton.storage.tables import BATCH, BIAS, Table
@@ -18,9 +18,10 @@ class Evaluator:
         shard: Shard,
         tables: dict[str, Table],
         train: TrainSettings,
-        backend: Backend,
+        backend: PointwiseBackend,
         exchange: Exchange,
     ) -> None:
+        assert isinstance(shard.loss, SquaredLoss)
         self._loss, self._rows, self._reg = shard.loss, shard.rows, train.reg
         self._backend, self._exchange = backend, exchange
         self._biases = tables["user"].columns[BIAS], tables["item"].columns[BIAS]
@@ -54,12 +55,13 @@ class Evaluator:
             }
         return metrics
 
-    def baseline(self) -> float | None:
+    def closing(self) -> dict[str, float | None]:
         """The test metric of always predicting the training mean."""
+        key = f"baseline_{self._loss.metric}"
         if "test" not in self._parts:
-            return None
+            return {key: None}
         errors = torch.cat([pairs.ratings for pairs in self._parts["test"]]).double() - self._mean
-        return self._loss.measure(*self._sum(float(errors.square().sum()), len(errors)))
+        return {key: self._loss.measure(*self._sum(float(errors.square().sum()), len(errors)))}
 
     def _loss_of_unknown(self, pairs: Pairs) -> float:
         if not len(pairs.ratings):

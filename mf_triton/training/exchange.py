@@ -51,8 +51,10 @@ class Exchange:
         """What describes the whole distributed run."""
         return None
 
-    def gather(self, side: str, table: Table) -> NDArray[np.float32]:
-        """On the first worker, every row of a side as `Table.read` gives it."""
+    def gather(self, side: str, table: Table, wanted: Any = None) -> NDArray[np.float32]:
+        """On the first worker, a side's rows as `Table.read` gives them: all, or some ascending."""
+        if wanted is not None:
+            return table.read(torch.tensor(wanted, device=table.device).long()).cpu().numpy()
         values = np.empty((len(table), table.factors + len(table.columns)), np.float32)
         for rows in table.batches():
             values[rows.cpu().numpy()] = table.read(rows).cpu().numpy()

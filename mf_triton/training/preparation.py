@@ -3,15 +3,16 @@
 import numpy as np
 import torch
 
-from mf_triton.data.dataset import Dataset
+from mf_triton.data.dataset import Dataset, Split
 from mf_triton.data.ordering import count
 from mf_triton.errors import UserError
 from mf_triton.kernels.contract import Shard
 from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.objective.losses import SquaredLoss
+from mf_triton.objective.losses import TILT, RankingLoss, SquaredLoss
 from mf_triton.settings import Settings
 from mf_triton.storage.groups import Rows, group_ends, sort_by_count
 from mf_triton.storage.tables import SIDES
+from mf_triton.training.ranking_evaluation import sample_users
 from mf_triton.training.timers import Timer
 
 
@@ -31,4 +32,10 @@ def prepare(dataset: Dataset, settings: Settings, device: torch.device, timer: T
         with timer("grouping"):
             ends = group_ends(counts, groups if groups and method.grouped else 1)
         rows[side] = Rows(of_code, counts, ends)
-    return Shard(dataset, rows, SquaredLoss.calibrate(dataset.metadata, settings))
+    if not settings.train.ranks:
+        return Shard(dataset, rows, SquaredLoss.calibrate(dataset.metadata, settings))
+    with timer("setup"):
+        loss = RankingLoss.calibrate(dataset, histograms[1], settings.train)
+        training = Split(dataset.offsets, dataset.items, dataset.values, {})
+        chances = rows["item"].counts.double() ** TILT
+        return Shard(training, rows, loss, chances, sample_users(dataset, rows))

@@ -6,14 +6,15 @@ import torch
 from mf_triton.kernels.contract import Shard
 from mf_triton.machine import require_memory
 from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.objective.optimisers import Sgd
+from mf_triton.objective.optimisers import Adagrad, Sgd
 from mf_triton.settings import Settings
 from mf_triton.storage.formats import padded_width
 from mf_triton.storage.groups import Rows
-from mf_triton.storage.tables import BATCH, BIAS, DTYPES, Table
+from mf_triton.storage.tables import BATCH, DTYPES, Table
 
 # A rating's share of the layout, at its peak while that is built.
 CPU_BYTES_PER_RATING, CPU_BYTES_PER_RUN, GPU_BYTES_PER_RATING = 8, 26, 26
+CPU_BYTES_PER_PAIR = 16  # under a ranking loss
 GPU_BYTES_PER_ROW = 64  # its bias twice, its place, its count, and where its runs start
 BYTES_PER_HELD_OUT = 12
 
@@ -39,6 +40,8 @@ def check_memory(shard: Shard, settings: Settings) -> None:
         held_out = sum(len(part.values) for part in shard.ratings.held_out.values())
         on_gpu = pools + gpu_bytes(ratings, users + items) + held_out * BYTES_PER_HELD_OUT
         require_memory(on_gpu, f"On the GPU, {what}", remedy, free)
+    elif train.ranks:
+        needed += pools + ratings * CPU_BYTES_PER_PAIR
     else:
         needed += pools + ratings * (CPU_BYTES_PER_RATING + CPU_BYTES_PER_RUN // train.run_length)
     require_memory(needed, what, remedy)
@@ -52,7 +55,10 @@ def gpu_bytes(ratings: int, rows: int) -> int:
 def random_table(rows: Rows, settings: Settings, seed: int) -> Table:
     """A row's factors depend on its number alone, so all its copies agree. Columns start at 0."""
     train, method, device = settings.train, DEFINITIONS[settings.method.name], rows.counts.device
-    precision, columns = method.precision(settings.precision), (BIAS, *Sgd.columns)
+    precision, columns = (
+        method.precision(settings.precision),
+        (Adagrad if train.ranks else Sgd).columns,
+    )
     tiers = [method.first_tier % len(precision.tiers)] * len(rows.ends)
     table = Table(rows.local_ends(), tiers, train.factors, precision, device, columns)
     held = torch.arange(len(table), device=device) if rows.held is None else rows.held
@@ -65,6 +71,8 @@ def random_table(rows: Rows, settings: Settings, seed: int) -> Table:
         else:
             values.uniform_(-train.init_scale, train.init_scale, generator=random)
         values[:, train.factors :] = 0
+        if train.ranks:
+            values = torch.nn.functional.normalize(values)
         here = ((held >= first) & (held < first + batch)).nonzero()[:, 0]
         table.write(here, values[held[here] - first])
     return table

@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from mf_triton.errors import DivergedError
-from mf_triton.kernels.contract import Shard, Span, Statistics, Step
+from mf_triton.kernels.contract import PointwiseBackend, Shard, Span, Statistics, Step
 from mf_triton.machine import resident_memory
 from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.objective.optimisers import Sgd
+from mf_triton.objective.optimisers import Adagrad, Sgd
 from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import Settings
 from mf_triton.tensor_files import Arrays
 from mf_triton.training.backends import make_backend
 from mf_triton.training.evaluation import Evaluator
 from mf_triton.training.exchange import Exchange
+from mf_triton.training.ranking_evaluation import RankingEvaluator
 from mf_triton.training.start import check_memory, derive_seed, random_table
 from mf_triton.training.timers import Timer
 
@@ -50,8 +51,14 @@ class Trainer:
             }
             seed = derive_seed(settings.seed, _LAYOUT, exchange.rank)
             self.backend = make_backend(self.tables, shard, settings, seed)
-            self.evaluator = Evaluator(shard, self.tables, settings.train, self.backend, exchange)
+            self.evaluator = self._evaluator(shard)
             self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
+
+    def _evaluator(self, shard: Shard) -> Evaluator | RankingEvaluator:
+        if self.settings.train.ranks:
+            return RankingEvaluator(shard, self.tables, self.settings, self.exchange)
+        backend = cast(PointwiseBackend, self.backend)
+        return Evaluator(shard, self.tables, self.settings.train, backend, self.exchange)
 
     def epochs(self) -> Iterator[Record]:
         """Train, pausing after each epoch to give its record."""
@@ -77,7 +84,7 @@ class Trainer:
         statistics = self._train(step)
         measured = self.loss.measure(statistics.totals["loss"], self.ratings)
         record: Record = {"epoch": epoch + 1, "lr": step.optimiser.lr}
-        record[f"train_{self.loss.metric}"] = measured
+        record[f"train_{self.loss.running}"] = measured
         record |= self._evaluate()
         self._stop_if_diverged(record)
         with timer("error"):
@@ -106,8 +113,9 @@ class Trainer:
 
     def _step(self, epoch: int) -> Step:
         train, sampled = self.settings.train, self.policy.samples(epoch)
+        lr = self.schedule.rate(epoch)
         return Step(
-            optimiser=Sgd(self.schedule.rate(epoch), train.reg, train.biases),
+            optimiser=Adagrad(lr) if train.ranks else Sgd(lr, train.reg, train.biases),
             loss=self.loss,
             epoch=epoch,
             key=derive_seed(self.settings.seed, _EPOCH, epoch, self.exchange.rank),
@@ -128,7 +136,7 @@ class Trainer:
             broken = self.exchange.all_reduce(
                 np.array([not t.is_finite() for t in self.tables.values()], float)
             )
-        runaway = self.loss.has_diverged(record[f"train_{self.loss.metric}"], self.settings.train)
+        runaway = self.loss.has_diverged(record[f"train_{self.loss.running}"], self.settings.train)
         finite = all(math.isfinite(value) for value in record.values() if value is not None)
         if broken.any() or not finite or runaway:
             raise DivergedError(

@@ -5,7 +5,8 @@ import torch
 
 from mf_triton import MatrixFactorization
 from mf_triton.errors import DataWarning, UserError
-from mf_triton.model import ranking, top_n
+from mf_triton.kernels import top_n
+from mf_triton.model import ranking
 from mf_triton.model.factors import Factors, Side
 
 

@@ -4,30 +4,47 @@ from pathlib import Path
 from typing import Any
 
 from mf_triton.data.ratings import Ratings
-from mf_triton.data.readers.collector import Collector
-from mf_triton.data.readers.columns import RATED
+from mf_triton.data.readers.collector import Collector, collector_for
 from mf_triton.data.readers.delimited import read_delimited, read_matrix_market
 from mf_triton.data.readers.json_lines import read_json_lines
 from mf_triton.data.readers.tables import read_object, read_parquet
 from mf_triton.data.readers.text import Source, existing, line_blocks
-from mf_triton.errors import UserError
+from mf_triton.errors import NoRatingsError, UserError
 from mf_triton.settings import ReadSettings, check_names, validate
 
 
-def read_ratings(source: Any, **options: Any) -> Ratings:
+def read_ratings(source: Any, *, implicit: bool = False, **options: Any) -> Ratings:
     """Read ratings from a file, a folder of Parquet parts, a data frame or a sparse matrix.
 
     The options are the `dataset.*` settings that concern reading: encoding, delimiter,
-    user_column, item_column, rating_column, min_rating, max_rating, bad_rows and duplicates.
+    user_column, item_column, rating_column, count_column, positive_from, min_rating, max_rating,
+    bad_rows and duplicates.
+
+    The rows are counted as events, for a ranking model, with `implicit`, count_column or
+    positive_from, and if the header shows that there is no rating.
     """
-    return read_roles(source, RATED, **options)
+    settings = _settings(options)
+    implicit = implicit or (settings.count_column, settings.positive_from) != (None, None)
+    try:
+        return _read(source, collector_for(settings, implicit=implicit))
+    except NoRatingsError:
+        if implicit or (settings.min_rating, settings.max_rating) != (None, None):
+            raise
+        return _read(source, collector_for(settings, implicit=True))
 
 
 def read_roles(source: Any, roles: tuple[str, ...], **options: Any) -> Ratings:
+    return _read(source, Collector(_settings(options), roles))
+
+
+def _settings(options: dict[str, Any]) -> ReadSettings:
     check_names(ReadSettings, options, "dataset.")
     settings = ReadSettings(**options)
     validate(settings, "dataset.")
-    collector = Collector(settings, roles)
+    return settings
+
+
+def _read(source: Any, collector: Collector) -> Ratings:
     if isinstance(source, str | Path):
         return read_file(Source(existing(source)), collector)
     read_object(source, collector)

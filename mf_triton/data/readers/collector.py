@@ -1,6 +1,7 @@
 """Where every reader's rows end up: checked, encoded, and joined into `Ratings`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mf_triton.data.ids import TEXT, alike, as_ids, encode
-from mf_triton.data.ratings import MOST_RATINGS, Ratings
-from mf_triton.data.readers.columns import PAIR
+from mf_triton.data.ratings import MOST_RATINGS, Ratings, positives, select
+from mf_triton.data.readers.columns import PAIR, RATED
 from mf_triton.data.readers.numbers import as_numbers, as_times
 from mf_triton.data.readers.text import BLANKS, Place
-from mf_triton.errors import UserError, warn
+from mf_triton.errors import TRY_RANKING, UserError, warn
 from mf_triton.machine import require_memory
 from mf_triton.settings import ReadSettings
 
 LONGEST_ID = 1024  # bytes
 LARGEST_RATING = 1e18  # its square still fits fp32
+LARGEST_COUNT = 1e15  # likewise, once repeats are added up
 ENCODED_TOGETHER = 2**22  # ids; the more, the fewer times each is hashed again
 SUSPICIOUS_RATING = 1000  # whole numbers past this look more like ids or times
 BYTES_TO_FINISH = 16  # a rating, on top of what is collected
@@ -57,7 +59,10 @@ class _Ids:
 
 
 class Collector:
-    """Gathers the columns with the given roles. Those in `optional` may be absent."""
+    """Gathers the columns with the given roles. Those in `optional` may be absent.
+
+    With the role "count" the rows are events, and any ratings only say which of them to keep.
+    """
 
     def __init__(
         self, settings: ReadSettings, roles: tuple[str, ...], optional: tuple[str, ...] = ()
@@ -66,7 +71,7 @@ class Collector:
         self.required = [role for role in roles if role not in optional]
         self.decimal_commas = False
         self._ids = {role: _Ids() for role in PAIR}
-        self._numbers: dict[str, list[Any]] = {"rating": [], "time": []}
+        self._numbers: dict[str, list[Any]] = {"rating": [], "time": [], "count": []}
         self._count = self._skipped = 0
 
     def add_rows(
@@ -106,6 +111,12 @@ class Collector:
         if "rating" in self.roles:
             numbers["rating"] = as_numbers(columns["rating"], self.decimal_commas)
             faults += self._rating_faults(numbers["rating"], columns["rating"])
+        if "count" in self.roles:
+            counts = columns.get("count", pa.array(np.ones(len(ids["user"]), np.float32)))
+            numbers["count"] = as_numbers(counts, self.decimal_commas)
+            fair = (numbers["count"] >= 0) & (numbers["count"] <= LARGEST_COUNT)
+            wanted = f"from 0 to {LARGEST_COUNT:g} (for ratings, see dataset.positive_from)"
+            faults.append((~fair, _unreadable("count", counts, wanted)))
         if "time" in self.roles and "time" in columns:
             numbers["time"] = as_times(columns["time"])
             wanted = "a number or an ISO date"
@@ -118,7 +129,12 @@ class Collector:
             if self.settings.bad_rows == "error":
                 row = int(bad.argmax())
                 cause = next(describe(row) for mask, describe in faults if mask[row])
-                raise UserError(f"{place(row)}: {cause}. Mend it, or set dataset.bad_rows=skip.")
+                remedy = "Mend it, or set dataset.bad_rows=skip."
+                if len(bad) > 1 and "rating" in numbers and np.isnan(numbers["rating"]).all():
+                    remedy = (
+                        f"Set dataset.rating_column if the ratings are elsewhere. {TRY_RANKING}"
+                    )
+                raise UserError(f"{place(row)}: {cause}. {remedy}")
             self._skipped += int(bad.sum())
             ids = {role: column.filter(~bad) for role, column in ids.items()}
             numbers = {role: column[~bad] for role, column in numbers.items()}
@@ -132,7 +148,7 @@ class Collector:
         for role, column in ids.items():
             self._ids[role].add(column)
         for role, column in numbers.items():
-            self._numbers[role].append(column.astype(np.float32) if role == "rating" else column)
+            self._numbers[role].append(column if role == "time" else column.astype(np.float32))
 
     def finish(self, source: object) -> Ratings:
         if not self._count:
@@ -143,20 +159,29 @@ class Collector:
         if self._skipped:
             warn(f"Skipped {self._skipped:,} bad rows of {source}.")
         (users, user_ids), (items, item_ids) = (self._ids[role].finish() for role in PAIR)
-        values, times = (
-            np.concatenate(parts) if parts else None for parts in self._numbers.values()
-        )
+        columns: Any = [np.concatenate(x) if x else None for x in self._numbers.values()]
+        values, times, counts = columns
         self._numbers.clear()
         pa.default_memory_pool().release_unused()
-        if values is None:
+        if values is None and counts is None:
             return Ratings(users, items, np.zeros(len(users), np.float32), user_ids, item_ids)
 
         from mf_triton.data.ordering import settle_repeats  # Pairs alone need not wait for Numba.
 
-        if self.settings.max_rating is None:
-            _doubt_ratings(values, source)
         ratings = Ratings(users, items, values, user_ids, item_ids, times, skipped=self._skipped)
+        if counts is not None:
+            ratings = self._events(replace(ratings, values=counts, implicit=True), values, source)
+        elif self.settings.max_rating is None:
+            _doubt_ratings(values, source)
         return settle_repeats(ratings, self.settings.duplicates)
+
+    def _events(self, rows: Ratings, ratings: Any, source: object) -> Ratings:
+        """The rows that stand for something that happened."""
+        if self.settings.positive_from is not None:
+            rows = positives(rows, ratings, self.settings.positive_from)
+        if not rows.values.any():
+            raise UserError(f"{source} has no events: every count is 0.")
+        return rows if rows.values.all() else select(rows, rows.values > 0)
 
     def _rating_faults(self, values: Any, written: pa.Array) -> list[Fault]:
         low, high = self.settings.min_rating, self.settings.max_rating
@@ -173,6 +198,25 @@ class Collector:
                 _unreadable("rating", written, f"within {low:g} to {high:g}"),
             ),
         ]
+
+
+def collector_for(
+    settings: ReadSettings, *, implicit: bool, timed: bool = False, time_optional: bool = False
+) -> Collector:
+    """One for ratings or else for events, with their times if `timed`."""
+    roles: tuple[str, ...] = RATED
+    optional = ("time",) * time_optional
+    if implicit:
+        judged = (settings.positive_from, settings.min_rating, settings.max_rating) != (None,) * 3
+        if not judged and settings.rating_column is not None:  # Its only use is then as a count.
+            if settings.count_column is not None:
+                raise UserError(
+                    "Beside dataset.count_column, dataset.rating_column needs positive_from."
+                )
+            settings = replace(settings, count_column=settings.rating_column, rating_column=None)
+        roles = (*(RATED if judged else PAIR), "count")
+        optional += ("count",) * (settings.count_column is None)
+    return Collector(settings, roles + ("time",) * timed, optional)
 
 
 def _lengths(text: pa.Array) -> Any:
@@ -210,5 +254,6 @@ def _doubt_ratings(values: Any, source: object) -> None:
     ):
         warn(
             f"{source}: the ratings are whole numbers up to {sample.max():.0f}, which look like "
-            "ids or timestamps. Set dataset.rating_column, or dataset.max_rating if not."
+            "ids or timestamps. Set dataset.rating_column, or dataset.max_rating if not. "
+            + TRY_RANKING
         )

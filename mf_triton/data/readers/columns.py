@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from mf_triton.errors import UserError
+from mf_triton.errors import TRY_RANKING, NoRatingsError, UserError
 from mf_triton.settings import ReadSettings
 
 PAIR = ("user", "item")
 RATED = (*PAIR, "rating")
-ROLES = (*RATED, "time")  # in the order of a file without a header
+ROLES = (*RATED, "time", "count")
 
 
 def _with_ids(nouns: str) -> list[str]:
@@ -44,6 +44,12 @@ USUAL_NAMES = {
         "ts",
         "createdat",
         "ratedat",
+        "eventtime",
+        "eventtimestamp",
+    ],
+    "count": [
+        *("count", "counts", "plays", "playcount", "listens", "listencount", "clicks", "views"),
+        *("purchases", "quantity", "qty", "weight"),
     ],
 }
 
@@ -83,7 +89,9 @@ def by_position(settings: ReadSettings) -> dict[str, int]:
     """The columns of a file without a header: as the user numbered them, the rest in order."""
     columns = by_number(settings)
     free = (column for column in range(2 * len(ROLES)) if column not in columns.values())
-    return {role: columns[role] if role in columns else next(free) for role in ROLES}
+    # A count is never assumed. One that is given stands where the rating would.
+    order = (*PAIR, "time", "rating") if "count" in columns else (*RATED, "time")
+    return columns | {role: next(free) for role in order if role not in columns}
 
 
 def from_header(
@@ -95,11 +103,17 @@ def from_header(
     for role in required:
         setting = f"dataset.{role}_column"
         if not 0 <= columns.get(role, -1) < len(names):
-            raise UserError(
-                f"{where} has no {role} column "
-                f"{chosen_column(settings, role) or 'by a usual name'}; its columns are "
-                f"{', '.join(names[:20])}. Set {setting} to a name, or a number from 1."
+            chosen = chosen_column(settings, role)
+            message = (
+                f"{where} has no {role} column {chosen or 'by a usual name'}; its columns are "
+                f"{', '.join(names[:20])}."
             )
+            remedy = f"Set {setting} to a name, or a number from 1."
+            if role != "rating" or chosen or settings.positive_from is not None:
+                raise UserError(f"{message} {remedy}")
+            if len(set(columns.values())) == len(names):
+                raise NoRatingsError(f"{message} {TRY_RANKING}")
+            raise UserError(f"{message} {remedy} {TRY_RANKING}")
         name = names[columns[role]]
         if (
             chosen_column(settings, role) is None

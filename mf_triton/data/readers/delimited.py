@@ -25,7 +25,7 @@ from mf_triton.data.readers.text import (
     place_in,
     read_ahead,
 )
-from mf_triton.errors import UserError
+from mf_triton.errors import TRY_RANKING, UserError
 
 HEAD_LINES, HEAD_SIZE = 300, 2**18
 END = "\x1e"  # a line put after the last, which only an unclosed quote can swallow
@@ -37,9 +37,11 @@ def read_delimited(source: Source, collector: Collector) -> None:
 
 def read_matrix_market(source: Source, collector: Collector) -> None:
     head = _head(source, collector)
-    if not re.search(r"matrix\W+coordinate\W+(real|integer|double)\W+general", head[0].lower()):
+    kinds = "real|integer|double" + "|pattern" * ("rating" not in collector.roles)
+    if not (kind := re.search(rf"matrix\W+coordinate\W+({kinds})\W+general", head[0].lower())):
         raise UserError(
             f"{source} is '{head[0]}'; ratings need a coordinate, real or integer, general matrix."
+            + f" {TRY_RANKING}" * ("pattern" in head[0].lower())
         )
     at = next((at for at, line in enumerate(head) if line.strip() and line.strip()[0] != "%"), 0)
     if not (size := re.fullmatch(r"\s*\d+[\s,]+\d+[\s,]+(\d+)\s*", head[at])):
@@ -47,9 +49,10 @@ def read_matrix_market(source: Source, collector: Collector) -> None:
             f"{source}, line {at + 1}: expected the numbers of rows, columns and entries."
         )
     delimiter = "," if any("," in line for line in head[at + 1 : at + 3]) else " "
-    found = _read_rows(
-        source, Dialect(delimiter, at + 1, by_position(collector.settings), (3, 3)), collector
-    )
+    columns, width = by_position(collector.settings), 2 if kind[1] == "pattern" else 3
+    if width == 3 and "rating" not in collector.roles:  # as in any sparse matrix
+        columns.setdefault("count", columns["rating"])
+    found = _read_rows(source, Dialect(delimiter, at + 1, columns, (width, width)), collector)
     if found != int(size[1]) and collector.settings.bad_rows == "error":
         raise UserError(
             f"{source} promises {int(size[1]):,} entries but has {found:,}. Is it truncated?"

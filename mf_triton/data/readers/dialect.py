@@ -11,7 +11,7 @@ from mf_triton.data.readers.collector import Collector
 from mf_triton.data.readers.columns import by_name, by_position, chosen_column, from_header
 from mf_triton.data.readers.numbers import NUMBER
 from mf_triton.data.readers.text import BLANKS, LONGEST_LINE, Source
-from mf_triton.errors import UserError
+from mf_triton.errors import TRY_RANKING, UserError
 
 # In order of precedence: a file with semicolons may have commas in its numbers, and so on.
 DELIMITERS = {
@@ -51,7 +51,10 @@ def detect(head: list[str], source: Source, collector: Collector) -> Dialect:
     chosen = (collector.settings.delimiter or "").replace("\\t", "\t")
     delimiters = [DELIMITERS.get(chosen, chosen)] if chosen else DELIMITERS.values()
     readings = [_Reading(head, delimiter, source, collector) for delimiter in delimiters]
-    return max(readings, key=_Reading.merit).dialect()
+    best = max(readings, key=_Reading.merit)
+    if best.rated and not best.merit()[0] and any(each.filled == 2 for each in readings):
+        raise UserError(f"{source} has two columns, so it has no rating column. {TRY_RANKING}")
+    return best.dialect()
 
 
 def is_number(field: str) -> bool:
@@ -72,7 +75,8 @@ class _Reading:
         self.head, self.delimiter, self.source, self.collector = head, delimiter, source, collector
         self.rows = [self._split(line) for line in head]
         self.positions = by_position(collector.settings)
-        self.needed = 1 + max(self.positions[role] for role in collector.required if role != "time")
+        wanted = (role for role in collector.required if role != "time")
+        self.needed = 1 + max(self.positions.get(role, 0) for role in wanted)
         self.rated = "rating" in collector.roles
         bare = [
             row

@@ -11,7 +11,7 @@ import pyarrow as pa
 from mf_triton.data.ids import as_column
 from mf_triton.data.readers.collector import Collector
 from mf_triton.data.readers.columns import by_position, from_header
-from mf_triton.errors import UserError
+from mf_triton.errors import TRY_RANKING, UserError
 
 BATCH = 2**21  # rows
 
@@ -46,13 +46,23 @@ def _parts(path: Path) -> list[Path]:
     ]
 
 
-def _choose(names: list[Any], collector: Collector, where: object) -> dict[str, Any]:
-    """The name of each role's column. Columns that are merely numbered go by position."""
+def _choose(
+    names: list[Any], collector: Collector, where: object, *, counted: bool = False
+) -> dict[str, Any]:
+    """The name of each role's column. Columns that are merely numbered go by position.
+
+    With `counted`, a third such column is the count wherever it is not wanted as the rating.
+    """
     if all(str(name) == str(at) for at, name in enumerate(names)):
         columns = by_position(collector.settings)
+        if counted and "rating" not in collector.roles:
+            columns.setdefault("count", columns["rating"])
         for role in collector.required:
-            if not 0 <= columns[role] < len(names):
-                raise UserError(f"{where} has {len(names)} columns, so it has no {role} column.")
+            if not 0 <= columns.get(role, -1) < len(names):
+                advice = f" {TRY_RANKING}" * (role == "rating")
+                raise UserError(
+                    f"{where} has {len(names)} columns, so it has no {role} column.{advice}"
+                )
     else:
         columns = from_header(
             [str(name) for name in names], collector.settings, collector.required, where
@@ -97,7 +107,7 @@ def read_object(data: Any, collector: Collector) -> None:
             f"Cannot read ratings from a {type(data).__name__}. Pass a path, a data frame, "
             "a sparse matrix, or arrays of users, items and ratings."
         )
-    chosen = _choose(list(names), collector, "The data")
+    chosen = _choose(list(names), collector, "The data", counted=True)
     columns = {role: as_column(data[name], f"{role}s") for role, name in chosen.items()}
     if len({len(column) for column in columns.values()}) > 1:
         sizes = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())

@@ -1,8 +1,6 @@
 """Runs the CPU kernels on a pool of threads."""
 
-import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -12,14 +10,15 @@ from mf_triton.kernels.cpu.adaptive import QUANTISERS, Refitted
 from mf_triton.kernels.cpu.aliases import Kind
 from mf_triton.kernels.cpu.evaluate import evaluate_kernel
 from mf_triton.kernels.cpu.fixed_point import Fitted
-from mf_triton.kernels.cpu.index import PAGE, Index
+from mf_triton.kernels.cpu.index import Index, storage_of_tables
 from mf_triton.kernels.cpu.layout import LANES, Layout, assign, count_items, count_users, lay_out
 from mf_triton.kernels.cpu.lazy import LARGEST_DECAY, lazy
 from mf_triton.kernels.cpu.loss_scaled import InBf16, InFp16
 from mf_triton.kernels.cpu.pipeline import Work, sgd_kernel
-from mf_triton.kernels.cpu.rows import FP32
 from mf_triton.kernels.cpu.schedule import Scheduler, Task, plan
+from mf_triton.kernels.cpu.threads import Threaded, private
 from mf_triton.objective.arithmetics import Adaptive, FixedPoint, LossScaled, Plain
+from mf_triton.objective.optimisers import Sgd
 from mf_triton.storage.formats import Format
 from mf_triton.storage.tables import SIDES, Table
 
@@ -28,7 +27,7 @@ SMALLEST_BLOCK = 40_000  # ratings; with fewer, waking a thread costs more than 
 COUNTERS = {"user": count_users, "item": count_items}
 
 
-class CpuBackend:
+class CpuBackend(Threaded):
     """Trains blocks of ratings on several threads, no two of which ever share a row."""
 
     name = "cpu"
@@ -37,8 +36,7 @@ class CpuBackend:
         self, tables: dict[str, Table], shard: Shard, run_length: int, threads: int, seed: int
     ) -> None:
         ratings = len(shard.ratings.values)
-        self.threads = max(1, min(threads, int((ratings / SMALLEST_BLOCK) ** 0.5)))
-        self._pool = ThreadPoolExecutor(self.threads, "mf-triton")
+        super().__init__(max(1, min(threads, int((ratings / SMALLEST_BLOCK) ** 0.5))))
         self._width, self._precision = tables["user"].width, tables["user"].precision
         partitions = _partitions(ratings // max(len(tables["user"]), 1), self.threads)
         self._sides = {
@@ -101,23 +99,22 @@ class CpuBackend:
         return errors, norms
 
     def _sgd_kernel(self) -> Callable[..., int]:
-        if not any(len(index.table.pools[0]) for index in self._sides.values()):
-            return sgd_kernel(self._width, FP32, 0)
-        return sgd_kernel(self._width, int(self._precision.format), int(self._precision.stochastic))
+        return sgd_kernel(*storage_of_tables([index.table for index in self._sides.values()]))
 
     def _evaluate_kernel(self) -> Callable[..., int]:
         return evaluate_kernel(self._width, int(self._precision.format))
 
     def _work(self, step: Step, span: Span, layout: Layout) -> Work:
         users, items = self._sides.values()
+        assert isinstance(step.optimiser, Sgd)
         return Work(
             layout=layout,
             users=users.records,
             items=items.records,
-            user_sums=_private(len(users.table.ends), self._width + 1),
-            item_sums=_private(len(items.table.ends), self._width + 1),
-            totals=_private(len(TOTALS), dtype=np.float64),
-            spare=_private(LANES, self._width),
+            user_sums=private(len(users.table.ends), self._width + 1),
+            item_sums=private(len(items.table.ends), self._width + 1),
+            totals=private(len(TOTALS), dtype=np.float64),
+            spare=private(LANES, self._width),
             arithmetic=self._arithmetic(step, span, ratings=layout.tiles[-1, 1]),
             lr=np.float32(step.optimiser.lr),
             bias_lr=np.float32(step.optimiser.bias_lr),
@@ -127,6 +124,7 @@ class CpuBackend:
 
     def _arithmetic(self, step: Step, span: Span, ratings: int) -> Kind:
         """The step's arithmetic as the kernel takes it, for a partition with so many ratings."""
+        assert isinstance(step.optimiser, Sgd)
         lr, reg, precision = step.optimiser.lr, step.optimiser.reg, self._precision
         match step.arithmetic:
             case LossScaled(scale):
@@ -134,32 +132,14 @@ class CpuBackend:
             case FixedPoint(limit):
                 return Fitted(np.float32(limit), precision.stochastic)
             case Adaptive(tolerance, momentum, patience, eager_share):
-                eager = _private(1, dtype=np.int64)
+                eager = private(1, dtype=np.int64)
                 eager[0] = ratings * (eager_share - span.part / span.parts)
                 constants = map(np.float32, (tolerance, momentum, patience))
-                return Refitted(_private(*QUANTISERS), eager, precision.stochastic, *constants)
+                return Refitted(private(*QUANTISERS), eager, precision.stochastic, *constants)
         return lazy(lr, reg, self.details["run_length"]) if lr * reg <= LARGEST_DECAY else Plain()
-
-    def _on_each_thread(self, task: Callable[[int], None]) -> None:
-        """Run task(0) here and the others on the pool, and wait for them all."""
-
-        def run(thread: int, keep_alive: CpuBackend) -> None:
-            task(thread)  # It has rows by address alone, and after Ctrl-C may outlast its caller.
-
-        others = [self._pool.submit(run, thread, self) for thread in range(1, self.threads)]
-        task(0)
-        for future in others:
-            future.result()
 
 
 def _partitions(ratings_to_a_user: int, threads: int) -> int:
     """With one to spare, a free thread finds a free block. More keep a block's items in cache."""
     affordable = ratings_to_a_user // RATINGS_TO_A_PARTITION
     return 1 if threads == 1 else int(np.clip(affordable, threads + 1, 2 * threads))
-
-
-def _private(*shape: int, dtype: type = np.float32) -> np.ndarray:
-    """Zeros on pages of their own, where no other core's prefetcher will reach."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 2 * PAGE, np.uint8)
-    return memory[-memory.ctypes.data % PAGE :][:size].view(dtype).reshape(shape)

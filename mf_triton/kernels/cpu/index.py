@@ -1,12 +1,13 @@
 """The CPU's index of a table: for each row, all that a step needs besides its factors."""
 
+from collections.abc import Collection
 from itertools import pairwise
 
 import numpy as np
 import torch
 
 from mf_triton.kernels.cpu.aliases import Ints, Records
-from mf_triton.kernels.cpu.rows import NARROW
+from mf_triton.kernels.cpu.rows import FP32, NARROW
 from mf_triton.storage.tables import BIAS, Table
 
 # The address has NARROW set for a 16-bit row.
@@ -23,6 +24,14 @@ def addresses_in(pools: list[torch.Tensor], tiers: Ints, indices: Ints) -> Ints:
 
 def addresses_of(table: Table, rows: Ints | slice) -> Ints:
     return addresses_in(table.pools, table.row_tiers.numpy()[rows], table.indices.numpy()[rows])
+
+
+def storage_of_tables(tables: Collection[Table]) -> tuple[int, int, int]:
+    """The arguments of `rows.storage_of` for the kernel that trains these tables as they are."""
+    table = next(iter(tables))
+    if not any(len(each.pools[0]) for each in tables):
+        return table.width, FP32, 0
+    return table.width, int(table.precision.format), int(table.precision.stochastic)
 
 
 class Index:

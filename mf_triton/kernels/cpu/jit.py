@@ -13,15 +13,17 @@ from mf_triton.kernels.cpu.vectors import call
 
 # Numba's cache notices edits to a kernel's own file only. Every cached kernel closes over this
 # number, so that an edit to anything it inlines makes a new cache entry.
-_INLINED_FROM = "*.py", "../contract.py", "../../storage/formats.py", "../../objective/arith*.py"
+_INLINED_FROM = "*.py", "../contract.py", "../../storage/formats.py", "../../objective/*.py"
 _SOURCES = [path for pattern in _INLINED_FROM for path in Path(__file__).parent.glob(pattern)]
 SOURCE_HASH = zlib.crc32(b"".join(map(Path.read_bytes, sorted(_SOURCES))))
 
 # Without the runtime, arrays are not reference-counted, and nothing can be allocated.
 _BARE: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
-_INLINED = _BARE | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_CALLED = _BARE | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INLINED = _CALLED | {"forceinline": True}
 
 kernel: Callable[[Callable[..., Any]], Any] = njit(nogil=True, cache=True, **_BARE)
+called: Callable[[Callable[..., Any]], Any] = njit(**_CALLED)
 inlined: Callable[[Callable[..., Any]], Any] = njit(**_INLINED)
 
 

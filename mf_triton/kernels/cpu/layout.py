@@ -15,6 +15,7 @@ from mf_triton.data.shuffle import draw_below, shuffle
 from mf_triton.kernels.contract import Shard
 from mf_triton.kernels.cpu.aliases import Floats, Ints
 from mf_triton.kernels.cpu.index import Index
+from mf_triton.objective.losses import SquaredLoss
 
 LANES = 2  # runs in a full tile; the kernel is written for two
 # A chunk is the unit of an epoch's shuffle and of sampling. There should be enough of them for a 5%
@@ -70,6 +71,7 @@ def lay_out(
     """The runs of one partition of users, and each block's (chunks, 2) ranges of tiles."""
     user_rows, item_rows = (rows.of_code.numpy() for rows in shard.rows.values())
     mine, split, loss = users.partitions == partition, shard.ratings, shard.loss
+    assert isinstance(loss, SquaredLoss)
     codes = np.empty(len(mine), np.int64)
     codes[user_rows] = np.arange(len(mine))
     state = np.random.SeedSequence([seed, partition]).generate_state(1, np.uint64)

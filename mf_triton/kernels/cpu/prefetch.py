@@ -68,3 +68,10 @@ def prefetch_rest(storage: Row, address: Address) -> None:
         _lines(wide(storage, address), storage)
     else:
         _lines(narrow(storage, address), storage)
+
+
+@inlined
+def prefetch_row(storage: Row, address: Address) -> None:
+    for c in range(len(storage)):
+        prefetch_part(storage, address, c)
+    prefetch_rest(storage, address)

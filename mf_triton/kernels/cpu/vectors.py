@@ -120,6 +120,7 @@ def _reduction(emit: Callable[..., Value]) -> Any:
 _elementwise(operator.add, _arithmetic("add"))
 _elementwise(operator.sub, _arithmetic("sub"))
 _elementwise(operator.mul, _arithmetic("mul"))
+_elementwise(operator.truediv, _arithmetic("div"))
 maximum = _elementwise(lambda a, b: None, larger)
 minimum = _elementwise(lambda a, b: None, _smaller)
 total = _reduction(_arithmetic("add"))

@@ -4,27 +4,24 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 
-from mf_triton.kernels.contract import TOTALS, Pairs, Shard, Span, Statistics, Step, Sums
-from mf_triton.kernels.triton.device import VECTOR_ATOMICS_ARCH, WARP, active_gpu
+from mf_triton.kernels.contract import TOTALS, Pairs, Shard, Span, Statistics, Step
+from mf_triton.kernels.triton.device import VECTOR_ATOMICS_ARCH, active_gpu
 from mf_triton.kernels.triton.evaluate import evaluate_kernel
-from mf_triton.kernels.triton.index import group_table
-from mf_triton.kernels.triton.launch import plan_launch
+from mf_triton.kernels.triton.launch import plan_launch, register_limit
 from mf_triton.kernels.triton.layout import Order, choose_run_length, lay_out
-from mf_triton.kernels.triton.rows import BIAS_STRIDE, STRIPES, SUMS_MARGIN, TableView
 from mf_triton.kernels.triton.sgd import sgd_kernel
 from mf_triton.kernels.triton.variant import DIRECT, INTERPRETED, LOOKUPS, NARROW, WIDE, Variant
+from mf_triton.kernels.triton.viewer import Viewer, group_slots
 from mf_triton.machine import usable_cores
 from mf_triton.objective.arithmetics import Adaptive
+from mf_triton.objective.optimisers import Sgd
 from mf_triton.settings import TrainSettings
 from mf_triton.storage.tables import BIAS, Table
 
 EVALUATION_WARPS = 2**13  # at most: about as many as the largest GPUs hold
-FEWEST_SLOTS = 128  # so that the usual group counts share one compiled kernel
-MOST_REGISTERS, REGISTER_FILE = 255, 2**16  # that a thread may have, and a program
 
 
 class TritonBackend:
@@ -52,18 +49,17 @@ class TritonBackend:
         launch = plan_launch(gpu, users.width, ratings, length, train.lanes, train.warps)
         self._launch, self.device = launch, users.device
         self._layout = lay_out(shard, launch.tiles, length, launch.tile_lanes, seed)
-        groups = max(len(table.ends) for table in tables.values())
         tile = Variant(users.width, launch.columns, launch.tile_lanes, users.precision)
         self._scoring = replace(tile, pools=DIRECT.value)
         self._base = replace(
             tile,
             steps=launch.steps,
-            slots=max(FEWEST_SLOTS, triton.next_power_of_2(groups)),
+            slots=group_slots(tables),
             overwrite=overwrite,
             vector_atomics=gpu is None or gpu.arch >= VECTOR_ATOMICS_ARCH or overwrite,
         )
         self._sides = {
-            side: _Viewer(table, shard.rows[side].counts / max(ratings, 1), self._base.slots)
+            side: Viewer(table, BIAS, shard.rows[side].counts / max(ratings, 1), self._base.slots)
             for side, table in tables.items()
         }
         # One buffer, cleared in one go: a counter of chunks for each launch, then the totals.
@@ -151,11 +147,12 @@ class TritonBackend:
         warps, adaptive = self._launch.warps, variant.arithmetic == Adaptive.__name__
         # Left to choose, the assembler spills from the larger kernels to fit in more warps.
         large = variant.statistics or adaptive or not variant.vector_atomics
-        registers = min(MOST_REGISTERS, REGISTER_FILE // (WARP * warps)) if large else None
+        registers = register_limit(warps) if large else None
         return {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}
 
     def _arguments(self, step: Step, first: int, end: int, variant: Variant) -> tuple[Any, ...]:
         (chunks, tiles, run_length, _), sgd = self._layout.items.shape, step.optimiser
+        assert isinstance(sgd, Sgd)
         return (
             self._layout,
             tiles,
@@ -178,37 +175,3 @@ class TritonBackend:
         views = (side.view() for side in self._sides.values())
         biases = tuple(table.columns[BIAS] for table in self._tables.values())
         return pairs, len(pairs.ratings), *views, biases, sums, self._scoring
-
-
-class _Viewer:
-    """Keeps the kernels' view of a table in step with the table."""
-
-    def __init__(self, table: Table, shares: torch.Tensor, slots: int) -> None:
-        self._table, self._slots = table, slots
-        spread = torch.zeros(len(table), BIAS_STRIDE.value, device=table.device)
-        sums = spread.new_zeros(STRIPES.value, slots, table.width + SUMS_MARGIN.value)
-        self._own = spread, shares.float(), sums  # which outlast a promotion
-        self._biases, self._sums = spread[:, 0], sums[:, : len(table.ends), : table.width + 1]
-        self._view: TableView | None = None
-
-    def view(self) -> TableView:
-        table, (narrow, wide) = self._table, self._table.pools
-        if self._view is None or self._view.wide is not wide:  # as after a promotion
-            places = torch.where(table.row_tiers == 0, table.indices, ~table.indices)
-            groups = group_table(table, self._slots)
-            self._view = TableView(narrow, wide, places, groups, *self._own)
-        return self._view
-
-    def load(self) -> None:
-        self._biases.copy_(self._table.columns[BIAS])
-
-    def store(self) -> None:
-        self._table.columns[BIAS].copy_(self._biases)
-
-    def take_sums(self, sampled: bool) -> Sums:
-        """The groups' sums, leaving zeros for the next launch."""
-        if not sampled:
-            return np.zeros(self._sums.shape[1:])
-        sums = self._sums.sum(0, dtype=torch.float64)
-        self._sums.zero_()
-        return sums.cpu().numpy()

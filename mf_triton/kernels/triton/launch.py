@@ -7,7 +7,7 @@ from typing import Any
 
 import triton
 
-from mf_triton.kernels.triton.device import Gpu
+from mf_triton.kernels.triton.device import WARP, Gpu
 
 # Written by the GPU benchmark: {"sm_90": {tile columns: {"warps", "lanes_per_multiprocessor"}}}.
 LAUNCH_TABLE = Path(__file__).with_name("launch_table.json")
@@ -19,6 +19,9 @@ INTERPRETED_WARPS = 8  # The interpreter's time goes by the tile, so it is given
 CHUNK_STEPS = 8  # Shorter runs share a chunk, or programs would queue at its counter.
 FEWEST_CHUNKS = 2**14  # but not if that leaves too few to sample from and to share out evenly
 MOST_IN_FLIGHT = 0.02  # of all ratings; past this, stale rows start to cost accuracy
+MOST_REGISTERS, REGISTER_FILE = 255, 2**16  # that a thread may have, and a program
+# The ranking kernel's tile of pairs. Tensor cores take no side under 16.
+RANKING_WARPS, RANKING_VALUES, SMALLEST_SIDE, MOST_PAIRS = 8, 2**14, 16, 128
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,17 @@ def plan_launch(
             lanes = min(lanes, gpu.multiprocessors * tuned["lanes_per_multiprocessor"])
     tiles = max(1, min(steps // run_length, runs // tile_lanes // FEWEST_CHUNKS))
     return Launch(gpu, columns, tile_lanes, tiles, steps, warps, max(1, lanes // tile_lanes))
+
+
+def plan_ranking_launch(
+    gpu: Gpu | None, width: int, pairs: int, lanes: int | None, warps: int | None
+) -> Launch:
+    """A lane is a pair. `lanes` and `warps` are the user's choice, if any."""
+    columns = max(SMALLEST_SIDE, triton.next_power_of_2(width))
+    tile_lanes = max(SMALLEST_SIDE, min(MOST_PAIRS, RANKING_VALUES // columns))
+    programs = max(1, (lanes or int(MOST_IN_FLIGHT * pairs)) // tile_lanes)
+    return Launch(gpu, columns, tile_lanes, 1, 1, warps or RANKING_WARPS, programs)
+
+
+def register_limit(warps: int) -> int:
+    return min(MOST_REGISTERS, REGISTER_FILE // (WARP * warps))

@@ -13,9 +13,9 @@ from mf_triton.kernels.triton.rounding import narrow, stochastic, widen
 from mf_triton.kernels.triton.tiles import by_lane, columns, row_sum
 from mf_triton.kernels.triton.variant import INTERPRETED, NARROW, WIDE
 
-# Sorting by count puts the hottest biases side by side, so each has a 32-byte sector to itself,
-# or their atomics would form one queue.
-BIAS_STRIDE = tl.constexpr(8)
+# Sorting by count puts the hottest rows side by side, so in a column each has a 32-byte sector to
+# itself, or their atomics would form one queue.
+COLUMN_STRIDE = tl.constexpr(8)
 STRIPES = tl.constexpr(32)  # copies of the groups' sums, to spread the atomics on them
 SUMS_MARGIN = tl.constexpr(8)  # columns after a group's gradient sum; the first sums the norms
 
@@ -27,8 +27,8 @@ class TableView(NamedTuple):
     wide: torch.Tensor  # (its rows, width) fp32
     places: torch.Tensor  # (rows,) int32
     groups: torch.Tensor  # (2, slots) int32; see `index`
-    biases: torch.Tensor  # (rows, BIAS_STRIDE) fp32, of which the first column is used
-    shares: torch.Tensor  # (rows,) fp32: each row's share of the ratings
+    column: torch.Tensor  # (rows, COLUMN_STRIDE) fp32: the optimiser's column, then gaps
+    shares: torch.Tensor  # (rows,) fp32: how often a row is expected in a step
     sums: torch.Tensor  # (STRIPES, slots, width + SUMS_MARGIN) fp32
 
 
@@ -66,8 +66,9 @@ def load_rows(pools: TableView, places: tl.tensor, live: tl.tensor, V: tl.conste
 @triton.jit
 def _add_narrow(pointers: tl.tensor, change: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> None:
     if INTERPRETED and V.bf16:  # It has no atomics in bf16, so take the lanes in turn.
+        lanes = tl.arange(0, V.lanes)[:, None] if V.matrix else by_lane(tl.arange(0, V.lanes))
         for lane in range(V.lanes):
-            turn = mask & (by_lane(tl.arange(0, V.lanes)) == lane)
+            turn = mask & (lanes == lane)
             total = widen(tl.load(pointers, turn), V) + widen(narrow(change, V), V)
             tl.store(pointers, narrow(total, V), turn)
     else:
@@ -102,8 +103,13 @@ def change_rows(
 
 
 @triton.jit
+def column_of(side: TableView, rows: tl.tensor) -> tl.tensor:
+    return side.column + rows.to(tl.int64) * COLUMN_STRIDE
+
+
+@triton.jit
 def load_bias(side: TableView, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(side.biases + rows.to(tl.int64) * BIAS_STRIDE, live, 0.0, cache_modifier=".cg")
+    return tl.load(column_of(side, rows), live, 0.0, cache_modifier=".cg")
 
 
 @triton.jit
@@ -126,7 +132,7 @@ def change_bias(
     live: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    pointers, mask = _in_first_thread(side.biases + rows.to(tl.int64) * BIAS_STRIDE, live, V)
+    pointers, mask = _in_first_thread(column_of(side, rows), live, V)
     if V.overwrite:
         tl.store(pointers, bias + change, mask)
     else:
@@ -134,12 +140,20 @@ def change_bias(
 
 
 @triton.jit
+def gather_sums(
+    side: TableView, groups: tl.tensor, gradients: tl.tensor, live: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """Add gradients to their groups' sums. Returns where their squared norms are to be added."""
+    stripe = tl.program_id(0) % STRIPES
+    sums = side.sums + (stripe * V.slots + groups) * (V.width + SUMS_MARGIN)
+    tl.atomic_add(sums + columns(V), gradients, _inside(live, V), sem="relaxed")
+    return sums + V.width
+
+
+@triton.jit
 def gather_statistics(
     side: TableView, groups: tl.tensor, gradients: tl.tensor, live: tl.tensor, V: tl.constexpr
 ) -> None:
     """Add gradients, and their squared norms, to their groups' sums."""
-    stripe = tl.program_id(0) % STRIPES
-    sums = side.sums + (stripe * V.slots + groups) * (V.width + SUMS_MARGIN)
-    tl.atomic_add(sums + columns(V), gradients, _inside(live, V), sem="relaxed")
-    pointers, mask = _in_first_thread(sums + V.width, live, V)
+    pointers, mask = _in_first_thread(gather_sums(side, groups, gradients, live, V), live, V)
     tl.atomic_add(pointers, row_sum(gradients * gradients), mask, sem="relaxed")

@@ -19,9 +19,12 @@ def columns(V: tl.constexpr) -> tl.tensor:
     """Each position's column, for any lane."""
     # Capping the vector gives 16-bit and fp32 tiles one layout, or they meet in shared memory.
     vector: tl.constexpr = V.vector
-    within = tl.max_contiguous(tl.arange(0, V.piece), vector)
-    pieces = tl.expand_dims(tl.arange(0, V.columns // V.piece)[:, None], LANE_AXIS)
-    return pieces * V.piece + within[None, None, :]
+    if V.matrix:
+        return tl.max_contiguous(tl.arange(0, V.columns), vector)[None, :]
+    else:
+        within = tl.max_contiguous(tl.arange(0, V.piece), vector)
+        pieces = tl.expand_dims(tl.arange(0, V.columns // V.piece)[:, None], LANE_AXIS)
+        return pieces * V.piece + within[None, None, :]
 
 
 @triton.jit

@@ -28,6 +28,7 @@ class Variant:
     statistics: bool = False
     overwrite: bool = False
     vector_atomics: bool = True  # as on sm_90 and later
+    matrix: bool = False  # tiles are plain (lanes, columns), as tensor cores take them
 
     @property
     def bf16(self) -> bool:

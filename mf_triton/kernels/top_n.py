@@ -11,7 +11,6 @@ from threadpoolctl import threadpool_limits
 CPU_BLOCK, GPU_BLOCK = 2**23, 2**28  # scores at a time, for each thread or for the GPU
 MOST_QUERIES = 512  # in a block
 SLICES = 32  # A row of scores is cut into so many, to bound its n-th best cheaply.
-WORTH_A_GPU = 2**30  # scores; fewer are done before PyTorch has started
 
 Exclusions = Callable[[slice], tuple[Any, Any]]  # for some queries: (query among them, column)
 
@@ -50,15 +49,6 @@ def top_n(
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
         blocks = list(pool.map(block, range(0, len(queries), step)))
     return Lists(*map(np.concatenate, zip(*blocks, strict=True)))
-
-
-def scoring_device(backend: str, scores: int) -> Any:
-    """The GPU, if there is one and the job is large enough to gain from it."""
-    if backend == "cpu" or scores < WORTH_A_GPU:
-        return None
-    from mf_triton.training.backends import triton_device
-
-    return triton_device("auto")[0]
 
 
 class _Candidates:

@@ -1,0 +1,23 @@
+# @package _global_
+# Optuna looks for the highest validation NDCG. `experiment=tune train=ranking` comes here.
+defaults:
+  - override /train: ranking
+  - override /hydra/sweeper: optuna
+
+dataset:
+  valid_fraction: 0.1
+train:
+  patience: 3
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    direction: maximize
+    n_trials: 20
+    n_jobs: 1
+    sampler:
+      seed: 0
+    params:
+      train.temperature: tag(log, interval(0.06, 0.5))
+      train.lr: tag(log, interval(0.5, 3))
+      train.popularity: interval(0.3, 1)

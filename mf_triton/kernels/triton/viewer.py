@@ -1,0 +1,51 @@
+"""The host's side of `rows.TableView`."""
+
+import numpy as np
+import torch
+import triton
+
+from mf_triton.kernels.contract import Sums
+from mf_triton.kernels.triton.index import group_table
+from mf_triton.kernels.triton.rows import COLUMN_STRIDE, STRIPES, SUMS_MARGIN, TableView
+from mf_triton.storage.tables import Table
+
+FEWEST_SLOTS = 128  # so that the usual group counts share one compiled kernel
+
+
+def group_slots(tables: dict[str, Table]) -> int:
+    groups = max(len(table.ends) for table in tables.values())
+    return max(FEWEST_SLOTS, triton.next_power_of_2(groups))
+
+
+class Viewer:
+    """Keeps the kernels' view of a table in step with the table."""
+
+    def __init__(self, table: Table, column: str, shares: torch.Tensor, slots: int) -> None:
+        self._table, self._name, self._slots = table, column, slots
+        spread = torch.zeros(len(table), COLUMN_STRIDE.value, device=table.device)
+        sums = spread.new_zeros(STRIPES.value, slots, table.width + SUMS_MARGIN.value)
+        self._own = spread, shares.float(), sums  # which outlast a promotion
+        self._column, self._sums = spread[:, 0], sums[:, : len(table.ends), : table.width + 1]
+        self._view: TableView | None = None
+
+    def view(self) -> TableView:
+        table, (narrow, wide) = self._table, self._table.pools
+        if self._view is None or self._view.wide is not wide:  # as after a promotion
+            places = torch.where(table.row_tiers == 0, table.indices, ~table.indices)
+            groups = group_table(table, self._slots)
+            self._view = TableView(narrow, wide, places, groups, *self._own)
+        return self._view
+
+    def load(self) -> None:
+        self._column.copy_(self._table.columns[self._name])
+
+    def store(self) -> None:
+        self._table.columns[self._name].copy_(self._column)
+
+    def take_sums(self, sampled: bool) -> Sums:
+        """The groups' sums, leaving zeros for the next launch."""
+        if not sampled:
+            return np.zeros(self._sums.shape[1:])
+        sums = self._sums.sum(0, dtype=torch.float64)
+        self._sums.zero_()
+        return sums.cpu().numpy()

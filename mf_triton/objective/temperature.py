@@ -1,0 +1,79 @@
+"""Choosing a ranking loss's temperature from the training pairs.
+
+Rows of unit length can move a logit by about 1 / temperature. The logits should spread as widely as
+tastes really differ, and no more, or the model learns noise. Logits with deviation s predict about
+s^2 / 2 nats better than popularity does, so 1 / temperature goes with the root of that gain. A
+random walk estimates the gain with no training.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from mf_triton.data.dataset import Split
+
+# Fitted to the best temperatures on validation parts of the sets in docs/ranking.md.
+LEAST_SHARPNESS, SHARPNESS_PER_ROOT_NAT = 3.2, 3.8
+PROBES, NEIGHBOURS = 4096, 32  # pairs that are predicted, and other users of each one's item
+
+
+def choose_temperature(split: Split, item_counts: Any) -> float:
+    sharpness = LEAST_SHARPNESS + SHARPNESS_PER_ROOT_NAT * math.sqrt(walk_gain(split, item_counts))
+    return round(1 / sharpness, 3)
+
+
+def walk_gain(split: Split, item_counts: Any) -> float:
+    """By how many nats a pair that is left out is predicted better than by popularity alone.
+
+    The prediction is half popularity, and half a walk from the user to one of their other items,
+    to another of its users, and to one of that user's other items.
+    """
+    pairs = len(split.items)
+    probes = np.random.default_rng(0).choice(pairs, min(PROBES, pairs), replace=False)
+    users, items = np.searchsorted(split.offsets, probes, "right") - 1, split.items[probes]
+    walkable = (split.offsets[users + 1] - split.offsets[users] > 1) & (item_counts[items] > 1)
+    if not walkable.any():
+        return 0.0
+    users, (distinct, places) = users[walkable], np.unique(items[walkable], return_inverse=True)
+    slots = np.full(len(item_counts), -1, np.int32)
+    slots[distinct] = np.arange(len(distinct))
+    neighbours = np.full((len(distinct), NEIGHBOURS), -1, np.int32)
+    _find_neighbours(split.offsets, split.items, item_counts, slots, neighbours)
+    probed = users, distinct[places], neighbours[places]
+    lifts = pairs * _walk(split.offsets, split.items, item_counts, *probed)
+    return max(0.0, float(np.log((1 + lifts) / 2).mean()))
+
+
+@njit(nogil=True, cache=True)
+def _find_neighbours(offsets: Any, items: Any, counts: Any, slots: Any, neighbours: Any) -> None:
+    """For each item that has a slot, take users at even intervals among its own."""
+    met = np.zeros(len(neighbours), np.int64)
+    for user in range(len(offsets) - 1):
+        for at in range(offsets[user], offsets[user + 1]):
+            slot = slots[items[at]]
+            if slot >= 0:
+                neighbours[slot, met[slot] * NEIGHBOURS // counts[items[at]]] = user
+                met[slot] += 1
+
+
+@njit(nogil=True, cache=True)
+def _walk(offsets: Any, items: Any, counts: Any, users: Any, targets: Any, neighbours: Any) -> Any:
+    """For each probe, the walk's chance of ending at its target, over that item's count."""
+    chances, reach = np.zeros(len(users)), np.zeros(len(counts), np.float32)
+    for probe, user in enumerate(users):
+        first, end, walks = offsets[user], offsets[user + 1], 0
+        for at in range(first, end):
+            reach[items[at]] = (items[at] != targets[probe]) / max(counts[items[at]] - 1, 1)
+        for other in neighbours[probe]:
+            if other >= 0 and other != user:
+                through = 0.0
+                for at in range(offsets[other], offsets[other + 1]):
+                    through += reach[items[at]]
+                chances[probe] += through / max(offsets[other + 1] - offsets[other] - 1, 1)
+                walks += 1
+        for at in range(first, end):
+            reach[items[at]] = 0
+        chances[probe] /= max(walks, 1) * (end - first - 1)
+    return chances

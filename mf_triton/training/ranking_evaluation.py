@@ -1,0 +1,96 @@
+"""Judging a ranking model's lists during a run, for a fixed sample of users."""
+
+from typing import Any
+
+import numpy as np
+
+from mf_triton.data.dataset import Dataset, Split
+from mf_triton.data.ordering import offsets_of
+from mf_triton.kernels.contract import Sample, Shard
+from mf_triton.kernels.top_n import top_n
+from mf_triton.machine import usable_cores
+from mf_triton.objective.losses import RankingLoss, unit_length
+from mf_triton.objective.quality import METRICS, baseline_key, list_quality
+from mf_triton.settings import Settings
+from mf_triton.storage.groups import Rows
+from mf_triton.storage.tables import Table
+from mf_triton.training.exchange import Exchange
+
+SAMPLED_USERS = 2000  # for each held-out part; scoring everyone would take longer than the epoch
+
+
+def sample_users(dataset: Dataset, rows: dict[str, Rows]) -> Sample:
+    """The same users for every seed, so that runs on one split can be compared."""
+    chosen = np.zeros(len(dataset.user_ids) + 1, bool)  # The last is for unknown users.
+    for part in dataset.held_out.values():
+        known = np.unique(part.users[part.users >= 0])
+        chosen[np.random.default_rng(0).permutation(known)[:SAMPLED_USERS]] = True
+    counts, places = np.diff(dataset.offsets), np.cumsum(chosen, dtype=np.int32) - 1
+    parts = {name: part.select(chosen[part.users]) for name, part in dataset.held_out.items()}
+    own = chosen[:-1].repeat(counts)
+    ratings = Split(
+        offsets_of(counts[chosen[:-1]]),
+        dataset.items[own],
+        dataset.values[own],
+        {name: part._replace(users=places[part.users]) for name, part in parts.items()},
+    )
+    user_rows, item_rows = (side.of_code.cpu().numpy() for side in rows.values())
+    item_counts = rows["item"].counts.cpu().numpy()[item_rows]
+    return Sample(ratings, user_rows[chosen[:-1]], item_rows, item_counts)
+
+
+class RankingEvaluator:
+    """The first worker, which alone has the sample, scores it for all."""
+
+    measures_objective = False
+
+    def __init__(
+        self, shard: Shard, tables: dict[str, Table], settings: Settings, exchange: Exchange
+    ) -> None:
+        assert isinstance(shard.loss, RankingLoss)
+        self._loss, self._sample = shard.loss, shard.sample
+        self._tables, self._exchange = tables, exchange
+        self._n, self._threads = settings.train.top_n, settings.threads or usable_cores()
+        self._user_rows = exchange.broadcast(shard.sample and np.sort(shard.sample.user_rows))
+        self._baselines: dict[str, float | None] = {}
+
+    def measure(self) -> dict[str, float | None]:
+        """Each part's recall and NDCG, and those of recommending the most popular items."""
+        metrics = dict.fromkeys(f"test_{name}" for name in ("rmse", *METRICS))
+        if len(self._user_rows):
+            users = self._exchange.gather("user", self._tables["user"], self._user_rows)
+            items = self._exchange.gather("item", self._tables["item"])
+            metrics |= self._exchange.broadcast(self._sample and self._judge(users, items))
+        return metrics
+
+    def closing(self) -> dict[str, float | None]:
+        """Nothing: the finished model is judged for every user."""
+        return {}
+
+    def _judge(self, users: Any, items: Any) -> dict[str, float | None]:
+        assert self._sample
+        _, user_rows, item_rows, counts = self._sample
+        k, ones = self._tables["user"].factors, np.ones((len(users), 1), np.float32)
+        if not self._baselines:
+            found = self._quality(ones, counts[:, None].astype(np.float32))
+            self._baselines = {baseline_key(key): value for key, value in found.items()}
+        queries = unit_length(users[np.searchsorted(self._user_rows, user_rows), :k])
+        columns = np.column_stack([unit_length(items[item_rows, :k]), self._loss.biases(counts)])
+        return self._quality(np.hstack([queries, ones]), columns) | self._baselines
+
+    def _quality(self, queries: Any, columns: Any) -> dict[str, float | None]:
+        assert self._sample
+        ratings, device = self._sample.ratings, self._tables["user"].device
+        rated = ratings.triples()
+
+        def rated_by(part: slice) -> tuple[Any, Any]:
+            within = slice(*np.searchsorted(rated.users, [part.start, part.stop]))
+            return rated.users[within] - part.start, rated.items[within]
+
+        scoring = None if device.type == "cpu" else device
+        lists = top_n(queries, columns, self._n, rated_by, self._threads, scoring)
+        metrics: dict[str, float | None] = {}
+        for name, part in ratings.held_out.items():
+            quality = list_quality(lists, part.users, part.items, self._n)
+            metrics |= {f"{name}_{key}": quality[key] for key in METRICS}
+        return metrics
