@@ -28,6 +28,22 @@ def planted(users=200, items=80, count=6000, seed=0):
     return u, i, np.round(3 + (p[u] * q[i]).sum(1) + random.normal(0, 0.2, count), 2)
 
 
+def clicks(users=300, items=90, each=12, seed=0):
+    """Synthetic columns of users and items. A user keeps to the items with their remainder by 3."""
+    random, popularity = np.random.default_rng(seed), 1 / (np.arange(items) + items / 4)
+    chances = [popularity * np.where(np.arange(items) % 3 == n, 1, 0.02) for n in range(3)]
+    chosen = [
+        random.choice(items, each, False, chances[user % 3] / chances[user % 3].sum())
+        for user in range(users)
+    ]
+    return np.arange(users).repeat(each), np.concatenate(chosen)
+
+
+def write_clicks(path="clicks.csv", **shape):
+    rows = (f"u{u},{i:03d}\n" for u, i in zip(*clicks(**shape), strict=True))
+    Path(path).write_text("user,item\n" + "".join(rows))
+
+
 def write_ratings(path="ratings.csv", **shape):
     rows = (f"u{u},{i:03d},{r}\n" for u, i, r in zip(*planted(**shape), strict=True))
     Path(path).write_text("user,item,rating\n" + "".join(rows))

@@ -115,3 +115,41 @@ def train(users, items, triples, lr, reg, arithmetic=plain, biases=True):
             row += lr * np.append(gradient, (e - reg * row[-1]) * biases)
         steps.append((e, g_p, g_q))
     return users, items, steps
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
+
+
+def ranking_gradients(users, items, pairs, negatives, temperature, loss):
+    """One tile, on rows with Adagrad's sum last: its loss, and each (side, row, gradient) in turn.
+
+    The gradients are the loss's times the temperature, to which Adagrad is indifferent.
+    """
+    j, total = unit(items[negatives, :-1]), 0.0
+    of_users, of_items, g_j = [], [], np.zeros_like(j)
+    for user, item, weight in pairs:
+        u, i = unit(users[user, :-1]), unit(items[item, :-1])
+        odds = np.exp((j @ u - u @ i) / temperature)
+        if loss == "softmax":
+            value, slopes = np.log1p(odds.sum()), odds / (1 + odds.sum())
+        else:
+            value, slopes = np.log1p(odds).mean(), odds / (1 + odds) / len(odds)
+        total += weight * value
+        of_users.append((0, user, weight * slopes @ (j - i)))
+        of_items.append((1, item, -weight * slopes.sum() * u))
+        g_j += weight * np.outer(slopes, u)
+    return total, [*of_users, *of_items, *((1, n, g) for n, g in zip(negatives, g_j, strict=True))]
+
+
+def adagrad(users, items, gradients, lr):
+    """The new rows, and the gradients as they were applied: without their parts along the rows."""
+    tables, applied = [users.copy(), items.copy()], []
+    for side, index, g in gradients:
+        row = tables[side][index]
+        x = unit(row[:-1])
+        g = g - (g @ x) * x
+        row[-1] += g @ g
+        row[:-1] = unit(x - lr * g / np.sqrt(row[-1] + 1e-6))
+        applied.append((side, index, g))
+    return tables, applied

@@ -7,6 +7,7 @@ import torch
 import triton
 
 OLDEST_ARCH = 75  # Turing, such as the T4
+TENSOR_CORES_ARCH = 80  # before which Triton does not use them
 VECTOR_ATOMICS_ARCH = 90  # before which an atomic adds one 32-bit word
 WARP = 32  # threads
 

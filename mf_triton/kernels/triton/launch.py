@@ -7,7 +7,7 @@ from typing import Any
 
 import triton
 
-from mf_triton.kernels.triton.device import WARP, Gpu
+from mf_triton.kernels.triton.device import TENSOR_CORES_ARCH, VECTOR_ATOMICS_ARCH, WARP, Gpu
 
 # Written by the GPU benchmark: {"sm_90": {tile columns: {"warps", "lanes_per_multiprocessor"}}}.
 LAUNCH_TABLE = Path(__file__).with_name("launch_table.json")
@@ -33,6 +33,7 @@ class Launch:
     steps: int  # a power of two that is at least a lane's steps in a chunk
     warps: int
     most_programs: int
+    block: int = 0  # rows that the ranking kernel steps at a time
 
     def programs(self, kernel: Any) -> int:
         """The grid for a compiled kernel: no more programs than are resident at once."""
@@ -68,9 +69,13 @@ def plan_ranking_launch(
 ) -> Launch:
     """A lane is a pair. `lanes` and `warps` are the user's choice, if any."""
     columns = max(SMALLEST_SIDE, triton.next_power_of_2(width))
-    tile_lanes = max(SMALLEST_SIDE, min(MOST_PAIRS, RANKING_VALUES // columns))
+    arch = gpu.arch if gpu else VECTOR_ATOMICS_ARCH
+    values = RANKING_VALUES // (1 if arch >= TENSOR_CORES_ARCH else 4)
+    tile_lanes = max(SMALLEST_SIDE, min(MOST_PAIRS, values // columns))
+    # Adding a word at a time takes registers, which leaves room for fewer rows.
+    block = min(tile_lanes, SMALLEST_SIDE * (2 if arch >= VECTOR_ATOMICS_ARCH else 1))
     programs = max(1, (lanes or int(MOST_IN_FLIGHT * pairs)) // tile_lanes)
-    return Launch(gpu, columns, tile_lanes, 1, 1, warps or RANKING_WARPS, programs)
+    return Launch(gpu, columns, tile_lanes, 1, 1, warps or RANKING_WARPS, programs, block)
 
 
 def register_limit(warps: int) -> int:

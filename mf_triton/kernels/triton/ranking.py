@@ -71,7 +71,7 @@ def ranking_kernel(
         drawn = negatives + (nth % draws).to(tl.int64) * count + block
         u = _read(users, tl.load(layout.users + start + pairs), V)[0]
         own = tl.sum(u * _read(items, tl.load(layout.items + start + pairs), V)[0], 1)[:, None]
-        u, step, noise = u.to(tl.float16), (lr, nth < middle), mix(key, nth)
+        u, step = u.to(tl.float16), (lr, nth < middle, mix(key, nth))
 
         if SOFTMAX:
             z, done = tl.full([V.lanes], 1.0, tl.float32), 0
@@ -97,9 +97,11 @@ def ranking_kernel(
             p = (share * p).to(tl.float16)
             pulls += tl.sum(p.to(tl.float32), 1)
             pushes = tl.dot(p, j.to(tl.float16), pushes)
-            _hand_over(scratch + block[:, None] * pitch + columns(J), tl.dot(tl.trans(p), u))
-            g_j = largest * tl.load(scratch + block[:, None] * pitch + columns(J))
-            _adagrad(items, groups[1], negative, j, length, g_j, step, mix(noise, done), J)
+            # Taken this way round, all three products are split among the warps by their rows.
+            handed = scratch + block[:, None] * pitch + columns(J)
+            _hand_over(handed, tl.trans(tl.dot(tl.trans(u), p)))
+            g_j = largest * tl.load(handed)
+            _adagrad(items, groups[1], negative, j, length, g_j, step, done, J)
             done += J.lanes
 
         tl.debug_barrier()
@@ -112,11 +114,11 @@ def ranking_kernel(
             )
             x, x_length = _read(users, user, J)
             i, i_length = _read(items, item, J)
-            handed = scratch + (at + block)[:, None] * pitch
-            pull = largest * tl.load(handed + V.columns)
-            g_u = largest * tl.load(handed + columns(J)) - pull * i
-            _adagrad(users, groups[0], user, x, x_length, g_u, step, mix(noise, ~at), J)
-            _adagrad(items, groups[1], item, i, i_length, -pull * x, step, mix(~noise, at), J)
+            rows = scratch + (at + block)[:, None] * pitch
+            pull = largest * tl.load(rows + V.columns)
+            g_u = largest * tl.load(rows + columns(J)) - pull * i
+            _adagrad(users, groups[0], user, x, x_length, g_u, step, count + at, J)
+            _adagrad(items, groups[1], item, i, i_length, -pull * x, step, count + V.lanes + at, J)
         nth += tl.num_programs(0)
     tl.atomic_add(total, tl.sum(losses).to(tl.float64), sem="relaxed")
 
@@ -156,11 +158,14 @@ def _adagrad(
     length: tl.tensor,
     g: tl.tensor,
     step: tl.tuple,
-    key: tl.tensor,
+    position: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """Step rows, which `_read` gave as `x` and `length`, against their gradients."""
-    lr, sampled = step
+    """Step rows, which `_read` gave as `x` and `length`, against their gradients.
+
+    `position` is the first one's among the tile's rows, which gives each its own rounding noise.
+    """
+    lr, sampled, key = step
     live = rows >= 0
     g -= tl.sum(g * x, 1)[:, None] * x
     square = tl.sum(g * g, 1)
@@ -170,7 +175,7 @@ def _adagrad(
     writers = 1.0 + tl.num_programs(0) * tl.load(side.shares + rows, live, 0.0)
     scale = length + (tl.rsqrt(1.0 + rate * rate * square) - length) / writers
     change = (scale - length)[:, None] * x - (scale * rate)[:, None] * g
-    keys = mix(key, tl.arange(0, V.lanes))[:, None]
+    keys = mix(key, position + tl.arange(0, V.lanes))[:, None]
     change_rows(side, _places(side, rows, V), length[:, None] * x, change, live[:, None], keys, V)
     if sampled:
         norms = gather_sums(side, tl.load(groups + rows, live, 0)[:, None], g, live[:, None], V)

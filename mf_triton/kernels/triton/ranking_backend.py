@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from mf_triton.kernels.contract import TOTALS, Shard, Span, Statistics, Step
-from mf_triton.kernels.triton.device import VECTOR_ATOMICS_ARCH, active_gpu
+from mf_triton.kernels.triton.device import active_gpu
 from mf_triton.kernels.triton.launch import plan_ranking_launch, register_limit
 from mf_triton.kernels.triton.layout import Order, lay_out
 from mf_triton.kernels.triton.ranking import MARGIN, ranking_kernel
@@ -19,7 +19,6 @@ from mf_triton.objective.optimisers import SQUARES
 from mf_triton.settings import TrainSettings
 from mf_triton.storage.tables import Table
 
-NEGATIVES_AT_ONCE = 32
 # An epoch draws this many negatives at most, and its tiles then go through them again.
 MOST_DRAWN, MOST_DRAWN_PER_ITEM = 2**22, 8
 
@@ -40,15 +39,8 @@ class TritonRankingBackend:
             gpu, users.width, pairs, train.lanes, train.warps
         )
         self._layout = lay_out(shard, 1, 1, launch.tile_lanes, seed)
-        self._base = Variant(
-            users.width,
-            launch.columns,
-            launch.tile_lanes,
-            users.precision,
-            slots=group_slots(tables),
-            vector_atomics=gpu is None or gpu.arch >= VECTOR_ATOMICS_ARCH,
-            matrix=True,
-        )
+        tile = Variant(users.width, launch.columns, launch.tile_lanes, users.precision)
+        self._base = replace(tile, slots=group_slots(tables), matrix=True)
         self._cumulative = (shard.chances / shard.chances.sum()).cumsum(0)
         # How often each row is expected in a tile.
         shares = {
@@ -140,6 +132,6 @@ class TritonRankingBackend:
             float(step.optimiser.lr),
             1 / self._loss.temperature,
             self._loss.name == "softmax",
-            replace(variant, lanes=min(variant.lanes, NEGATIVES_AT_ONCE)),
+            replace(variant, lanes=self._launch.block),
             variant,
         )
