@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # The PyTorch to install, such as TORCH="torch==2.13.0".
 TORCH ?= torch
+# For the benchmarks: a folder with the train.parquet and test.parquet of Gowalla's check-ins.
+GOWALLA ?=
 BIN := .venv/bin
 # The GPU targets install nothing: they use .venv if it is there, and otherwise $(PYTHON).
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
@@ -24,10 +26,11 @@ test-gpu:
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 	$(BIN)/python -m benchmarks.costs
+	$(BIN)/python -m benchmarks.ranking $(if $(GOWALLA),--gowalla $(GOWALLA))
 	$(BIN)/python -m benchmarks.document
 
 bench-gpu:
-	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.gpu $(if $(GOWALLA),--gowalla $(GOWALLA)) $(ARGS)
 
 .venv/.installed: pyproject.toml
 	@echo "Setting up .venv. PyTorch is large, so this takes a few minutes, once."

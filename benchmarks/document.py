@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks.common import RESULTS, Result, spread
 from mf_triton.experiment.charts import bar_chart
+from mf_triton.model.metrics import BASELINE
 
 DOCS = Path(__file__).parents[1] / "docs"
 TITLES = {
@@ -142,6 +143,28 @@ def costs(results: Result) -> str:
     return "\n\n".join([*tables, setting(results)])
 
 
+def ranking(results: Result) -> str:
+    target, first = results["target"], results["trials"][0]
+    rows = [
+        ["most popular", "", *(f"{first[BASELINE + x]:.4f}" for x in ("recall", "ndcg")), *[""] * 4]
+    ]
+    for trial in results["trials"]:
+        reached = [f"{at:.1f}" for at, recall in trial["curve"] if recall >= target]
+        rows.append(
+            [trial["contender"], trial["k"], f"{trial['recall']:.4f}", f"{trial['ndcg']:.4f}"]
+        )
+        rows[-1] += [f"{trial['curve'][-1][0]:.1f}", reached[0] if reached else "not reached"]
+        rows[-1] += [f"{trial['pairs'] / statistics.median(trial['epoch_seconds']) / 1e6:.2f}"]
+        rows[-1] += [f"{trial['factor_bytes'] / 1e6:.0f}"]
+    header = ["", "k", "recall@20", "NDCG@20", "seconds", f"seconds to recall {target:.4f}"]
+    alpha, penalty = first["options"]["als"]
+    return (
+        f"{table([*header, 'million pairs/s', 'factor MB'], rows)}\n\n"
+        f"{results['data']}, {results['threads']} threads. ALS did best with alpha {alpha} and "
+        f"regularization {penalty}. {setting(results)}"
+    )
+
+
 def gpu(results: Result) -> str:
     keys = (
         "study",
@@ -158,7 +181,7 @@ def gpu(results: Result) -> str:
         [
             *(t.get(key, "") for key in keys),
             f"{t['updates_per_second'] / 1e6:,.0f}",
-            t["rmse"],
+            t.get("rmse") or t.get("recall"),
             t.get("share_of_copy_bandwidth", ""),
         ]
         for t in results["trials"]
@@ -167,7 +190,7 @@ def gpu(results: Result) -> str:
         f"{results['gpu']}, which copies {results['copy_bytes_per_second'] / 1e9:,.0f} GB a second."
     )
     return f"{setting(results)} {card}\n\n" + table(
-        [*keys, "million updates/s", "RMSE", "share of copy bandwidth"], rows
+        [*keys, "million updates/s", "RMSE or recall", "share of copy bandwidth"], rows
     )
 
 
@@ -274,6 +297,7 @@ def distributed(results: Result) -> str:
 SECTIONS: list[Callable[[Result], str]] = [
     cpu,
     costs,
+    ranking,
     gpu,
     kernels,
     start,

@@ -18,15 +18,16 @@ import torch
 
 from benchmarks.common import RESULTS, Result, load, record, settings_for, time_ours
 from benchmarks.gpu_peers import Baselines, published
+from benchmarks.ranking import ALS_SETTINGS, PEER_FACTORS, load_pairs, time_implicit, time_ranking
 from mf_triton.data.dataset import Dataset, assemble
-from mf_triton.data.ratings import select
+from mf_triton.data.ratings import as_events, select
 from mf_triton.data.synthetic import Shape, generate
 from mf_triton.errors import UserError
 from mf_triton.files import write_text
 from mf_triton.kernels.triton.device import active_gpu
 from mf_triton.kernels.triton.launch import LAUNCH_TABLE
 from mf_triton.kernels.triton.variant import INTERPRETED
-from mf_triton.settings import LOOKUPS, METHODS, TrainSettings
+from mf_triton.settings import LOOKUPS, METHODS, RECIPES, TrainSettings
 from mf_triton.training.backends import choose_backend, device_name
 from mf_triton.training.timers import Timer
 
@@ -104,8 +105,9 @@ class Bench:
             "trials": self.trials,
         }
         record("gpu", results, "cupy-cuda13x", folder=self.out)
+        metric = "rmse" if "rmse" in found else "recall"
         print(
-            study, data, contender, k, f"{speed / 1e6:,.1f} M/s, RMSE {found['rmse']}", flush=True
+            study, data, contender, k, f"{speed / 1e6:,.1f} M/s", metric, found[metric], flush=True
         )
         return self.trials[-1]
 
@@ -131,6 +133,25 @@ class Bench:
             found = baselines.cuda(self.train(), half, resident * self.multiprocessors)
             self.add("methods", data, f"cuda {'fp16' if half else 'fp32'}", 128, found)
         self.add("methods", data, "pytorch", 128, baselines.pytorch(self.train(epochs=2)))
+
+    def ranking(self, gowalla: Path | None) -> None:
+        data = self.data["pairs"] = (
+            tiny_dataset(True) if self.tiny else load_pairs(gowalla, "synthetic_ml10m")
+        )
+        train = replace(RECIPES["ranking"], epochs=self.train().epochs)
+        for contender in self.some(*HEADLINE):
+            found = time_ranking(data, settings_for(contender, "triton", train))
+            self.add("ranking", "pairs", contender, train.factors, found)
+        if self.tiny or not find_spec("implicit"):
+            print("ALS is left out of the ranking study: it needs `implicit`.")
+        else:
+            self.add(
+                "ranking",
+                "pairs",
+                "implicit ALS",
+                PEER_FACTORS,
+                time_implicit(data, 0, ALS_SETTINGS[0]),
+            )
 
     def on_the_cpu(self, data: str) -> None:
         found = time_ours(self.data[data], settings_for("mascot", "cpu", self.train()))
@@ -180,8 +201,9 @@ def choose_launch(default: Result, tried: list[Result]) -> Result | None:
     return max(better, key=lambda trial: trial["updates_per_second"], default=None)
 
 
-def tiny_dataset() -> Dataset:
+def tiny_dataset(implicit: bool = False) -> Dataset:
     ratings = generate(Shape(6, 24, 48))
+    ratings = as_events(ratings) if implicit else ratings
     return assemble(ratings, test=select(ratings, ratings.users < 3))
 
 
@@ -190,13 +212,14 @@ def studies(bench: Bench, args: argparse.Namespace) -> Iterator[Callable[[], Non
     bench.data["netflix"] = tiny_dataset() if args.tiny else load("synthetic_netflix")
     yield partial(bench.methods, "netflix", HEADLINE)
     yield partial(bench.baselines, "netflix")
+    yield partial(bench.ranking, args.gowalla)
     yield partial(bench.methods, "netflix", OTHERS)
     if args.jester:
         bench.data["jester"] = load("jester", args.jester)
         yield partial(bench.methods, "jester", HEADLINE)
         yield partial(bench.baselines, "jester")
     yield from (bench.runs, bench.lookups)
-    yield from (partial(bench.on_the_cpu, data) for data in bench.data)
+    yield from (partial(bench.on_the_cpu, data) for data in bench.data if data != "pairs")
     yield from (partial(bench.tune, k) for k in bench.some(128, 64, 32))
     for kind in ("mascot", "cumf"):
         if program := getattr(args, kind):
@@ -206,6 +229,7 @@ def studies(bench: Bench, args: argparse.Namespace) -> Iterator[Callable[[], Non
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jester", type=Path, help="a folder with train.parquet and test.parquet")
+    parser.add_argument("--gowalla", type=Path, help="likewise, for the ranking study")
     parser.add_argument("--mascot", type=Path, help="the published MASCOT's quantized_mf")
     parser.add_argument("--cumf", type=Path, help="the published cumf_sgd")
     parser.add_argument("--minutes", type=float, default=7, help="stop after this, at the latest")

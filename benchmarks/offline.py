@@ -79,11 +79,9 @@ def every_case() -> Iterator[Case]:
 
 
 def ranking_cases() -> Iterator[Case]:
-    """Both losses, and each way that a row can be read and written."""
-    yield Case("softmax fp32", loss="softmax")
-    yield Case("softmax fp16", (False, False), loss="softmax")
+    """Between them: both losses, both pools, both 16-bit formats and both roundings."""
     yield Case("softmax mixed fp16", (False, True), loss="softmax")
-    yield Case("bpr mixed bf16_sr", (False, True), "bf16_sr", loss="bpr")
+    yield Case("bpr bf16_sr", (False, False), "bf16_sr", loss="bpr")
 
 
 def pretended_driver(target: GPUTarget) -> Any:

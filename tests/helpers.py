@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from safetensors.numpy import load_file
 
 COMMAND = [sys.executable, "-m", "mf_triton"]
 SMALL = ["dataset=file", "dataset.path=ratings.csv", "train.factors=16"]
@@ -60,6 +61,16 @@ def cli(*arguments, status=0, **options):
 
 def metrics_in(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def outcome(folder):
+    epochs = [
+        {k: v for k, v in e.items() if not k.startswith("seconds")}
+        for e in metrics_in(folder)["epochs"]
+    ]
+    return epochs, {
+        name: array.tobytes() for name, array in load_file(f"{folder}/model.safetensors").items()
+    }
 
 
 @contextmanager

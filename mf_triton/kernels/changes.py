@@ -38,7 +38,8 @@ def subtract(table: Table, rows: Tensor, base: Table, slots: Tensor, change: Pac
 def add(table: Table, terms: list[Term], random: torch.Generator, *, moved: bool = False) -> Tensor:
     """Add the terms to their rows, rounding each row once. Returns a mask of those rows.
 
-    The terms' values are changes or, if `moved`, what the rows have become elsewhere.
+    The terms' values are changes or, if `moved`, what the rows have become elsewhere. The rows
+    of a normalised table are brought back to unit length.
     """
     changed = torch.zeros(len(table), dtype=torch.bool, device=table.device)
     for term in terms:

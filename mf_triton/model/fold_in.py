@@ -16,7 +16,7 @@ from mf_triton.settings import TrainSettings
 # SGD's penalty grows with a user's ratings. This constant part does for a user with few what
 # stopping after some epochs does in training: it keeps them from being fitted exactly.
 PRIOR = 3.0
-DRAWS, STEPS, RATE = 4096, 10, 0.3  # for a ranking model: negatives, and the descent
+DRAWS, STEPS, RATE = 4096, 10, 0.5  # for a ranking model: negatives, and the descent
 USERS_AT_ONCE = 1024
 
 

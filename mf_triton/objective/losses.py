@@ -75,7 +75,7 @@ class RankingLoss:
     metric: ClassVar[str] = "ndcg"
     sign: ClassVar[int] = -1
     running: ClassVar[str] = "loss"
-    curvature: ClassVar[float] = 0.05
+    curvature: ClassVar[float] = 0.1  # about how far a step of Adagrad moves a row, over lr
 
     name: str = "softmax"
     temperature: float = 0.2

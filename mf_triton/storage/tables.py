@@ -31,6 +31,7 @@ class Table:
         tiers: each group's tier, as a position in `precision.tiers`.
         pools: for each tier, (its rows, width) in its format.
         columns: by name, (rows,) fp32.
+        normalised: whether rows are kept at unit length.
         row_tiers, indices: (rows,) uint8 and int32. Row r is `pools[row_tiers[r]][indices[r]]`.
     """
 
@@ -42,7 +43,9 @@ class Table:
         precision: Precision,
         device: torch.device,
         columns: Sequence[str] = (BIAS,),
+        normalised: bool = False,
     ) -> None:
+        self.normalised = normalised
         self.ends, self.precision, self.device = list(ends), precision, device
         self.factors, self.width = factors, padded_width(factors)
         self.columns = {name: torch.zeros(len(self), device=device) for name in columns}
@@ -103,7 +106,15 @@ class Table:
     def subset(self, rows: Tensor) -> "Table":
         """A copy of some ascending rows, in the same groups."""
         ends = torch.searchsorted(rows, rows.new_tensor(self.ends)).tolist()
-        table = Table(ends, self.tiers, self.factors, self.precision, self.device, [*self.columns])
+        table = Table(
+            ends,
+            self.tiers,
+            self.factors,
+            self.precision,
+            self.device,
+            [*self.columns],
+            self.normalised,
+        )
         table.unpack(torch.arange(len(rows), device=self.device), self.pack(rows))
         return table
 

@@ -60,7 +60,7 @@ def random_table(rows: Rows, settings: Settings, seed: int) -> Table:
         (Adagrad if train.ranks else Sgd).columns,
     )
     tiers = [method.first_tier % len(precision.tiers)] * len(rows.ends)
-    table = Table(rows.local_ends(), tiers, train.factors, precision, device, columns)
+    table = Table(rows.local_ends(), tiers, train.factors, precision, device, columns, train.ranks)
     held = torch.arange(len(table), device=device) if rows.held is None else rows.held
     random, batch = torch.Generator(device).manual_seed(seed), BATCH // table.width
     for first in range(0, rows.ends[-1], batch):
@@ -71,7 +71,7 @@ def random_table(rows: Rows, settings: Settings, seed: int) -> Table:
         else:
             values.uniform_(-train.init_scale, train.init_scale, generator=random)
         values[:, train.factors :] = 0
-        if train.ranks:
+        if table.normalised:
             values = torch.nn.functional.normalize(values)
         here = ((held >= first) & (held < first + batch)).nonzero()[:, 0]
         table.write(here, values[held[here] - first])

@@ -31,7 +31,7 @@ def as_worker(scenario, folder, rank, size, settings, data):
     exchange = EXCHANGES[settings.distributed.mode](team, settings.distributed, CPU)
     settings, timer, whole = replace(settings, threads=1), Timer(CPU), None
     if rank == 0:
-        train, test = map(read_ratings, data)
+        train, test = (read_ratings(part, implicit=settings.train.ranks) for part in data)
         whole = prepare(assemble(train, test=test), settings, CPU, timer)
     seen = scenario(Trainer(exchange.share(whole), settings, timer, exchange), store)
     exchange.close()

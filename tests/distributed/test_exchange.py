@@ -3,6 +3,8 @@
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -11,13 +13,14 @@ from mf_triton import MatrixFactorization
 from mf_triton.settings import (
     METHODS,
     PRECISIONS,
+    RECIPES,
     DistributedSettings,
     MethodSettings,
     Settings,
     TrainSettings,
 )
 from tests.distributed import scenarios
-from tests.helpers import planted
+from tests.helpers import clicks, planted
 
 DATA = [tuple(column[part] for column in planted()) for part in (slice(5500), slice(5500, None))]
 MODES = ["gasgd", "parameter_server", "model_average"]
@@ -126,6 +129,53 @@ def test_an_empty_shard_and_fewer_ratings_than_spans(run, mode, partition):
     assert min(len(rows) for _, rows in seen) == 0
     assert len(assert_replicas_agree([rows for _, rows in seen])) == 4
     assert seen[0][0][-1]["train_rmse"] < seen[0][0][0]["train_rmse"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "partition"),
+    [
+        ("gasgd", "by_user"),
+        ("gasgd", "by_item"),
+        ("parameter_server", "greedy"),
+        ("model_average", "by_user"),
+    ],
+)
+def test_ranking_is_as_good_on_three_workers_as_on_one(run, mode, partition):
+    users, items = clicks()
+    data = [
+        (users[part], items[part]) for part in (np.arange(len(users)) % 7 > 0, slice(0, None, 7))
+    ]
+    alone = MatrixFactorization(recipe="ranking", factors=16, epochs=6, backend="cpu")
+    alone = alone.fit(data[0], valid=data[1]).history_[-1]
+    train = replace(RECIPES["ranking"], factors=16, epochs=6)
+    seen = run(
+        scenarios.train,
+        3,
+        {"mode": mode, "partition": partition, "syncs_per_epoch": 4},
+        data,
+        "mascot",
+        train=train,
+    )
+    rows, last = assert_replicas_agree([rows for _, rows in seen]), seen[2][0][-1]
+    assert [np.linalg.norm(row[:-1]) for row in rows.values()] == pytest.approx([1] * 390, abs=2e-3)
+    assert last["baseline_ndcg"] == alone["valid_baseline_ndcg"]
+    assert last["test_ndcg"] == pytest.approx(alone["valid_ndcg"], rel=0.08)
+
+
+def test_ranking_with_an_empty_shard(run):
+    data = [("a", "x"), ("b", "x"), ("b", "y")], [("a", "y"), ("c", "z")]
+    train = replace(RECIPES["ranking"], factors=16, epochs=2)
+    for backend in ("cpu", "triton") if find_spec("triton") else ("cpu",):
+        seen = run(
+            scenarios.train,
+            3,
+            {"mode": "gasgd", "syncs_per_epoch": 2},
+            data,
+            "mascot",
+            train=train,
+            backend=backend,
+        )
+        assert min(len(rows) for _, rows in seen) == 0 and seen[1][0][-1]["test_recall"] == 1
 
 
 def test_triton_trains_distributed_too(run):

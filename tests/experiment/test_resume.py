@@ -11,19 +11,18 @@ from safetensors.numpy import load_file
 
 from mf_triton.experiment.job import Job
 from mf_triton.settings import METHODS
-from tests.helpers import COMMAND, SMALL, UNTRACKED, metrics_in, read_until, running, write_ratings
+from tests.helpers import (
+    COMMAND,
+    SMALL,
+    UNTRACKED,
+    metrics_in,
+    outcome,
+    read_until,
+    running,
+    write_ratings,
+)
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-
-
-def outcome(folder):
-    epochs = [
-        {k: v for k, v in e.items() if not k.startswith("seconds")}
-        for e in metrics_in(folder)["epochs"]
-    ]
-    return epochs, {
-        name: array.tobytes() for name, array in load_file(f"{folder}/model.safetensors").items()
-    }
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -26,7 +26,13 @@ def test_it_runs_every_study_and_writes_a_launch_table(monkeypatch):
     peer = str(Path("peer").absolute())
     monkeypatch.setattr(gpu, "choose_launch", lambda default, tried: tried[-1])
     gpu.main(["--tiny", "out", "--mascot", peer, "--cumf", peer])
-    trials = trials_in("out")
+    ranking = [trial for trial in trials_in("out") if trial["study"] == "ranking"]
+    assert [(trial["contender"], trial["fp32_share"]) for trial in ranking] == [
+        ("mascot", 0),
+        ("fp32", 1),
+    ]
+    assert all(trial["ranked_users"] == 3 and trial["tile"] == 128 for trial in ranking)
+    trials = [trial for trial in trials_in("out") if trial["study"] != "ranking"]
     assert [trial["contender"] for trial in trials[:2]] == ["mascot", "fp32"]
     assert {trial["study"] for trial in trials} == {"launch", "methods", "runs", "lookup"}
     assert {"pytorch", "mascot_naive", "published cumf"} < {trial["contender"] for trial in trials}

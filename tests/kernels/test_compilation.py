@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 pytest.importorskip("triton")
-from benchmarks.offline import Case, every_case, report_case  # noqa: E402
+from benchmarks.offline import Case, every_case, ranking_cases, report_case  # noqa: E402
 
 FP32, FP16, MIXED = Case("fp32"), Case("fp16", (False, False)), Case("mixed", (False, True))
 MPT_BF16 = next(case for case in every_case() if case.name == "mpt bf16")
@@ -94,3 +94,12 @@ def test_the_main_kernels_are_lean_and_never_wait_at_a_barrier(
 
 def test_several_warps_show_as_barriers(compiled):
     assert compiled(replace(MIXED, sampled=False, warps=4), 90)["sgd"]["step_barriers"] > 0
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("case", list(ranking_cases()), ids=lambda case: case.name)
+def test_the_ranking_kernel_compiles_for_tensor_cores(compiled, case, capability):
+    kernel = compiled(case, capability)["ranking"]
+    assert kernel["tensor_products"] > 0 and kernel["shared_bytes"] <= 2**16
+    # Before sm_90, finding rows in two pools takes a few more registers than there are.
+    assert kernel["spill_bytes"] <= (64 if capability == 80 and "mixed" in case.name else 0)

@@ -10,7 +10,7 @@ from mf_triton.kernels.changes import Term
 from mf_triton.kernels.cpu.aliases import Float, Floats, Ints, Key
 from mf_triton.kernels.cpu.index import addresses_in, addresses_of
 from mf_triton.kernels.cpu.jit import SOURCE_HASH, inlined, kernel
-from mf_triton.kernels.cpu.rows import Row, either_pool, mix, put, storage_of, wide
+from mf_triton.kernels.cpu.rows import Row, either_pool, mix, normalise, put, storage_of, wide
 from mf_triton.storage.tables import Table
 
 
@@ -31,7 +31,15 @@ def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: boo
         sources[term.rows.numpy(), n] = addresses_in(pools, tiers, indices)
         weights[term.rows.numpy(), n] = term.weights.numpy()
     add = _add_kernel(table.width, int(table.precision.format), int(table.precision.stochastic))
-    add(addresses_of(table, rows.numpy()), sources, weights, moved, np.uint32(key), spare)
+    add(
+        addresses_of(table, rows.numpy()),
+        sources,
+        weights,
+        moved,
+        table.normalised,
+        np.uint32(key),
+        spare,
+    )
 
 
 @inlined
@@ -81,10 +89,13 @@ def _subtract_kernel(width: int, format: int) -> Callable[..., int]:
 def _add_kernel(width: int, format: int, stochastic: int) -> Callable[..., int]:
     source_hash = SOURCE_HASH
 
-    def add(rows: Ints, terms: Ints, weights: Floats, moved: bool, key: Key, spare: Floats) -> int:
+    def add(
+        rows: Ints, terms: Ints, weights: Floats, moved: bool, unit: bool, key: Key, spare: Floats
+    ) -> int:
         """To the rows at (rows,) addresses, add those at (rows, terms) that are not 0, weighted.
 
-        A `moved` term counts by its difference from the row. `spare` is two rows of zeros.
+        A `moved` term counts by its difference from the row. With `unit`, each sum is normalised.
+        `spare` is two rows of zeros.
         """
         storage = storage_of(width, format, stochastic)
         values, origin = wide(storage, spare[0].ctypes.data), wide(storage, spare[1].ctypes.data)
@@ -95,6 +106,8 @@ def _add_kernel(width: int, format: int, stochastic: int) -> Callable[..., int]:
             for n in range(terms.shape[1]):
                 if terms[at, n]:
                     _add_term(storage, terms[at, n], weights[at, n], origin, values)
+            if unit:
+                normalise(values, values)
             _store(storage, rows[at], values, mix(key, np.uint32(at)))
         return source_hash
 

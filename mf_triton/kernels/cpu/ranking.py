@@ -15,13 +15,23 @@ from mf_triton.kernels.cpu.exponentials import LN2, exp2, log
 from mf_triton.kernels.cpu.jit import SOURCE_HASH, called, inlined, kernel
 from mf_triton.kernels.cpu.matrices import WIDEST, load, multiply, store, zeros_of
 from mf_triton.kernels.cpu.prefetch import prefetch_record, prefetch_row
-from mf_triton.kernels.cpu.rows import Row, either_pool, mix, put, storage_of, wide, zeros
+from mf_triton.kernels.cpu.rows import (
+    TINY,
+    Row,
+    dot,
+    either_pool,
+    mix,
+    normalise,
+    put,
+    storage_of,
+    wide,
+)
 from mf_triton.kernels.cpu.vectors import Vector, total
 from mf_triton.objective.optimisers import EPSILON
 
 AHEAD = 6  # rows between the prefetch of a record, that of its row, and their use
 LANES = 16  # of a vector of scores
-ONE, TINY = np.float32(1), np.float32(1e-30)
+ONE = np.float32(1)
 RECORD = np.dtype(
     [("address", np.int64), ("squares", np.float32), ("group", np.uint32), ("steps", np.int32)],
     align=True,
@@ -63,20 +73,9 @@ def _row(storage: Row, matrix: Floats, n: Position) -> Row:
     return wide(storage, matrix[n].ctypes.data)
 
 
-@inlined
-def _dot(a: Row, b: Row) -> Float:
-    products = zeros(a)
-    for c in range(len(a)):
-        products = products + a[c] * b[c]
-    return total(products)
-
-
 @either_pool
 def _read(storage: Row, x: Row, unit: Row) -> None:
-    """Rounding, and an exchange among workers, leave a row not quite at unit length."""
-    scale = ONE / np.sqrt(_dot(x, x) + TINY)
-    for c in range(len(x)):
-        put(unit, c, scale * x[c], 0)
+    normalise(x, unit)  # Rounding leaves a row not quite at unit length.
 
 
 @called
@@ -90,9 +89,9 @@ def _read_rows(storage: Row, side: Side, rows: Ints, matrix: Floats) -> None:
 @either_pool
 def _adagrad(storage: Row, x: Row, g: Row, record: Record, lr: Float, key: Key) -> Float:
     """Step a row against `g`, which is left without its part along the row. Returns |g|^2."""
-    inverse, product = ONE / (_dot(x, x) + TINY), _dot(g, x)
+    inverse, product = ONE / (dot(x, x) + TINY), dot(g, x)
     along = product * inverse
-    square = max(_dot(g, g) - along * product, np.float32(0))
+    square = max(dot(g, g) - along * product, np.float32(0))
     record.squares += square
     before = record.squares + np.float32(EPSILON)
     after = ONE / (before + lr * lr * square)  # with this, the new row has unit length
@@ -156,7 +155,7 @@ def _train_tile(
     loss = 0.0
     multiply(u, j_across, p, (size, width, count), zeros_of(WIDEST))
     for n in range(size):
-        own = _dot(_row(storage, u, n), _row(storage, i, n))
+        own = dot(_row(storage, u, n), _row(storage, i, n))
         part, pulls[n] = _slopes(work, n, own, pairs[n].weight, count)
         loss += part
     multiply(p, j, g_u, (size, count, width), zero)

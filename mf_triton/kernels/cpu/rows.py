@@ -16,6 +16,7 @@ from mf_triton.kernels.cpu.aliases import (
     Address,
     Builder,
     Context,
+    Float,
     Key,
     Lowering,
     Position,
@@ -25,11 +26,12 @@ from mf_triton.kernels.cpu.aliases import (
 )
 from mf_triton.kernels.cpu.jit import inlined
 from mf_triton.kernels.cpu.rounding import I16, Converter
-from mf_triton.kernels.cpu.vectors import F32, I32, Vector, broadcast, constant
+from mf_triton.kernels.cpu.vectors import F32, I32, Vector, broadcast, constant, total
 from mf_triton.storage.formats import NOISE_PERIOD, NOISE_STRIDE, Format
 
 FP32 = int(Format.FP32)
 NARROW = 1  # The low bit of a row's address is set if the row has 16 bits.
+TINY = np.float32(1e-30)  # which keeps a row of zeros from being divided by its length
 I64 = ir.IntType(64)
 
 
@@ -193,3 +195,18 @@ def in_fp32(_: Context, row: Row, spare: types.Type) -> Lowering:
         return args[0] if row.format == FP32 else builder.ptrtoint(array.data, I64)
 
     return Row(row.width, FP32, False)(row, spare), lower
+
+
+@inlined
+def dot(a: Row, b: Row) -> Float:
+    products = zeros(a)
+    for c in range(len(a)):
+        products = products + a[c] * b[c]
+    return total(products)
+
+
+@inlined
+def normalise(row: Row, unit: Row) -> None:
+    scale = np.float32(1) / np.sqrt(dot(row, row) + TINY)
+    for c in range(len(row)):
+        put(unit, c, scale * row[c], 0)

@@ -29,6 +29,8 @@ def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: boo
         if origins is not None:
             change -= origins[term.rows, :k]
         sums[:, :k].index_add_(0, term.rows, change * term.weights[:, None])
+    if table.normalised:
+        sums[:, :k] = torch.nn.functional.normalize(sums[:, :k])
     if table.precision.stochastic:
         tile_columns = triton.next_power_of_2(k)
         V = Variant(k, tile_columns, TILE_VALUES // tile_columns, table.precision)
