@@ -1,4 +1,4 @@
-"""Matrix factorization for ratings, trained by SGD with a precision for each group of rows."""
+"""Matrix factorization for ratings and clicks, with a precision for each group of rows."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -90,7 +90,8 @@ def lay_out(
     size = tiles[-1, 1] + OVERRUN
     layout = Layout(tiles, run_users, np.zeros(size, np.uint32), np.zeros(size, np.float32))
     slots = items.slots[item_rows].astype(np.uint32)
-    _fill(layout, source, slots, counts, firsts, places, run_length, loss.offset, loss.unit, state)
+    piles = np.empty((partitions, counts.max(initial=0)), np.uint32)
+    _fill(layout, source, slots, piles, firsts, places, run_length, loss.offset, loss.unit, state)
 
     blocks: list[Ints] = []
     for first, end in pairwise(bounds):
@@ -168,15 +169,25 @@ def _place(
 @njit(nogil=True, cache=True)
 def _shuffle_runs(firsts: Ints, band: int, state: Ints) -> Ints:
     """A block's runs in random order, except that the nth runs of a band's users stay together."""
-    runs = np.diff(firsts)
-    longest = np.array([runs[user : user + band].max() for user in range(0, len(runs), band)])
-    bands, taken = np.repeat(np.arange(len(longest)), longest), np.zeros_like(longest)
+    # These are loops because NumPy's diff, max and repeat take Numba ten seconds to compile.
+    users = len(firsts) - 1
+    taken, bands, size = (
+        np.zeros(-(-users // band), np.int32),
+        np.empty(firsts[-1] - firsts[0], np.int32),
+        0,
+    )
+    for user in range(users):  # Each band is listed once for each run of its longest user.
+        while taken[user // band] < firsts[user + 1] - firsts[user]:
+            taken[user // band] += 1
+            bands[size] = user // band
+            size += 1
+    bands, taken = bands[:size], np.zeros(len(taken), np.int32)
     shuffle(bands, state)
     order, at = np.empty(firsts[-1] - firsts[0], np.int32), 0
     for chosen in bands:
         first = int(chosen * band)
-        for user in range(first, min(first + band, len(runs))):
-            if taken[chosen] < runs[user]:
+        for user in range(first, min(first + band, users)):
+            if taken[chosen] < firsts[user + 1] - firsts[user]:
                 order[at] = firsts[user] + taken[chosen]
                 at += 1
         taken[chosen] += 1
@@ -201,7 +212,7 @@ def _fill(
     layout: Layout,
     source: Source,
     item_slots: Ints,
-    counts: Ints,
+    piles: Ints,
     firsts: Ints,
     places: tuple[Ints, Ints],
     run_length: int,
@@ -209,11 +220,13 @@ def _fill(
     unit: float,
     state: Ints,
 ) -> None:
-    """Spread each user's ratings, in random order, over that user's runs."""
+    """Spread each user's ratings, in random order, over that user's runs.
+
+    `piles` has room for any user's ratings in each block.
+    """
     offsets, items, values, users, item_partitions = source
     starts, strides = places
-    piles = np.empty((len(counts), counts.max() if len(users) else 0), np.uint32)
-    heights = np.empty(len(counts), np.uint32)
+    heights = np.empty(len(piles), np.uint32)
     for index, user in enumerate(users):
         heights[:] = 0
         for rating in range(np.uint64(offsets[user]), np.uint64(offsets[user + 1])):
