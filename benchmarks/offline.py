@@ -124,6 +124,11 @@ def report_case(case: Case, capability: int) -> dict[str, dict[str, Any]]:
     return {name: inspect(*found) for name, found in compile_case(case, capability).items()}
 
 
+def check_case(case: Case, capability: int) -> dict[str, dict[str, Any]]:
+    """The part of `report_case` that needs no disassembly, which takes as long as compiling."""
+    return {name: resources(found[1]) for name, found in compile_case(case, capability).items()}
+
+
 def _backend(case: Case) -> Backend:
     ends, precision = list(range(1, case.groups + 1)), Precision.parse(case.precision)
     tiers = list(itertools.islice(itertools.cycle(case.promoted), case.groups))
@@ -141,26 +146,40 @@ def _backend(case: Case) -> Backend:
     return TritonBackend(tables, shard, train, 0, lookup=case.lookup)
 
 
-@cache
-def inspect(variant: Any, kernel: Any) -> dict[str, Any]:
-    """What the machine code of a compiled kernel uses."""
+def _dump(kernel: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
-        listing = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
-    resources = {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", listing)}
-    code, loops = _parse(listing)
+        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin.name]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+
+
+def resources(kernel: Any) -> dict[str, Any]:
+    used = {
+        x: int(value) for x, value in re.findall(r"([A-Z]+):(\d+)", _dump(kernel, "-res-usage"))
+    }
+    # The assembler makes an atomic on a lone 16-bit value into a compare-and-swap loop.
+    looping = r"\b(?:atom|red)\.(?:\S*cas|(?!\S*\.v\d)\S*\.b?f16\s)"
+    return {
+        "registers": used["REG"],
+        "spill_bytes": used["STACK"] + used["LOCAL"],
+        "shared_bytes": kernel.metadata.shared,
+        "looping_atomics": len(re.findall(looping, kernel.asm["ptx"])),
+        "tensor_products": len(re.findall(r"mma(?:_async)?\.sync", kernel.asm["ptx"])),
+    }
+
+
+@cache
+def inspect(variant: Any, kernel: Any) -> dict[str, Any]:
+    """What the machine code of a compiled kernel uses."""
+    code, loops = _parse(_dump(kernel, "-sass"))
     # The three longest loops are over chunks, over their tiles, and over the steps of a run.
     outer, _, inner = [*sorted(loops, key=len, reverse=True), *[range(0)] * 3][:3]
     per_step = len(inner) + (len(outer) - len(inner)) / variant.steps
     return {
         "instructions": round(per_step * kernel.metadata.num_warps / variant.lanes, 1),
-        "registers": resources["REG"],
-        "spill_bytes": resources["STACK"] + resources["LOCAL"],
-        "shared_bytes": kernel.metadata.shared,
+        **resources(kernel),
         "compare_and_swap": sum(".CAS" in line for line in code),
-        "tensor_products": sum("MMA" in line for line in code),
         "chunk_shared_loads": sum("LDS" in code[at] for at in outer if at not in inner),
         "chunk_shuffles": sum("SHFL.IDX" in code[at] for at in outer if at not in inner),
         "step_barriers": sum("BAR.SYNC" in code[at] for at in inner),

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from dataclasses import replace
@@ -14,7 +15,12 @@ if GPU is None:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# For `helpers.WARM`, which is not given this process's path.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 torch.set_num_threads(1)
+gc.set_threshold(200_000)  # as the command line does; compiling makes many objects
 
 REAL_FILES = {"ml-latest-small": "csv", "movietweetings": "dat", "jester": "parquet"}
 

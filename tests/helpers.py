@@ -1,9 +1,12 @@
 """Small data, and the command line."""
 
 import json
+import multiprocessing
+import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from contextlib import contextmanager
@@ -13,6 +16,9 @@ import numpy as np
 import psutil
 from safetensors.numpy import load_file
 
+# New processes are forked from one that has the slow imports done, and nothing else.
+WARM = multiprocessing.get_context("forkserver")
+WARM.set_forkserver_preload(["tests.preload"])
 COMMAND = [sys.executable, "-m", "mf_triton"]
 SMALL = ["dataset=file", "dataset.path=ratings.csv", "train.factors=16"]
 UNTRACKED = [*SMALL, "tracking.enabled=false"]
@@ -50,12 +56,68 @@ def write_ratings(path="ratings.csv", **shape):
     Path(path).write_text("user,item,rating\n" + "".join(rows))
 
 
-def cli(*arguments, status=0, **options):
+def set_environment(variables):
+    os.environ.clear()
+    os.environ.update(variables)
+
+
+def _program(arguments, variables, errors):
+    from mf_triton.cli.main import program
+
+    set_environment(variables)
+    os.dup2(errors.fileno(), sys.stderr.fileno())
+    errors.close()
+    sys.argv[1:] = arguments
+    program()
+
+
+class Command:
+    """`mf-triton` in a process of its own, as `subprocess.Popen` would give it, but sooner."""
+
+    def __init__(self, arguments):
+        reader, writer = WARM.Pipe(duplex=False)
+        self._process = WARM.Process(target=_program, args=(arguments, dict(os.environ), writer))
+        with reader, writer:
+            self._process.start()
+            self.stderr = os.fdopen(os.dup(reader.fileno()))
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def wait(self, timeout=400):
+        self._process.join(timeout)
+        assert self.poll() is not None, "The command did not end."
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def communicate(self, timeout=400):
+        watchdog = threading.Timer(timeout, kill, [self])
+        watchdog.start()
+        said = self.stderr.read()
+        watchdog.cancel()
+        self.wait()
+        return None, said
+
+
+def cli(*arguments, status=0):
+    """What the command says on standard error."""
+    with running(*COMMAND, *arguments) as process:
+        said = process.communicate()[1]
+    assert process.returncode == status and "Traceback" not in said, said
+    return said
+
+
+def cold_cli(*arguments, **options):
+    """The command in a new interpreter, for what depends on how one starts and ends."""
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options
+        [*COMMAND, *arguments], capture_output=True, text=True, timeout=400, **options
     )
-    assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     return done
 
 
@@ -76,9 +138,11 @@ def outcome(folder):
 @contextmanager
 def running(*command, **options):
     """A process that is killed, with all that it started, when the block ends."""
-    process = subprocess.Popen(
-        list(map(str, command)), stderr=subprocess.PIPE, text=True, **options
-    )
+    words = list(map(str, command))
+    if words[: len(COMMAND)] == COMMAND and not options:
+        process = Command(words[len(COMMAND) :])
+    else:
+        process = subprocess.Popen(words, stderr=subprocess.PIPE, text=True, **options)
     try:
         yield process
     finally:

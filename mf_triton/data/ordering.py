@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from mf_triton.compiled import compiled
 from mf_triton.data.ratings import Ratings, select
 from mf_triton.errors import UserError
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def count(codes: Any, size: int, chosen: Any = None) -> Any:
     """How often each code occurs, among the chosen positions if there is such a mask."""
     counts = np.zeros(size, np.int64)
@@ -24,7 +24,7 @@ def offsets_of(counts: Any) -> Any:
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _order_by(codes: Any, offsets: Any) -> Any:
     order, cursors = np.empty(len(codes), np.int32), offsets[:-1].copy()
     for at, code in enumerate(codes):
@@ -39,7 +39,7 @@ def order_by(codes: Any, size: int) -> tuple[Any, Any]:
     return _order_by(codes, offsets), offsets
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def gather_by_user(
     users: Any, items: Any, values: Any, chosen: Any, starts: Any, item_codes: Any, total: int
 ) -> Any:
@@ -54,7 +54,7 @@ def gather_by_user(
     return grouped_items, grouped_values
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _repeats(order: Any, offsets: Any, items: Any, item_count: int, backwards: bool) -> Any:
     repeated, last_user = np.zeros(len(items), np.bool_), np.full(item_count, -1, np.int32)
     for user in range(len(offsets) - 1):
@@ -66,7 +66,7 @@ def _repeats(order: Any, offsets: Any, items: Any, item_count: int, backwards: b
     return repeated
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _pair_numbers(order: Any, offsets: Any, items: Any, item_count: int) -> Any:
     numbers, latest, pairs = np.empty(len(items), np.int32), np.full(item_count, -1, np.int32), 0
     for user in range(len(offsets) - 1):
@@ -109,7 +109,7 @@ def settle_repeats(ratings: Ratings, keep: str) -> Ratings:
     return settled
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def locate_pairs(offsets: Any, items: Any, item_count: int, wanted: Any, wanted_items: Any) -> Any:
     """For ratings grouped by user, where each wanted pair is, or -1.
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 from numpy.typing import NDArray
 
+from mf_triton.compiled import compiled
 from mf_triton.data.ordering import order_by, pair_numbers
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.numbers import as_numbers, as_times
@@ -92,7 +92,7 @@ def without_later_repeats(events: Ratings, parts: NDArray[np.uint8]) -> NDArray[
     return np.where(parts == earliest[pairs], parts, np.uint8(UNUSED))
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _draw(parts: Any, wanted: int, label: int, state: Any) -> None:
     """Give a label to exactly so many of the training ratings, all choices equally likely."""
     left = 0

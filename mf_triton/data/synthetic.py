@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 
+from mf_triton.compiled import compiled
 from mf_triton.data.ordering import offsets_of
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.shuffle import draw, draw_below
@@ -89,7 +89,7 @@ def _planted(rows: int, bias: float, random: np.random.Generator) -> Any:
     return (random.standard_normal((rows, RANK + 1)) * deviations).astype(np.float32)
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _rate(
     first: int,
     end: int,
@@ -123,7 +123,7 @@ def _rate(
             values[at] = np.rint((stars - 1) * 25) if percent else stars
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _bell(bits: Any) -> float:
     """Nearly normal noise: the sum of four uniform numbers, with deviation 1."""
     total = 0.0

@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from mf_triton.compiled import compiled
 from mf_triton.data.ordering import count
 
 MOST_LOAD = 1.05  # times the mean, under the greedy partitioner
@@ -24,7 +24,7 @@ def _balance(counts: Any, workers: int) -> Any:
     return _to_lightest(counts, np.argsort(-counts, kind="stable"), workers)
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _to_lightest(counts: Any, order: Any, workers: int) -> Any:
     homes, loads = np.empty(len(counts), np.uint8), np.zeros(workers, np.int64)
     for row in order:
@@ -33,7 +33,7 @@ def _to_lightest(counts: Any, order: Any, workers: int) -> Any:
     return homes
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _take(homes: Any, codes: Any) -> Any:
     """homes[codes], without the 64-bit copy of the codes that NumPy would make."""
     taken = np.empty(len(codes), np.uint8)
@@ -42,7 +42,7 @@ def _take(homes: Any, codes: Any) -> Any:
     return taken
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _greedy(offsets: Any, items: Any, item_count: int, workers: int, most: int) -> Any:
     """A vertex cut: the lightest worker that holds both rows, else either, else any."""
     homes, loads = np.empty(len(items), np.uint8), np.zeros(workers, np.int64)

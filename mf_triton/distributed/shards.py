@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
+from mf_triton.compiled import compiled
 from mf_triton.data.dataset import HeldOut, Split
 from mf_triton.data.ordering import offsets_of
 from mf_triton.distributed.partition import partition
@@ -112,7 +112,7 @@ def _choose_owners(trains: Any) -> Any:
     return (trains.cumsum(axis=0, dtype=np.int16) > nth).argmax(axis=0)
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _count(source: Any, user_rows: Any, item_rows: Any, workers: int) -> Any:
     """Each worker's ratings of each user row, and of each item row."""
     offsets, items, _, homes = source
@@ -127,7 +127,7 @@ def _count(source: Any, user_rows: Any, item_rows: Any, workers: int) -> Any:
     return by_user, by_item
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _extract(source: Any, worker: int, starts: Any, item_codes: Any, load: int) -> Any:
     offsets, items, values, homes = source
     own_items, own_values = np.empty(load, np.int32), np.empty(load, np.float32)

@@ -10,8 +10,8 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from mf_triton.compiled import compiled
 from mf_triton.data.dataset import Split
 
 # Fitted to the best temperatures on validation parts of the sets in docs/ranking.md.
@@ -46,7 +46,7 @@ def walk_gain(split: Split, item_counts: Any) -> float:
     return max(0.0, float(np.log((1 + lifts) / 2).mean()))
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _find_neighbours(offsets: Any, items: Any, counts: Any, slots: Any, neighbours: Any) -> None:
     """For each item that has a slot, take users at even intervals among its own."""
     met = np.zeros(len(neighbours), np.int64)
@@ -58,7 +58,7 @@ def _find_neighbours(offsets: Any, items: Any, counts: Any, slots: Any, neighbou
                 met[slot] += 1
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _walk(offsets: Any, items: Any, counts: Any, users: Any, targets: Any, neighbours: Any) -> Any:
     """For each probe, the walk's chance of ending at its target, over that item's count."""
     chances, reach = np.zeros(len(users)), np.zeros(len(counts), np.float32)

@@ -27,8 +27,9 @@ def test_a_step_in_each_pair_of_pools(backend, pools, k):
 
 @pytest.mark.parametrize("conflicts", ["add", "overwrite"])
 @pytest.mark.parametrize("precision", ["fp16", "fp16_sr", "bf16", "bf16_sr"])
-def test_a_step_at_each_precision(backend, precision, conflicts):
-    rig = Rig(backend, one_each(RAGGED), 16, ("mixed", "mixed"), precision, conflicts=conflicts)
+@pytest.mark.parametrize("k", [16, 24], ids=["whole_vectors", "half_vectors"])
+def test_a_step_at_each_precision(backend, precision, conflicts, k):
+    rig = Rig(backend, one_each(RAGGED), k, ("mixed", "mixed"), precision, conflicts=conflicts)
     rig.train()
     assert rig.matches(rig.expected()[0])
 

@@ -145,7 +145,8 @@ def test_what_is_compiled_beforehand_is_what_runs():
 
 def test_a_processor_without_half_precision_instructions():
     tests = Path(__file__).parents[1] / "backends"
-    chosen = "cpu and (rounding or each_precision or divergence or overflows)"
+    # The first two share their kernels. The last rounds whole vectors.
+    chosen = "cpu and (rounding or half_vectors or divergence or overflows)"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests, "-k", chosen]
     done = subprocess.run(
         command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True

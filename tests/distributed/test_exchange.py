@@ -1,6 +1,5 @@
 """The exchanges, between real processes."""
 
-import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -20,7 +19,7 @@ from mf_triton.settings import (
     TrainSettings,
 )
 from tests.distributed import scenarios
-from tests.helpers import clicks, planted
+from tests.helpers import WARM, clicks, planted
 
 DATA = [tuple(column[part] for column in planted()) for part in (slice(5500), slice(5500, None))]
 MODES = ["gasgd", "parameter_server", "model_average"]
@@ -29,7 +28,7 @@ MODES = ["gasgd", "parameter_server", "model_average"]
 @pytest.fixture(scope="module")
 def run():
     """Runs a scenario on workers, which are kept from test to test."""
-    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(4, WARM) as pool:
 
         def run(scenario, workers, distributed, data=DATA, method="fp32", epochs=2, **changes):
             settings = Settings(

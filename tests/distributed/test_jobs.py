@@ -80,7 +80,7 @@ def test_a_signal_to_the_launcher_checkpoints():
 
 def test_a_users_mistake_comes_back_from_the_workers():
     Path("ratings.csv").write_text("1,2,4\n1,3,\n")
-    assert "line 2" in cli(*UNTRACKED, "distributed=gasgd", status=1).stderr
+    assert "line 2" in cli(*UNTRACKED, "distributed=gasgd", status=1)
 
 
 def test_a_failure_in_a_servers_thread_ends_the_job():

@@ -14,7 +14,7 @@ from mf_triton import MatrixFactorization
 from mf_triton.data.catalogue import NAMES
 from mf_triton.experiment.app import CONF
 from mf_triton.settings import METHODS, MODES, PRECISIONS, RECIPES
-from tests.helpers import SMALL, UNTRACKED, cli, metrics_in, write_ratings
+from tests.helpers import SMALL, UNTRACKED, cli, cold_cli, metrics_in, write_ratings
 
 
 def test_the_default_run_leaves_its_files_and_its_tracked_run(train, store):
@@ -108,7 +108,7 @@ def test_a_recipe_with_overrides_and_no_test_set(train):
 def test_triton_through_the_command_line():
     pytest.importorskip("triton")
     write_ratings(users=20, items=12, count=120)
-    done = cli(*UNTRACKED, "backend=triton", "train.epochs=3", "hydra.run.dir=run")
+    done = cold_cli(*UNTRACKED, "backend=triton", "train.epochs=3", "hydra.run.dir=run")
     assert "leaked" not in done.stderr
     metrics = metrics_in("run")
     assert (
@@ -164,7 +164,7 @@ def test_a_diverging_run_saves_no_model_and_is_marked(train, store):
 
 def test_a_second_run_compiles_nothing():
     cli(*UNTRACKED, "backend=cpu")
-    log = cli(*UNTRACKED, "backend=cpu", env=os.environ | {"NUMBA_DEBUG_CACHE": "1"}).stdout
+    log = cold_cli(*UNTRACKED, "backend=cpu", env=os.environ | {"NUMBA_DEBUG_CACHE": "1"}).stdout
     assert "data loaded" in log and "data saved" not in log
 
 

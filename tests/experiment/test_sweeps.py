@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from mf_triton.cli.main import main
 from mf_triton.experiment.app import CONF
 from tests.helpers import SMALL, UNTRACKED, cli, metrics_in
 
@@ -14,7 +15,7 @@ from tests.helpers import SMALL, UNTRACKED, cli, metrics_in
     [["hydra/launcher=basic"], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]],
     ids=str,
 )
-def test_a_sweep_is_a_parent_with_children_and_survives_a_divergence(store, launcher):
+def test_a_sweep_is_a_parent_with_children_and_survives_a_divergence(store, launcher, capsys):
     client, runs = store
     cli(
         "-m",
@@ -42,7 +43,8 @@ def test_a_sweep_is_a_parent_with_children_and_survives_a_divergence(store, laun
     (row,) = json.loads(Path("sweep/children.json").read_text())["data"]
     assert row[1:3] == ["2", f"{statistics.mean(errors):.4f} ± {statistics.stdev(errors):.4f}"]
     assert Path("sweep/report.html").read_text(encoding="utf-8").count("diverged") == 2
-    assert cli("report", parent.info.run_id, "-o", "by id.html").stdout == "by id.html\n"
+    assert main(["report", parent.info.run_id, "-o", "by id.html"]) == 0
+    assert capsys.readouterr().out == "by id.html\n"
 
 
 def test_a_swept_value_out_of_range_is_refused_before_any_job(train):

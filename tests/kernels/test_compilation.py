@@ -1,15 +1,15 @@
 """Every kernel that the launcher can ask for, compiled for real GPUs without one."""
 
-import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from unittest.mock import patch
 
 import pytest
 
+from tests.helpers import WARM, set_environment
+
 pytest.importorskip("triton")
-from benchmarks.offline import Case, every_case, ranking_cases, report_case  # noqa: E402
+from benchmarks.offline import Case, check_case, every_case, ranking_cases, report_case  # noqa: E402
 
 FP32, FP16, MIXED = Case("fp32"), Case("fp16", (False, False)), Case("mixed", (False, True))
 MPT_BF16 = next(case for case in every_case() if case.name == "mpt bf16")
@@ -23,10 +23,10 @@ SHAPES = [{"factors": k} for k in (1, 33, 200, 1024)] + [
 @pytest.fixture(scope="module")
 def compiled():
     """Compiles in a process of its own, in which Triton is not interpreting."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with patch.dict(os.environ, TRITON_INTERPRET="0"):
-            pool.submit(int).result()
-        yield lambda case, capability: pool.submit(report_case, case, capability).result()
+    with ProcessPoolExecutor(
+        1, WARM, set_environment, [os.environ | {"TRITON_INTERPRET": "0"}]
+    ) as pool:
+        yield lambda *asked, look=check_case: pool.submit(look, *asked).result()
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -38,7 +38,7 @@ def test_every_variant_compiles_without_spills(compiled, case, capability):
     assert set(kernels) == {"sgd", "evaluate"} | ({"sampled"} if case.sampled else set())
     assert [kernel["spill_bytes"] for kernel in kernels.values()] == [0] * len(kernels)
     if capability == 90 or "bf16" not in case.precision:
-        assert not any(kernel["compare_and_swap"] for kernel in kernels.values())
+        assert not any(kernel["looping_atomics"] for kernel in kernels.values())
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -57,7 +57,9 @@ def test_both_formats_compile_for_a_t4(compiled, case):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_each_lookup_finds_the_table_where_the_manual_says(compiled, capability):
     in_registers, in_shared, search, direct = (
-        compiled(replace(MIXED, sampled=False, lookup=lookup, warps=warps), capability)["sgd"]
+        compiled(
+            replace(MIXED, sampled=False, lookup=lookup, warps=warps), capability, look=report_case
+        )["sgd"]
         for lookup, warps in (("cache", 1), ("cache", 4), ("search", 1), ("direct", 1))
     )
     levels = 7  # of a search among 128 groups, on each of the two sides
@@ -83,7 +85,7 @@ def test_each_lookup_finds_the_table_where_the_manual_says(compiled, capability)
 def test_the_main_kernels_are_lean_and_never_wait_at_a_barrier(
     compiled, case, capability, instructions, registers
 ):
-    kernel = compiled(replace(case, sampled=False), capability)["sgd"]
+    kernel = compiled(replace(case, sampled=False), capability, look=report_case)["sgd"]
     assert kernel["step_atomics"], "the loop that was inspected is not the step's"
     assert kernel["step_barriers"] == kernel["step_shared_loads"] == kernel["spill_bytes"] == 0
     assert 0 < kernel["instructions"] <= instructions and kernel["registers"] <= registers
@@ -92,8 +94,21 @@ def test_the_main_kernels_are_lean_and_never_wait_at_a_barrier(
         assert any("x4" in atomic or "x8" in atomic for atomic in kernel["step_atomics"])
 
 
+@pytest.mark.parametrize(("precision", "loops"), [("fp16", False), ("bf16", True)])
+def test_looping_atomics_are_those_that_compare_and_swap(compiled, precision, loops):
+    kernel = compiled(replace(FP16, precision=precision, sampled=False), 80, look=report_case)[
+        "sgd"
+    ]
+    assert bool(kernel["looping_atomics"]) == bool(kernel["compare_and_swap"]) == loops
+
+
 def test_several_warps_show_as_barriers(compiled):
-    assert compiled(replace(MIXED, sampled=False, warps=4), 90)["sgd"]["step_barriers"] > 0
+    assert (
+        compiled(replace(MIXED, sampled=False, warps=4), 90, look=report_case)["sgd"][
+            "step_barriers"
+        ]
+        > 0
+    )
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -2,12 +2,14 @@
 
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from numba import njit, types
 from numba.extending import intrinsic, overload
 
+from mf_triton.compiled import compiled
 from mf_triton.kernels.cpu.aliases import Builder, Context, Lowering, Signature, Value, Values
 from mf_triton.kernels.cpu.vectors import call
 
@@ -22,7 +24,7 @@ _BARE: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 _CALLED = _BARE | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _INLINED = _CALLED | {"forceinline": True}
 
-kernel: Callable[[Callable[..., Any]], Any] = njit(nogil=True, cache=True, **_BARE)
+kernel: Callable[[Callable[..., Any]], Any] = partial(compiled, **_BARE)
 called: Callable[[Callable[..., Any]], Any] = njit(**_CALLED)
 inlined: Callable[[Callable[..., Any]], Any] = njit(**_INLINED)
 

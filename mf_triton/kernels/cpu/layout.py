@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from mf_triton.compiled import compiled
 from mf_triton.data.ordering import offsets_of
 from mf_triton.data.shuffle import draw_below, shuffle
 from mf_triton.kernels.contract import Shard
@@ -100,7 +100,7 @@ def lay_out(
     return layout, blocks
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def count_users(layout: Layout, chunks: Ints, steps: Ints) -> None:
     """Add up how many steps each user takes in some chunks."""
     for first_tile, end_tile in chunks:
@@ -110,7 +110,7 @@ def count_users(layout: Layout, chunks: Ints, steps: Ints) -> None:
                 steps[layout.users[run]] += (end - start) // (last - first)
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def count_items(layout: Layout, chunks: Ints, steps: Ints) -> None:
     """Add up how many steps each item takes in some chunks."""
     for first_tile, end_tile in chunks:
@@ -118,7 +118,7 @@ def count_items(layout: Layout, chunks: Ints, steps: Ints) -> None:
             steps[item] += 1
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _count(source: Source, partitions: int) -> Ints:
     """How many ratings each block has of each user."""
     offsets, items, _, users, item_partitions = source
@@ -129,7 +129,7 @@ def _count(source: Source, partitions: int) -> Ints:
     return counts
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _place(
     counts: Ints, firsts: Ints, slots: Ints, run_length: int, band: int, chunk: int, state: Ints
 ) -> tuple[Ints, Ints, tuple[Ints, Ints]]:
@@ -166,7 +166,7 @@ def _place(
     return tiles[: tile + 1].copy(), users, (starts, strides)
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _shuffle_runs(firsts: Ints, band: int, state: Ints) -> Ints:
     """A block's runs in random order, except that the nth runs of a band's users stay together."""
     # These are loops because NumPy's diff, max and repeat take Numba ten seconds to compile.
@@ -194,7 +194,7 @@ def _shuffle_runs(firsts: Ints, band: int, state: Ints) -> Ints:
     return order
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _take_distinct(waiting: Ints, owners: Ints, placed: Ints) -> int:
     """Place the users of the last waiting runs until the tile is full or one comes again."""
     limit = min(LANES, len(waiting))
@@ -207,7 +207,7 @@ def _take_distinct(waiting: Ints, owners: Ints, placed: Ints) -> int:
     return limit
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _fill(
     layout: Layout,
     source: Source,

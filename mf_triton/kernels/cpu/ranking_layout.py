@@ -5,8 +5,8 @@ are partitioned afresh in each epoch, so that every item is compared with every 
 """
 
 import numpy as np
-from numba import njit
 
+from mf_triton.compiled import compiled
 from mf_triton.data.shuffle import draw, draw_below, shuffle
 from mf_triton.kernels.cpu.aliases import Floats, Ints, Records
 
@@ -16,7 +16,7 @@ PAIR = np.dtype([("user", np.int32), ("item", np.int32), ("weight", np.float32)]
 Source = tuple[Ints, Ints, Floats, Ints, Ints]
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def shuffle_into_blocks(
     source: Source, users: Ints, item_partitions: Ints, partitions: int, pairs: Records, state: Ints
 ) -> Ints:
@@ -44,7 +44,7 @@ def shuffle_into_blocks(
     return starts
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def draw_negatives(rows: Ints, cumulative: Floats, drawn: Ints, state: Ints) -> None:
     """Fill `drawn` with rows, given their cumulative chances, in random order.
 

@@ -1,0 +1,40 @@
+"""Compiling with Numba: once for all processes, and cached on disk where that is possible."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from numba import njit
+from numba.core.compiler_lock import global_compiler_lock
+
+from mf_triton.errors import DataWarning
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Any:
+    """`njit`, without the GIL. Workers that start together wait for the first to compile.
+
+    Each closure has a cache of its own, named after the values that it closes over.
+    """
+    values = [str(cell.cell_contents) for cell in function.__closure__ or ()]
+    function.__qualname__ = "_".join([function.__qualname__, *values])
+    try:
+        dispatcher = njit(nogil=True, cache=True, **options)(function)
+    except RuntimeError:  # Numba found no folder that it can write to.
+        message = "Kernels are compiled anew in each run. Set NUMBA_CACHE_DIR to a writable folder."
+        warnings.warn(message, DataWarning, stacklevel=1)  # from one place, so it is shown once
+        return njit(nogil=True, **options)(function)
+    name = function.__qualname__.replace(".<locals>", "")
+    lock = Path(dispatcher.stats.cache_path, f"{function.__module__}.{name}.lock")
+    load_or_compile = dispatcher.compile
+
+    def in_turn(signature: Any) -> Any:
+        with global_compiler_lock, ExitStack() as stack:  # in this order, as in a nested call
+            with suppress(OSError):  # Some file systems have no locks.
+                stack.enter_context(FileLock(lock))
+            return load_or_compile(signature)
+
+    dispatcher.compile = in_turn
+    return dispatcher
