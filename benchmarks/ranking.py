@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument("--gowalla", type=Path, help="a folder with train.parquet and test.parquet")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
-    torch.set_num_threads(1)  # A forked process would wait for ever on a pool that was started.
+    torch.set_num_threads(1)  # `implicit`, once forked, would wait on OpenMP's lost threads.
     # Load the compiled set-up code before forking, as the peer has its code before it starts.
     MatrixFactorization(recipe="ranking", backend="cpu", threads=1, epochs=1).fit(
         [0, 0, 1], [0, 1, 1]

@@ -3,11 +3,18 @@
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 
 import psutil
 
 from mf_triton.errors import UserError
+
+GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By controller, in versions 2 and 1: the file of the limit, and the statistic of what is in use.
+_MEMORY_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
 def usable_cores() -> int:
@@ -38,8 +45,36 @@ def peak_memory() -> int:
     )
 
 
+def available_memory() -> int:
+    """The least of what the machine, any container, and `ulimit` leave to this process."""
+    left = [psutil.virtual_memory().available]
+    if sys.platform == "linux":
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, size in ((psutil.RLIMIT_DATA, used.data), (psutil.RLIMIT_AS, used.vms)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                left.append(limit - size)
+        left += _left_in_control_groups()
+    return max(0, min(left))
+
+
+def _left_in_control_groups() -> Iterator[int]:
+    """For this process's group and those above it. Cached files are given up when need be."""
+    with suppress(OSError):
+        for line in OWN_GROUPS.read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            if controller in _MEMORY_FILES:
+                own, (limit, usage) = Path(path.lstrip("/")), _MEMORY_FILES[controller]
+                for folder in (GROUPS / controller / x for x in (own, *own.parents)):
+                    with suppress(OSError, ValueError, KeyError):  # absent, or with no limit
+                        lines = (folder / "memory.stat").read_text().splitlines()
+                        yield int((folder / limit).read_text()) - int(
+                            dict(map(str.split, lines))[usage]
+                        )
+
+
 def require_memory(needed: int, what: str, remedy: str, available: int | None = None) -> None:
-    available = psutil.virtual_memory().available if available is None else available
+    available = available_memory() if available is None else available
     if needed > available:
         raise UserError(
             f"{what} would need about {in_units(needed)} of memory, and {in_units(available)} "

@@ -151,6 +151,7 @@ class DatasetSettings(ReadSettings):
     fold: int | None = _within(None, 0)
     seed: int | None = _within(None, 0, 2**32 - 1)
     cache_dir: str | None = "outputs/cache"
+    cache_gb: float = _within(20.0, 0)
 
     @property
     def published(self) -> Published:

@@ -1,6 +1,7 @@
 """The container of models and checkpoints: safetensors, with a versioned JSON header."""
 
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +16,45 @@ from mf_triton.files import replacing
 Arrays = dict[str, NDArray[Any]]
 
 
+def checksum(text: str, arrays: Arrays) -> str:
+    """The CRC-32 of a text, and then of each array's name, type, shape and bytes."""
+    crc = zlib.crc32(text.encode())
+    for name, array in sorted(arrays.items()):
+        crc = zlib.crc32(f"{name} {array.dtype.name} {array.shape}".encode(), crc)
+        crc = zlib.crc32(np.ascontiguousarray(array).data, crc)
+    return f"{crc:08x}"
+
+
 def write_tensors(
     path: Path, kind: str, version: int, header: dict[str, Any], arrays: Arrays
 ) -> None:
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     metadata = {
         "format": f"mf_triton {kind}",
         "format_version": str(version),
         "header": json.dumps(header, default=np.generic.item),
     }
+    metadata["checksum"] = checksum(metadata["header"], arrays)
+    metadata["header_checksum"] = checksum(metadata["header"], {})
     with replacing(path) as temporary:
         temporary.touch()
         mode = temporary.stat().st_mode  # safetensors would leave the file private to its owner
         try:
-            save_file({k: np.ascontiguousarray(v) for k, v in arrays.items()}, temporary, metadata)
+            save_file(arrays, temporary, metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from error
+        _sort_metadata(temporary)
         temporary.chmod(mode)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes the metadata in a different order each time."""
+    with path.open("rb+") as file:
+        length = int.from_bytes(file.read(8), "little")
+        index = json.loads(file.read(length))
+        index["__metadata__"] = dict(sorted(index["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(index, separators=(",", ":")).encode().ljust(length))
 
 
 def read_tensors(
@@ -51,8 +75,15 @@ def read_tensors(
                     f"{metadata['format_version']}, and this one reads up to {version}. Upgrade."
                 )
             names = [] if header_only else file.keys()
-            return json.loads(metadata["header"]), {name: file.get_tensor(name) for name in names}
-    except SafetensorError as error:
+            arrays = {name: file.get_tensor(name) for name in names}
+            found = checksum(metadata["header"], arrays)
+            # The earliest files have no checksums.
+            if metadata.get("header_checksum" if header_only else "checksum", found) != found:
+                raise UserError(f"{path} is damaged: its checksum is wrong. Copy or save it again.")
+            return json.loads(metadata["header"]), arrays
+    except UserError:
+        raise
+    except (SafetensorError, KeyError, ValueError, TypeError) as error:
         with path.open("rb") as file:
             opening = file.read(10)[8:]  # the header's length is followed by its JSON
         if not b'{"'.startswith(opening):

@@ -5,7 +5,10 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+
+from mf_triton.errors import UserError
 
 NAMES = ("predict", "recommend", "similar", "evaluate", "export", "report", "ui")
 READ_OPTIONS = ("encoding", "delimiter", "user_column", "item_column", "rating_column", "bad_rows")
@@ -55,9 +58,9 @@ def _parser() -> ArgumentParser:
     )
 
     sub = add(recommend, lists=True)
-    sub.add_argument("--user", action="append", metavar="ID", help="repeatable (default: all)")
-    sub.add_argument("--candidate", action="append", metavar="ID", help="choose only among these")
-    sub.add_argument("--exclude", action="append", metavar="ID", help="never recommend these")
+    _add_ids(sub, "user", "--users-from", "whom to recommend to (default: all)")
+    _add_ids(sub, "candidate", "--candidates-from", "choose only among these")
+    _add_ids(sub, "exclude", "--exclude-from", "never recommend these")
     sub.add_argument("--include-rated", action="store_true", help="allow items already rated")
     sub.add_argument(
         "--fold-in", metavar="RATINGS", help="for new users, given a file of their ratings"
@@ -65,7 +68,9 @@ def _parser() -> ArgumentParser:
     sub.add_argument("--count-column", help="as dataset.count_column")
     sub.add_argument("--positive-from", type=float, help="as dataset.positive_from")
 
-    add(similar, lists=True).add_argument("--item", action="append", metavar="ID", required=True)
+    _add_ids(
+        add(similar, lists=True), "item", "--items-from", "what to find the like of", required=True
+    )
 
     sub = add(export)
     sub.add_argument("out", metavar="OUT", help="a folder for parquet, a file for libmf")
@@ -84,6 +89,17 @@ def _parser() -> ArgumentParser:
     return parser
 
 
+def _add_ids(
+    sub: ArgumentParser, name: str, from_file: str, what: str, required: bool = False
+) -> None:
+    either = sub.add_mutually_exclusive_group(required=required)
+    either.add_argument(f"--{name}", action="append", metavar="ID", help=f"{what}; repeatable")
+    pairs = "" if name in ("user", "item") else ", or of user and item pairs"
+    either.add_argument(
+        from_file, dest=name, type=Path, metavar="FILE", help=f"a file of ids, one a line{pairs}"
+    )
+
+
 def predict(args: Namespace) -> None:
     """Score (user, item) pairs."""
     from mf_triton.data.readers import read_roles
@@ -100,9 +116,10 @@ def recommend(args: Namespace) -> None:
 
     model = _model(args)
     if args.fold_in:
-        events = {"count_column": args.count_column, "positive_from": args.positive_from}
-        options = _read_options(args) | events | {"implicit": model._model.ranks}
+        options = _read_options(args) | {"implicit": model._model.ranks}
         model = model.fold_in(read_ratings(args.fold_in, **options))
+    elif unused := _read_options(args):
+        raise UserError(f"--{next(iter(unused)).replace('_', '-')} is for the file of --fold-in.")
     choice = {
         "exclude_rated": not args.include_rated,
         "candidates": args.candidate,
@@ -154,7 +171,10 @@ def _model(args: Namespace) -> Any:
 
 
 def _read_options(args: Namespace) -> dict[str, Any]:
-    return {name: value for name in READ_OPTIONS if (value := getattr(args, name)) is not None}
+    given = {
+        name: getattr(args, name, None) for name in (*READ_OPTIONS, "count_column", "positive_from")
+    }
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _print_table(table: Any, args: Namespace) -> None:
@@ -167,4 +187,6 @@ def _print_table(table: Any, args: Namespace) -> None:
 
 
 def _print_rows(rows: Iterable[Iterable[Any]]) -> None:
-    csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
+    # The writer quotes only the line ends that it writes itself, so let it write both kinds.
+    lines = SimpleNamespace(write=lambda line: sys.stdout.write(line[:-2] + "\n"))
+    csv.writer(lines, lineterminator="\r\n").writerows(rows)

@@ -1,6 +1,7 @@
 """The entry point of `mf-triton` and `python -m mf_triton`."""
 
 import gc
+import io
 import os
 import sys
 import warnings
@@ -41,6 +42,8 @@ def program() -> NoReturn:
     # PyTorch and MLflow make a million objects on import, and the collector would spend a quarter
     # of a short run looking through them, then and at exit.
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
     status = main(sys.argv[1:])
     if "triton" not in sys.modules:  # whose bindings report every frozen object as a leak
         gc.freeze()
@@ -59,6 +62,9 @@ def main(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    except MemoryError as error:
+        print(f"Error: Out of memory. {error} Use less data or a larger machine.", file=sys.stderr)
+        return 1
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1

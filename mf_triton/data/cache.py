@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,9 @@ from filelock import FileLock
 from mf_triton.data.dataset import Dataset, HeldOut, Metadata
 from mf_triton.data.ids import pack_ids, unpack_ids
 from mf_triton.errors import warn
+from mf_triton.tensor_files import checksum
+
+KEY_LENGTH, CONTENTS = 20, "contents.json"
 
 
 def cache_key(sources: list[Path], settings: dict[str, Any]) -> str:
@@ -29,11 +32,14 @@ def cache_key(sources: list[Path], settings: dict[str, Any]) -> str:
     digest = hashlib.sha256(json.dumps([identities, settings], sort_keys=True).encode())
     for module in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(module.read_bytes())
-    return digest.hexdigest()[:20]
+    return digest.hexdigest()[:KEY_LENGTH]
 
 
-def cached(entry: Path, build: Callable[[], Dataset]) -> Dataset:
-    """The data set in the folder `entry`. The first job to want it builds it; the others wait."""
+def cached(entry: Path, build: Callable[[], Dataset], limit: float) -> Dataset:
+    """The data set in the folder `entry`. The first job to want it builds it; the others wait.
+
+    The entries beside it that were used least recently are then dropped, down to `limit` bytes.
+    """
     with ExitStack() as stack:
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)
@@ -43,7 +49,7 @@ def cached(entry: Path, build: Callable[[], Dataset]) -> Dataset:
             return build()
         try:
             return _load(entry)
-        except (OSError, ValueError, KeyError, EOFError):  # absent or damaged
+        except (OSError, ValueError, KeyError, TypeError, EOFError):  # absent or damaged
             dataset = build()
         unfinished = entry.with_name(entry.name + ".tmp")
         try:
@@ -54,7 +60,25 @@ def cached(entry: Path, build: Callable[[], Dataset]) -> Dataset:
             shutil.rmtree(unfinished, ignore_errors=True)
             _warn(entry, error)
             return dataset
+        _trim(entry, limit)
         return _load(entry)
+
+
+def _trim(newest: Path, limit: float) -> None:
+    entries = []
+    for contents in newest.parent.glob(f"*-{'[0-9a-f]' * KEY_LENGTH}/{CONTENTS}"):
+        with suppress(OSError):  # Another job may be dropping it.
+            size = sum(file.stat().st_size for file in contents.parent.iterdir())
+            entries.append((contents.stat().st_mtime_ns, size, contents.parent))
+    excess = sum(size for _, size, _ in entries) - limit
+    for _, size, folder in sorted(entries):
+        if excess > 0 and folder != newest:
+            with (
+                suppress(OSError),
+                FileLock(f"{folder}.lock", timeout=0),
+            ):  # unless it is being read
+                shutil.rmtree(folder)
+                excess -= size
 
 
 def _warn(entry: Path, error: OSError) -> None:
@@ -81,13 +105,18 @@ def _store(dataset: Dataset, folder: Path) -> None:
         "unknown": list(dataset.unknown_ids),
         "metadata": asdict(dataset.metadata),
     }
-    (folder / "contents.json").write_text(json.dumps(contents))
+    signed = contents | {"checksum": checksum(json.dumps(contents), arrays)}
+    (folder / CONTENTS).write_text(json.dumps(signed))
 
 
 def _load(folder: Path) -> Dataset:
-    contents = json.loads((folder / "contents.json").read_text())
+    contents = json.loads((folder / CONTENTS).read_text())
     # Copy-on-write maps are ordinary writable arrays to Numba and PyTorch.
     arrays = {name: np.asarray(np.load(folder / f"{name}.npy", "c")) for name in contents["arrays"]}
+    if contents.pop("checksum") != checksum(json.dumps(contents), arrays):
+        raise ValueError("damaged")
+    with suppress(OSError):
+        (folder / CONTENTS).touch()  # which marks it as used
     return Dataset(
         arrays["offsets"],
         arrays["items"],

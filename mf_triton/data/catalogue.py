@@ -50,7 +50,9 @@ def load_dataset(
             )
         parts = split(ratings, settings, seed, test=test is None)
         if one_by_one:
-            parts = without_later_repeats(ratings, parts)
+            had_test, parts = TEST in parts, without_later_repeats(ratings, parts)
+            if had_test and TEST not in parts:
+                messages.append("There is no test set: every later event repeats an earlier pair.")
         training = parts == TRAIN
         valid = select(ratings, parts == VALID)
         held = select(ratings, parts == TEST) if test is None else test
@@ -68,8 +70,12 @@ def load_dataset(
 
     if settings.cache_dir is None:
         return build()
-    key = cache_key(origin.files, asdict(settings) | {"seed": seed, "implicit": implicit})
-    return cached(Path(settings.cache_dir).expanduser() / f"{settings.name}-{key}", build)
+    decisive = asdict(settings) | {"seed": seed, "implicit": implicit, "cache_gb": None}
+    entry = (
+        Path(settings.cache_dir).expanduser()
+        / f"{settings.name}-{cache_key(origin.files, decisive)}"
+    )
+    return cached(entry, build, settings.cache_gb * 1e9)
 
 
 def find_origin(settings: DatasetSettings, data_dir: str, *, implicit: bool = False) -> Origin:

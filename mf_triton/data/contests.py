@@ -32,8 +32,11 @@ To try the same shape without them, use dataset=synthetic_{name}."""
 
 
 def _present(folder: Path, *names: str) -> list[Path]:
-    """The named files, each perhaps gzipped or one folder down, or nothing if any is missing."""
-    patterns = [(name, f"{name}.gz", f"*/{name}", f"*/{name}.gz") for name in names]
+    """The named files, perhaps gzipped or up to three folders down; or none, if one is missing."""
+    patterns = [
+        ["*/" * down + name + ending for down in range(4) for ending in ("", ".gz")]
+        for name in names
+    ]
     found = [[path for pattern in group for path in folder.glob(pattern)] for group in patterns]
     return [paths[0] for paths in found] if all(found) else []
 

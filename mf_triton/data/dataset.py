@@ -14,6 +14,7 @@ from mf_triton.data.ratings import Ratings
 from mf_triton.errors import TRY_RANKING, UserError
 
 BATCH = 2**22  # values at a time, where a whole copy in float64 would be large
+OUTLYING = 10  # times the range of the middle 98% of the ratings, beyond its ends
 
 
 class HeldOut(NamedTuple):
@@ -43,6 +44,8 @@ class Metadata:
     duplicates: int = 0
     skipped: int = 0
     implicit: bool = False  # whether the values are counts of events
+    outlier: str = ""  # a sentence about one, if there is one
+    note: str = ""  # as in `Ratings`
     warnings: list[str] = field(default_factory=list)
 
 
@@ -124,9 +127,14 @@ def assemble(
             unknown_ids[f"{name}.items"] = part.item_ids.take(part.items[codes[1] < 0])
     metadata = _measure(values, [offsets, items, *(x for part in held_out.values() for x in part)])
     metadata.duplicates, metadata.skipped = ratings.duplicates, ratings.skipped
-    metadata.implicit = ratings.implicit
+    metadata.implicit, metadata.note = ratings.implicit, ratings.note
+    if not ratings.implicit and (outlier := _outlier(values, metadata)):
+        metadata.outlier = outlier
+        metadata.warnings.append(outlier)
     dataset = Dataset(offsets, items, values, held_out, user_ids, item_ids, metadata, unknown_ids)
-    metadata.warnings += [text for name in held_out for text in _doubts(dataset, name)]
+    for name, part in parts.items():
+        if part is not None and len(part):
+            metadata.warnings += _doubts(dataset, name, part.user_ids is ratings.user_ids)
     if metadata.low == metadata.high and len(values) > 1 and not ratings.implicit:
         metadata.warnings.append(
             f"Every rating is {metadata.low:g}, so there is nothing to predict. {TRY_RANKING}"
@@ -144,14 +152,36 @@ def _measure(values: NDArray[np.float32], others: list[NDArray[Any]]) -> Metadat
     return Metadata(mean, deviation, float(values.min()), float(values.max()), f"{checksum:08x}")
 
 
-def _doubts(dataset: Dataset, name: str) -> list[str]:
+def _outlier(values: NDArray[np.float32], metadata: Metadata) -> str:
+    sample = np.sort(values[:: len(values) // 100_000 + 1])
+    trimmed = max(1, len(sample) // 100)
+    if len(sample) < 10 * trimmed:
+        return ""
+    low, high = sample[trimmed], sample[-1 - trimmed]
+    for bound, extreme in (("max", metadata.high), ("min", metadata.low)):
+        if max(extreme - high, low - extreme) > OUTLYING * (high - low) > 0:
+            return (
+                f"A rating of {extreme:g} lies far outside the usual {low:g} to {high:g}. If it is "
+                f"a mistake, leave it out with dataset.{bound}_rating and dataset.bad_rows=skip."
+            )
+    return ""
+
+
+def _doubts(dataset: Dataset, name: str, is_split_off: bool) -> list[str]:
     """What suggests that a held-out part does not belong with the training set."""
     part, doubts = dataset.held_out[name], []
     seen = part.seen
     if seen.mean() < 0.5:
+        cause = "Check that both sets write ids and order columns alike."
+        if is_split_off:
+            side = "users" if (part.users < 0).sum() >= (part.items < 0).sum() else "items"
+            cause = (
+                f"The split leaves many {side} with nothing before or outside it, so the {name} "
+                "says little of the model. dataset.split=last keeps every user in training."
+            )
         doubts.append(
             f"{np.count_nonzero(~seen):,} of {len(seen):,} {name} ratings have a user or item that "
-            "is unknown in training. Check that both sets write ids and order columns alike."
+            f"is unknown in training. {cause}"
         )
     wanted = order_by(part.users[seen], len(dataset.user_ids))
     found = locate_pairs(

@@ -1,6 +1,6 @@
 """Users' own ids, which are either text or integers. The integer 7 and the text `7` are one id."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized, ValuesView
 from numbers import Real
 from typing import Any
 
@@ -17,9 +17,11 @@ EXACT_FLOAT_BITS = {16: 11, 32: 24, 64: 53}
 
 def as_column(values: Any, what: str) -> pa.Array:
     """Any sequence, array or series as one Arrow array; a lone value becomes a column of one."""
+    if isinstance(values, Mapping):
+        raise UserError(f"The {what} must be a list or a column, and not a mapping.")
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         values = [values]
-    elif isinstance(values, Set | range | Iterator):
+    elif isinstance(values, Set | range | Iterator | ValuesView):
         values = list(values)
     elif hasattr(values, "to_arrow"):
         values = values.to_arrow()
@@ -31,12 +33,19 @@ def as_column(values: Any, what: str) -> pa.Array:
         try:
             values = pa.array(values)
         except (pa.ArrowException, OverflowError):  # mixed kinds, or integers past 64 bits
-            values = pa.array(
-                [str(x) if isinstance(x, str | Real) and x == x else None for x in values], TEXT
-            )
+            values = pa.array([_as_text(x, what) for x in values], TEXT)
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
     return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+
+
+def _as_text(value: Any, what: str) -> str | None:
+    """A value among others of different kinds, as it would be written among its own."""
+    if isinstance(value, Sized) and not isinstance(value, str | bytes):
+        raise UserError(f"The {what} must be single values, but one is {value!r:.60}.")
+    if isinstance(value, float | np.floating) and value.is_integer() and abs(int(value)) < 2**53:
+        return str(int(value))
+    return str(value) if isinstance(value, str | Real) and value == value else None
 
 
 def as_ids(values: Any, what: str) -> pa.Array:

@@ -71,12 +71,13 @@ def _download(edition: Edition, data_dir: Path) -> None:
             progressbar=sys.stderr.isatty(),
         )
     except (OSError, ValueError) as error:
-        cause = (
-            "its checksum is wrong"
-            if type(error) is ValueError
-            else f"it did not complete ({error})"
-        )
+        cause, retry = f"it did not complete ({error})", "Try again, or"
+        if type(error) is ValueError:
+            cause = "its checksum is wrong"
+        elif "CERTIFICATE_VERIFY_FAILED" in str(error):
+            state = "has expired" if "expired" in str(error) else "is not trusted here"
+            cause, retry = f"the server's certificate {state}", "Get the file another way, and"
         raise UserError(
-            f"Nothing was kept of the download of {url}, since {cause}. Try again, or put "
+            f"Nothing was kept of the download of {url}, since {cause}. {retry} put "
             f"{edition.archive} or its unpacked folder in {data_dir}."
         ) from error

@@ -85,6 +85,18 @@ def pair_numbers(ratings: Ratings) -> Any:
     return _pair_numbers(*by_user, ratings.items, len(ratings.item_ids))
 
 
+def deciding_rows(ratings: Ratings, keep: str) -> Any:
+    """For each rating, the position of the one of its pair that `dataset.duplicates` keeps."""
+    positions = np.arange(len(ratings), dtype=np.int32)
+    if keep not in ("first", "last"):
+        return positions
+    pairs = pair_numbers(ratings)
+    kept = np.empty(pairs.max() + 1, np.int32)
+    kept[pairs] = positions
+    (np.minimum if keep == "first" else np.maximum).at(kept, pairs, positions)
+    return kept[pairs]
+
+
 def settle_repeats(ratings: Ratings, keep: str) -> Ratings:
     """Count the repeated pairs, and deal with them as `dataset.duplicates` says.
 

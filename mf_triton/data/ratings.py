@@ -20,6 +20,7 @@ class Ratings:
         duplicates: how many repeated (user, item) pairs were found.
         skipped: how many bad rows were left out.
         implicit: whether the values are counts of events, and not ratings.
+        note: how a file without a header was understood.
     """
 
     users: NDArray[np.int32]  # positions in user_ids
@@ -31,13 +32,15 @@ class Ratings:
     duplicates: int = 0
     skipped: int = 0
     implicit: bool = False
+    note: str = ""
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.user_ids):,} users, {len(self.item_ids):,} items"
-        return f"<{len(self):,} {'pairs' if self.implicit else 'ratings'}: {sizes}>"
+        note = f". {self.note}" if self.note else ""
+        return f"<{len(self):,} {'pairs' if self.implicit else 'ratings'}: {sizes}{note}>"
 
     def to_arrow(self) -> pa.Table:
         """A table of user, item and rating or count, with the ids as they were written."""

@@ -23,6 +23,8 @@ def kind_of_split(settings: DatasetSettings) -> str:
     if settings.test_from is not None:
         if settings.split not in ("random", "time") or settings.fold is not None:
             raise UserError("dataset.test_from splits by time, so it takes no other split or fold.")
+        if settings.test_fraction != DatasetSettings.test_fraction:
+            raise UserError("dataset.test_from decides the test set, so it takes no test_fraction.")
         return "time"
     if settings.fold is not None and settings.split not in ("random", "kfold"):
         raise UserError(f"dataset.fold cannot be combined with dataset.split={settings.split}.")
@@ -49,6 +51,11 @@ def split(
         assert ratings.times is not None
         if settings.test_from is not None:
             tested = _count_from(ratings.times, settings.test_from)
+            if tested + validated >= total:
+                raise UserError(
+                    f"Only {total - tested:,} rows are before dataset.test_from, and "
+                    "dataset.valid_fraction takes them all. Choose a later date."
+                )
         latest_first = np.argsort(ratings.times, kind="stable")[::-1]
         parts[latest_first[:tested]] = TEST
         parts[latest_first[tested : tested + validated]] = VALID

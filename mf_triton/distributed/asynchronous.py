@@ -38,6 +38,15 @@ class ParameterServer(Sharded[DriftingCopies]):
             max(1, -(-self.loads[self.rank] // period)) if period else self.settings.syncs_per_epoch
         )
 
+    def doubts(self, epochs: int) -> list[str]:
+        syncs = epochs * self.spans
+        if (reached := warmup_factor(self.settings, syncs)) == 1:
+            return []
+        return [
+            f"The run's {syncs:,} syncs end while the warm-up still takes {reached:.0%} of each "
+            f"change. Lower distributed.warmup_syncs, which is {self.settings.warmup_syncs}."
+        ]
+
     def attach(self, tables: dict[str, Table]) -> None:
         super().attach(tables)
         periods = torch.tensor(self.team.all_gather(self.spans), device=self.device)

@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mf_triton.errors import Interrupted, UserError, warn
-from mf_triton.experiment import overrides, sweep, torchrun
+from mf_triton.experiment import overrides, passwords, sweep, torchrun
 from mf_triton.experiment.run import Run
 from mf_triton.settings import RECIPES, Settings, check_loss, validate
 from mf_triton.training.checkpoints import read_checkpoint
@@ -27,12 +27,17 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
+class _Refusal(BaseException):
+    """Carries a job's error past Hydra, which would put its list of overrides before it."""
+
+
 def train(arguments: list[str]) -> None:
     store = ConfigStore.instance()
     store.store("schema", Settings)
     for name, recipe in RECIPES.items():
         store.store(name, asdict(recipe), group="recipes")
     overrides.check_keys(arguments)
+    arguments = overrides.without_passwords(arguments)
     arguments = torchrun.adapt(arguments)
     if (folder := overrides.given(arguments).get("resume", "null")) != "null":
         saved = read_checkpoint(folder, header_only=True)[0]["settings"]
@@ -49,6 +54,8 @@ def train(arguments: list[str]) -> None:
         hydra.main(str(CONF), "config", version_base="1.3")(_job)()
     except BaseException as error:
         sweep.close(aborted="KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
+        if isinstance(error, _Refusal):
+            raise error.args[0] from None
         if isinstance(error, HydraException | OmegaConfBaseException):
             raise overrides.explain(error) from error
         raise
@@ -66,14 +73,19 @@ def _job(config: DictConfig) -> float:
     One that is better when higher is negated, unless the sweeper maximises.
     """
     settings, context = cast(Settings, OmegaConf.to_object(config)), HydraConfig.get()
+    settings.tracking.uri = settings.tracking.uri and passwords.hide(settings.tracking.uri)
     run = Run(settings, Path(context.runtime.output_dir))
     if context.mode != RunMode.MULTIRUN:
-        return _execute(run)
+        try:
+            return _execute(run)
+        except (UserError, OSError, MemoryError) as error:
+            raise _Refusal(error) from error
     if "BasicSweeper" not in context.sweeper._target_ and not settings.dataset.valid_fraction:
-        raise UserError(
+        message = (
             "Tuning goes by the validation metric, and never looks at the test set. "
             "There is no validation part: set dataset.valid_fraction, say to 0.1."
         )
+        raise _Refusal(UserError(message))
     run = sweep.as_child(run, context)
     maximises = settings.train.ranks and "maximize" in str(context.sweeper.get("direction"))
     try:

@@ -30,6 +30,8 @@ class Console:
         for text in dataset.metadata.warnings:
             self.warn(text)
         if not self._brief:
+            if (note := dataset.metadata.note) and note not in "".join(dataset.metadata.warnings):
+                self.say(note)
             self.say(
                 f"Training {run.settings.method.name} on {len(dataset.values):,} {_rows(run)} "
                 f"in {shown(run.folder)}"

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from filelock import BaseFileLock, FileLock, Timeout
 
 from mf_triton.data.catalogue import find_origin, load_dataset
 from mf_triton.data.dataset import Dataset
@@ -25,6 +26,8 @@ from mf_triton.training.exchange import Exchange
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
+
+LOCK_FILE = ".lock"
 
 
 def run_job(run: Run) -> float:
@@ -48,8 +51,11 @@ class Job:
 
     def execute(self) -> float:
         """Train and write the results. Returns the validation metric times its sign, or NaN."""
+        lock = FileLock(self.run.folder / LOCK_FILE, timeout=0)
         try:
-            shard = self.exchange.share(self._begin() if self.leads else None)
+            shard = self.exchange.share(self._begin(lock) if self.leads else None)
+            for text in self.exchange.doubts(self.settings.train.epochs):
+                self.console.warn(text)
             trainer = Trainer(shard, self.settings, self.timer, self.exchange)
             del shard  # The back end has its own copy of the ratings.
             self._restore(trainer)
@@ -67,12 +73,20 @@ class Job:
             raise
         finally:
             self.console.close()
+            lock.release()
         measured = metrics.get(f"valid_{trainer.loss.metric}")
         return math.nan if measured is None else trainer.loss.sign * measured
 
-    def _begin(self) -> Shard:
+    def _begin(self, lock: BaseFileLock) -> Shard:
         """Read the data, check it against any checkpoint, and open the tracked run."""
         settings = self.settings
+        try:
+            lock.acquire()
+        except Timeout:
+            folder = shown(self.run.folder)
+            raise UserError(
+                f"Another run is using {folder}. Choose another hydra.run.dir."
+            ) from None
         find_origin(settings.dataset, settings.data_dir, implicit=settings.train.ranks)
         if settings.resume:
             self._saved = checkpoints.read_checkpoint(settings.resume, header_only=True)[0]
@@ -106,11 +120,15 @@ class Job:
             self.console.warn(
                 f"{shown(folder)} holds an earlier run's results, until this one finishes."
             )
-        elif (folder / checkpoints.FILE_NAME).exists() and checkpoints.read_checkpoint(
-            folder, header_only=True
-        )[0]["trainer"]:
-            advice = f"Choose another folder to start afresh. {resume_advice(self.run)}"
-            raise UserError(f"{shown(folder)} holds an unfinished run. {advice}")
+        elif (folder / checkpoints.FILE_NAME).exists():
+            try:
+                header = checkpoints.read_checkpoint(folder, header_only=True)[0]
+            except UserError as error:
+                cause = str(error).removesuffix(" Copy or save it again.")
+                raise UserError(f"{cause} To start afresh in this folder, delete it.") from error
+            if header["trainer"]:
+                advice = f"Choose another folder to start afresh. {resume_advice(self.run)}"
+                raise UserError(f"{shown(folder)} holds an unfinished run. {advice}")
 
     def _load(self) -> Dataset:
         with self.timer("load"):

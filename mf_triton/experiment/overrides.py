@@ -13,6 +13,7 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 
 from mf_triton.errors import UserError, suggestion
+from mf_triton.experiment import passwords
 from mf_triton.settings import Settings, flatten, validate
 
 # Settings whose values are free text, which Hydra's grammar would choke on or turn into numbers.
@@ -69,6 +70,14 @@ def continuing(arguments: list[str], folder: Path, saved: dict[str, Any]) -> lis
         else [f"hydra.run.dir={quoted(folder)}", "hydra.output_subdir=null"]
     )
     return [*arguments, *restored, *place]
+
+
+def without_passwords(arguments: list[str]) -> list[str]:
+    """Hydra writes its arguments into the run's folder."""
+    uris = (given([text]).get("tracking.uri", "") for text in arguments)
+    return [
+        text.replace(uri, passwords.hide(uri)) for text, uri in zip(arguments, uris, strict=True)
+    ]
 
 
 def for_ranking(arguments: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ from mf_triton.settings import Settings, flatten
 
 SWEEP_FILE, FAILURE_FILE, PAGE = "sweep.json", "failure.json", "report.html"
 REPEATS = ("seed", "dataset.seed", "dataset.fold")  # Runs that differ only in these are averaged.
-_INCIDENTAL = ("save_held_out", "tracking.", "checkpoint.", "resume", "dataset.cache_dir", *REPEATS)
+_INCIDENTAL = ("save_held_out", "tracking.", "checkpoint.", "resume", "dataset.cache_", *REPEATS)
 MOST_HEAT_MAPS = 6
 STYLE = """body{font:15px sans-serif;color:#222;margin:2em auto;max-width:70em;padding:0 1em}
 svg{max-width:100%;height:auto;display:block;margin:1.5em 0}table{border-collapse:collapse}

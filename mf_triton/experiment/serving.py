@@ -9,14 +9,27 @@ from pathlib import Path
 from typing import Any
 
 import mlflow.pyfunc
+import pandas as pd
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+from mlflow.types.schema import AnyType
 
+from mf_triton.data.ids import TEXT, as_ids
+from mf_triton.errors import UserError
 from mf_triton.model.estimator import MatrixFactorization
+from mf_triton.model.inputs import is_row
 
 ARTIFACT = "model"
+FILTERS = ("candidates", "exclude")  # a row's own as a column, or everyone's as a parameter
 SIGNATURE = ModelSignature(
-    inputs=Schema([ColSpec("string", "user"), ColSpec("string", "item", required=False)]),
+    inputs=Schema(
+        [
+            ColSpec("string", "user"),
+            ColSpec("string", "item", required=False),
+            # Not arrays, which MLflow refuses if some rows lack them.
+            *(ColSpec(AnyType(), name, required=False) for name in FILTERS),
+        ]
+    ),
     outputs=Schema(
         [
             ColSpec("string", "user"),
@@ -27,7 +40,9 @@ SIGNATURE = ModelSignature(
             ColSpec("boolean", "known_item", required=False),
         ]
     ),
-    params=ParamSchema([ParamSpec("n", "long", 10)]),
+    params=ParamSchema(
+        [ParamSpec("n", "long", 10), *(ParamSpec(name, "string", [], (-1,)) for name in FILTERS)]
+    ),
 )
 
 
@@ -59,15 +74,47 @@ def _own_requirement() -> str:
 
 
 class Served:
-    """Scores the pairs of a table with an `item` column, and recommends for one without."""
+    """Scores each row that has an `item`, and recommends for each that has none."""
 
     def __init__(self, path: str) -> None:
         self._model = MatrixFactorization.load(path)
 
     def predict(self, table: Any, params: dict[str, Any] | None = None) -> Any:
-        if "item" in table:
-            return self._model.predict_table(table["user"], table["item"]).to_pandas()
-        return self._model.recommend(table["user"], (params or {}).get("n", 10)).to_pandas()
+        params, rows = params or {}, table.to_dict("records")
+        is_pair = table["item"].notna() if "item" in table else pd.Series(False, table.index)
+        has_filters = any(map(_own_filters, rows))
+        if not has_filters and (is_pair.all() or not is_pair.any()):
+            items = table["item"] if is_pair.any() else None
+            return self._answer(table["user"], items, {}, params).to_pandas()
+        answers = [
+            self._answer([row["user"]], [row["item"]] if pair else None, row, params).to_pylist()
+            for row, pair in zip(rows, is_pair, strict=True)
+        ]
+        found = pd.DataFrame([entry for answer in answers for entry in answer], dtype=object)
+        return found.where(found.notna(), None)
+
+    def _answer(self, users: Any, items: Any, row: dict[str, Any], params: dict[str, Any]) -> Any:
+        own = _own_filters(row)
+        if items is not None:
+            if own:
+                raise UserError(f"A row with an item is scored, so it takes no {next(iter(own))}.")
+            return self._model.predict_table(users, items)
+        shared = {name: list(params[name]) for name in FILTERS if len(params.get(name, ()))}
+        filters: dict[str, Any] = shared | own
+        if "exclude" in own:
+            filters["exclude"] = own["exclude"] + shared.get("exclude", [])
+        if "candidates" in own.keys() & shared.keys():
+            filters["candidates"] = list(set(own["candidates"]) & set(shared["candidates"]))
+        return self._model.recommend(users, params.get("n", 10), **filters)
+
+
+def _own_filters(row: dict[str, Any]) -> dict[str, list[str]]:
+    given = {name: row[name] for name in FILTERS if name in row}
+    return {
+        name: as_ids(ids, name).cast(TEXT).to_pylist()
+        for name, ids in given.items()
+        if is_row(ids) or pd.notna(ids)
+    }
 
 
 def _load_pyfunc(path: str) -> Served:

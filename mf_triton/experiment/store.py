@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from mf_triton.errors import UserError
+from mf_triton.experiment import passwords
 
 OUTPUTS = Path("outputs")
 LOOPBACK = "127.0.0.1"
@@ -23,7 +24,7 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
 def tracking_uri(chosen: str | None = None) -> str:
     return (
-        chosen
+        (chosen and passwords.reveal(chosen))
         or os.environ.get("MLFLOW_TRACKING_URI")
         or f"sqlite:///{OUTPUTS.absolute() / 'mlflow.db'}"
     )
@@ -64,7 +65,10 @@ def serve_ui(port: int) -> None:
     """Become the MLflow UI, on loopback."""
     uri = tracking_uri()
     if uri.startswith("http"):
-        print(f"The runs are on a server, which has its own UI: {uri}", file=sys.stderr)
+        print(
+            f"The runs are on a server, which has its own UI: {passwords.masked(uri)}",
+            file=sys.stderr,
+        )
         return
     if (database := database_of(uri)) and not database.exists():
         raise UserError(f"There are no tracked runs at {database}. Train first, from this folder.")

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mf_triton.experiment.passwords import masked
 from mf_triton.experiment.run import Run
 from mf_triton.experiment.store import open_experiment, tracking_uri
 from mf_triton.machine import versions
@@ -162,7 +163,7 @@ def _within(seconds: float, call: Callable[[], object]) -> str | None:
         try:
             call()
         except Exception as error:  # MLflow passes on those of requests, SQLAlchemy and storage.
-            failures.append(str(error).strip().partition("\n")[0][:200] or repr(error))
+            failures.append(masked(str(error).strip().partition("\n")[0] or repr(error))[:200])
 
     thread = threading.Thread(target=guarded, daemon=True)
     thread.start()

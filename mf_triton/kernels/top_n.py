@@ -1,8 +1,10 @@
 """The n highest inner products of each query, a bounded block of scores at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from threadpoolctl import threadpool_limits
 CPU_BLOCK, GPU_BLOCK = 2**23, 2**28  # scores at a time, for each thread or for the GPU
 MOST_QUERIES = 512  # in a block
 SLICES = 32  # A row of scores is cut into so many, to bound its n-th best cheaply.
+_BLAS_LOCK = Lock()
 
 Exclusions = Callable[[slice], tuple[Any, Any]]  # for some queries: (query among them, column)
 
@@ -46,9 +49,18 @@ def top_n(
     if not len(queries) or not len(columns):
         nothing = np.zeros(0, np.int64)
         return Lists(nothing, nothing, nothing.astype(np.float32), nothing)
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
+    if len(queries) <= step:
+        return Lists(*block(0))
+    with _one_blas_thread(), ThreadPoolExecutor(threads) as pool:
         blocks = list(pool.map(block, range(0, len(queries), step)))
     return Lists(*map(np.concatenate, zip(*blocks, strict=True)))
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """The limit is the whole process's, so callers take turns, or one would restore another's."""
+    with _BLAS_LOCK, threadpool_limits(1, "blas"):
+        yield
 
 
 class _Candidates:

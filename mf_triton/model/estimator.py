@@ -1,7 +1,6 @@
 """`MatrixFactorization`: the library's one class."""
 
 import copy
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,14 +8,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mf_triton.data.ids import as_ids, find
-from mf_triton.errors import UserError, warn
+from mf_triton.data.ids import find
+from mf_triton.errors import TRY_RANKING, UserError
 from mf_triton.machine import usable_cores
 from mf_triton.model import export, metrics
 from mf_triton.model.factors import Factors
 from mf_triton.model.file import load_model, save_model
+from mf_triton.model.filters import as_filter, as_id_list
 from mf_triton.model.fold_in import fold_in
-from mf_triton.model.inputs import as_pairs, as_ratings, check_length, excluded_pairs, positions
+from mf_triton.model.inputs import as_pairs, as_ratings, check_length, positions
 from mf_triton.model.params import Callback, Parameters
 from mf_triton.model.ranking import Ranker
 from mf_triton.settings import Settings, check_choice
@@ -94,10 +94,6 @@ class MatrixFactorization(Parameters):
         train, folded = self._settings_of_model().train, copy.copy(self)
         given = as_ratings(data, y, ratings, implicit=train.ranks)
         folded._factors = fold_in(self._model, given, train)
-        if unused := len(given) - len(folded._factors.rated_items):
-            warn(
-                f"{unused:,} of the {len(given):,} ratings are of unknown items, and were left out."
-            )
         return folded
 
     def predict(self, users: Any, items: Any = None) -> NDArray[np.float32]:
@@ -130,24 +126,19 @@ class MatrixFactorization(Parameters):
     ) -> pa.Table:
         """Up to n items for each user, or for all: user, item, score, rank, known_user.
 
-        Args:
-            candidates: the only items that may be recommended.
-            exclude: items to leave out for everyone, or a mapping from users to such items.
+        `candidates` are the only items that may be recommended, and `exclude` those that may not.
+        Each is a list of items for everyone, or else each user's own: a mapping from users to
+        lists, or pairs, such as the table that this returns. A `Path` is a file of either.
         """
         check_length(n)
-        model, pairs = self._model, None
-        users = model.users.ids if users is None else as_ids(users, "users")
+        model = self._model
+        users = model.users.ids if users is None else as_id_list(users, "user")
         found = positions(users, model.users.ids, "users")
-        allowed = np.arange(len(model.items.ids))
-        if candidates is not None:
-            allowed = np.intersect1d(
-                allowed, positions(as_ids(candidates, "candidates"), model.items.ids, "candidates")
-            )
-        if isinstance(exclude, Mapping):
-            pairs = excluded_pairs(exclude, users, model.items.ids)
-        elif exclude is not None:
-            allowed = np.setdiff1d(allowed, find(as_ids(exclude, "exclusions"), model.items.ids))
-        lists = self._ranker.recommend(found, n, allowed, pairs, exclude_rated=exclude_rated)
+        allowed, banned = (
+            None if given is None else as_filter(given, users, model.items.ids, what)
+            for given, what in ((candidates, "candidates"), (exclude, "exclusions"))
+        )
+        lists = self._ranker.recommend(found, n, allowed, banned, exclude_rated=exclude_rated)
         columns = {"user": users.take(lists.queries), "item": model.items.ids.take(lists.columns)}
         return pa.table(
             columns
@@ -157,7 +148,7 @@ class MatrixFactorization(Parameters):
     def similar_items(self, items: Any, n: int = 10) -> pa.Table:
         """Up to n other items for each, by cosine: item, similar_item, score, rank."""
         check_length(n)
-        ids, items = self._model.items.ids, as_ids(items, "items")
+        ids, items = self._model.items.ids, as_id_list(items, "item")
         found = find(items, ids)
         if len(unknown := items.filter(found < 0)):
             raise UserError(
@@ -187,8 +178,14 @@ class MatrixFactorization(Parameters):
         if n is None:
             n = self._settings().train.top_n if ranks else 10
         check_length(n)
-        given = as_ratings(data, y, ratings, implicit=ranks and relevant_from is None)
+        try:
+            given = as_ratings(data, y, ratings, implicit=ranks and relevant_from is None)
+        except UserError as error:
+            if not ranks or TRY_RANKING not in str(error):
+                raise
+            raise UserError("relevant_from needs ratings, and the data has none.") from error
         users, items = self._positions(given.user_ids, given.item_ids)
+        metrics.doubt_overlap(self._model, users[given.users], items[given.items])
         least = self._model.mean if relevant_from is None and not ranks else relevant_from
         return metrics.evaluate(
             self._ranker, users[given.users], items[given.items], given.values, n, least

@@ -1,5 +1,6 @@
 """A model in other programs' formats."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -31,9 +32,9 @@ def export_parquet(model: Factors, folder: Path) -> list[Path]:
     import pyarrow.parquet as pq
 
     paths = {name: folder / f"{name}s.parquet" for name in ("user", "item")}
-    for name, path in paths.items():
-        with replacing(path) as temporary:
-            pq.write_table(as_table(model, name), temporary)
+    with ExitStack() as stack:  # Neither takes its place until both are written.
+        for name, path in paths.items():
+            pq.write_table(as_table(model, name), stack.enter_context(replacing(path)))
     return list(paths.values())
 
 
@@ -50,20 +51,21 @@ def export_libmf(model: Factors, path: Path) -> list[Path]:
         "q": np.column_stack([q, np.ones(len(q), np.float32), b_i]),
     }
     written, numbers = [path], {}
-    for letter, name, ids in (("p", "user", model.users.ids), ("q", "item", model.items.ids)):
-        numbers[letter] = _own_numbers(ids)
-        if numbers[letter] is None:
-            numbers[letter] = np.arange(len(ids))
-            written.append(Path(f"{path}.{name}s.csv"))
-            with replacing(written[-1]) as temporary:
-                pyarrow.csv.write_csv(pa.table({name: ids, "index": numbers[letter]}), temporary)
-    with replacing(path) as temporary, temporary.open("w") as file:
-        file.write(
-            f"f 0\nm {numbers['p'].max() + 1}\nn {numbers['q'].max() + 1}\n"
-            f"k {model.k + 2}\nb {model.mean:.9g}\n"
-        )
-        for letter in "pq":
-            _write_rows(file, letter, numbers[letter], rows[letter])
+    with ExitStack() as stack:
+        for letter, name, ids in (("p", "user", model.users.ids), ("q", "item", model.items.ids)):
+            numbers[letter] = _own_numbers(ids)
+            if numbers[letter] is None:
+                numbers[letter] = np.arange(len(ids))
+                written.append(Path(f"{path}.{name}s.csv"))
+                table = pa.table({name: ids, "index": numbers[letter]})
+                pyarrow.csv.write_csv(table, stack.enter_context(replacing(written[-1])))
+        with stack.enter_context(replacing(path)).open("w") as file:
+            file.write(
+                f"f 0\nm {numbers['p'].max() + 1}\nn {numbers['q'].max() + 1}\n"
+                f"k {model.k + 2}\nb {model.mean:.9g}\n"
+            )
+            for letter in "pq":
+                _write_rows(file, letter, numbers[letter], rows[letter])
     return written
 
 

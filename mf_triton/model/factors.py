@@ -1,6 +1,6 @@
 """A trained model as plain arrays, and its predictions. Needs neither PyTorch nor Numba."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -79,3 +79,12 @@ class Factors:
     def fallback(self) -> float:
         """What stands in for p.q where an id is unknown."""
         return (self.mean - self.offset) / self.unit
+
+
+def with_rated(model: Factors, users: Any, items: Any) -> Factors:
+    """The model with these pairs, once each, as the rated ones."""
+    width = len(model.items.ids)
+    pairs = np.sort(users.astype(np.int64) * width + items)
+    pairs = pairs[np.diff(pairs, prepend=-1) != 0]
+    offsets = np.searchsorted(pairs, np.arange(len(model.users.ids) + 1) * width)
+    return replace(model, rated_offsets=offsets, rated_items=(pairs % width).astype(np.int32))

@@ -46,9 +46,26 @@ def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
         rated = arrays["rated.offsets"], arrays["rated.items"]
         low, high = header["clip"] or (-math.inf, math.inf)
         scale = header["offset"], header["unit"], header["mean"], low, high
-        return Factors(users, items, *rated, *scale, header.get("temperature")), header["params"]
-    except (KeyError, ValueError) as error:
+        model = Factors(users, items, *rated, *scale, header.get("temperature"))
+        _check_shapes(model)
+        return model, header["params"]
+    except (KeyError, ValueError, TypeError, IndexError) as error:
         raise UserError(f"{path} is damaged: {error!r}. Copy or save it again.") from error
+
+
+def _check_shapes(model: Factors) -> None:
+    """What can be told of a file that has no checksum."""
+    offsets, rated = model.rated_offsets, model.rated_items
+    for side in (model.users, model.items):
+        if (side.factors.shape, side.biases.shape) != ((len(side.ids), model.k), (len(side.ids),)):
+            raise ValueError("its arrays do not fit its ids")
+    is_whole = len(offsets) == len(model.users.ids) + 1 and (offsets[0], offsets[-1]) == (
+        0,
+        len(rated),
+    )
+    in_range = 0 <= rated.min(initial=0) <= rated.max(initial=0) < len(model.items.ids)
+    if not (is_whole and in_range and (offsets[1:] >= offsets[:-1]).all()):
+        raise ValueError("its rated items do not fit its ids")
 
 
 def _file(path: str | Path) -> Path:

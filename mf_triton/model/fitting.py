@@ -1,8 +1,10 @@
 """From ratings to `Factors`, through the trainer. Importing this imports PyTorch."""
 
 import math
+import os
 
 import numpy as np
+import torch
 
 from mf_triton.data.dataset import Dataset, assemble
 from mf_triton.data.ordering import count
@@ -19,6 +21,8 @@ from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Record, Trainer
 
+_IMPORTED_BY = os.getpid()
+
 
 def fit(
     ratings: Ratings, valid: Ratings | None, settings: Settings, callback: Callback | None
@@ -31,6 +35,8 @@ def fit(
 
 
 def prepared(dataset: Dataset, settings: Settings) -> tuple[Shard, Timer]:
+    if os.getpid() != _IMPORTED_BY:  # After a fork, PyTorch would wait on threads that are gone.
+        torch.set_num_threads(1)
     device = choose_backend(settings.backend)[1]
     timer = Timer(device)
     return prepare(dataset, settings, device, timer), timer

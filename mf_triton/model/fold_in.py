@@ -8,8 +8,8 @@ import numpy as np
 
 from mf_triton.data.ids import find
 from mf_triton.data.ratings import Ratings
-from mf_triton.errors import UserError
-from mf_triton.model.factors import Factors, Side
+from mf_triton.errors import UserError, warn
+from mf_triton.model.factors import Factors, Side, with_rated
 from mf_triton.objective.losses import TILT, RankingLoss, unit_length
 from mf_triton.settings import TrainSettings
 
@@ -28,13 +28,18 @@ def fold_in(model: Factors, ratings: Ratings, train: TrainSettings) -> Factors:
         raise UserError(
             "None of these ratings' items is in the model, so there is nothing to solve from."
         )
+    if unused := len(ratings) - len(known):
+        warn(f"{unused:,} of the {len(ratings):,} ratings are of unknown items, and were left out.")
     known = known[np.argsort(ratings.users[known], kind="stable")]
     present, counts = np.unique(ratings.users[known], return_counts=True)
     offsets, items = np.concatenate([[0], counts.cumsum()]), items[known]
     solve = _by_softmax if model.ranks else _by_ridge
     solved = solve(model, offsets, items, ratings.values[known], train)
     users = Side(ratings.user_ids.take(present), solved[:, :-1], solved[:, -1])
-    return replace(model, users=users, rated_offsets=offsets, rated_items=items)
+    # What a user had rated before is still rated.
+    owners, earlier = model.rated_by(find(users.ids, model.users.ids))
+    owners = np.concatenate([np.repeat(np.arange(len(counts)), counts), owners])
+    return with_rated(replace(model, users=users), owners, np.concatenate([items, earlier]))
 
 
 def _by_ridge(model: Factors, offsets: Any, items: Any, values: Any, train: TrainSettings) -> Any:

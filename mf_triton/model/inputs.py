@@ -1,6 +1,7 @@
 """What callers pass to the estimator, as ratings and as positions among a model's ids."""
 
-from collections.abc import Mapping, Sized
+import os
+from collections.abc import Sized
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mf_triton.data.ids import TEXT, as_ids, find
+from mf_triton.data.ids import as_ids, find
 from mf_triton.data.ratings import Ratings, as_events
 from mf_triton.data.readers import read_ratings, read_roles
 from mf_triton.data.readers.columns import PAIR
+from mf_triton.data.readers.tables import column_names, materialised
 from mf_triton.errors import TRY_RANKING, UserError, warn
 
 
@@ -22,6 +24,7 @@ def as_ratings(
 
     With `implicit` they are events, which need no values: two columns will do.
     """
+    data = materialised(data)
     if third is not None:
         data = *as_pairs(data, second), third
     elif second is not None and _holds_pairs(data, implicit):
@@ -39,13 +42,15 @@ def as_ratings(
 def _holds_pairs(data: Any, implicit: bool) -> bool:
     """Whether the first of two arguments is pairs, as opposed to users."""
     if isinstance(data, str):
-        return not implicit
-    if isinstance(data, Path | Ratings | Mapping) or hasattr(data, "columns"):
+        return not implicit or os.path.isfile(data)
+    if isinstance(data, Path | Ratings) or column_names(data) is not None:
         return True
     first = data[0] if isinstance(data, list | tuple) and data else None
-    return getattr(data, "ndim", 1) > 1 or (
-        isinstance(first, Sized) and not isinstance(first, str | bytes)
-    )
+    return getattr(data, "ndim", 1) > 1 or is_row(first)
+
+
+def is_row(value: Any) -> bool:
+    return isinstance(value, Sized) and not isinstance(value, str | bytes)
 
 
 def as_pairs(data: Any, items: Any = None) -> tuple[pa.Array, pa.Array]:
@@ -75,17 +80,6 @@ def positions(ids: pa.Array, among: pa.Array, what: str) -> Any:
             f"Its own look like {among[0].as_py()!r}."
         )
     return found
-
-
-def excluded_pairs(exclude: Mapping[Any, Any], users: pa.Array, items: pa.Array) -> tuple[Any, Any]:
-    """A mapping from users to items as (position in `users`, position in `items`), by user."""
-    lists = [as_ids(ids, "exclusions").cast(TEXT) for ids in exclude.values()]
-    found = find(pa.chunked_array(lists, TEXT).combine_chunks(), items)
-    by_key = np.split(found, np.cumsum([len(ids) for ids in lists]))  # the last is empty, for -1
-    by_user = [by_key[key] for key in find(users, as_ids(list(exclude), "users"))]
-    owners = np.repeat(np.arange(len(users)), [len(ids) for ids in by_user])
-    flat = np.concatenate([found[:0], *by_user])
-    return owners[flat >= 0], flat[flat >= 0]
 
 
 def check_length(n: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mf_triton.errors import warn
 from mf_triton.model.factors import Factors, Side
 from mf_triton.model.ranking import Ranker
 from mf_triton.objective.quality import list_quality
@@ -37,6 +38,19 @@ def evaluate(
         quality = list_quality(lists, owners, items[relevant], n)
         metrics |= {prefix + name: value for name, value in quality.items()}
     return metrics
+
+
+def doubt_overlap(model: Factors, users: Any, items: Any) -> None:
+    """Warn of pairs that the model was trained on."""
+    known, width = (users >= 0) & (items >= 0), len(model.items.ids)
+    asked, owners = np.unique(users[known], return_inverse=True)
+    trained, rated = model.rated_by(asked)
+    if count := np.isin(owners * width + items[known], trained * width + rated).sum():
+        effect = "" if model.ranks else "flatters the RMSE, and "
+        warn(
+            f"{count:,} of the {len(users):,} pairs are also in training, which {effect}makes them "
+            "misses, since a list leaves out a user's training items."
+        )
 
 
 def _by_popularity(model: Factors) -> Factors:

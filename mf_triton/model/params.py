@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any, Self
 
-from mf_triton.errors import UserError, suggestion
+import numpy as np
+
+from mf_triton.errors import UserError, suggestion, warn
 from mf_triton.settings import (
     RECIPES,
     MethodSettings,
@@ -89,22 +91,29 @@ class Parameters:
 
     def _settings(self) -> Settings:
         check_choice("recipe", self.recipe, RECIPES)
-        given = {
-            name: getattr(self, name) for name in _FROM_RECIPE if getattr(self, name) is not None
-        }
-        method, train = self.method_options or {}, self.train_options or {}
+        params = _plain(self.get_params())
+        given = {name: params[name] for name in _FROM_RECIPE if params[name] is not None}
+        method, train = _plain(self.method_options or {}), _plain(self.train_options or {})
+        for name in given.keys() & train.keys():
+            if given[name] != train[name]:
+                warn(f"{name}={given[name]} takes the place of the {train[name]} in train_options.")
         check_names(MethodSettings, method, "method.")
         check_names(TrainSettings, train, "train.")
         # The other recipes' rates and penalties mean nothing to a ranking loss.
         ranks = self.recipe == "default" and train.get("loss", "squared") != "squared"
         settings = Settings(
-            method=replace(MethodSettings(**method), name=self.method),
+            method=replace(MethodSettings(**method), name=params["method"]),
             train=replace(RECIPES["ranking" if ranks else self.recipe], **train | given),
-            **{name: getattr(self, name) for name in _SHARED},
+            **{name: params[name] for name in _SHARED},
         )
         validate(settings)
         check_loss(settings)
         return settings
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    """With Python's numbers for NumPy's, which a search over an array gives."""
+    return {name: x.item() if isinstance(x, np.generic) else x for name, x in values.items()}
 
 
 _DEFAULTS = {

@@ -7,6 +7,7 @@ import numpy as np
 
 from mf_triton.kernels.top_n import Lists, top_n
 from mf_triton.model.factors import Factors
+from mf_triton.model.filters import Filter
 from mf_triton.objective.losses import unit_length
 
 WORTH_A_GPU = 2**30  # scores; fewer are done before PyTorch has started
@@ -22,29 +23,32 @@ class Ranker:
         self,
         users: Any,
         n: int,
-        candidates: Any = None,
-        excluded: tuple[Any, Any] | None = None,
+        allowed: Filter | None = None,
+        banned: Filter | None = None,
         *,
         exclude_rated: bool = True,
     ) -> Lists:
-        """The best items for each user (-1 if unknown), ranked before scores are clipped.
-
-        `candidates` are distinct items, ascending. `excluded` is (position in `users`, item),
-        sorted by the first.
-        """
-        model, known = self.model, users >= 0
-        candidates = np.arange(len(model.items.ids)) if candidates is None else candidates
-        column_of = np.full(len(model.items.ids), -1)
+        """The best items for each user (-1 if unknown), ranked before scores are clipped."""
+        model, known, everything = self.model, users >= 0, np.arange(len(self.model.items.ids))
+        candidates = everything if allowed is None else np.unique(allowed.items)
+        if banned and banned.owners is None:
+            candidates, banned = np.setdiff1d(candidates, banned.items), None
+        column_of = np.full(len(everything), -1)
         column_of[candidates] = np.arange(len(candidates))
 
-        def exclusions(part: slice) -> tuple[Any, Any]:
+        def exclusions(part: slice) -> Any:
             rows, items = model.rated_by(users[part] if exclude_rated else users[:0])
-            if excluded is not None:
-                within = slice(*np.searchsorted(excluded[0], [part.start, part.stop]))
-                rows = np.concatenate([rows, excluded[0][within] - part.start])
-                items = np.concatenate([items, excluded[1][within]])
-            columns = column_of[items]
-            return rows[columns >= 0], columns[columns >= 0]
+            if banned:
+                rows, items = map(np.concatenate, zip((rows, items), banned.of(part), strict=True))
+            rows, columns = _among(rows, column_of[items])
+            if not allowed or allowed.owners is None:
+                return rows, columns
+            # The candidates are those of all the users, so leave out the others' for each.
+            left_out = np.ones((len(users[part]), len(candidates)), bool)
+            owners, own = allowed.of(part)
+            left_out[_among(owners, column_of[own])] = False
+            left_out[rows, columns] = True
+            return left_out.nonzero()
 
         # With a last factor of 1 for users and the bias for items, a score is one inner product.
         queries = np.ones((len(users), model.k + 1), np.float32)
@@ -70,6 +74,10 @@ class Ranker:
     def _top(self, queries: Any, columns: Any, n: int, exclusions: Any) -> Lists:
         device = scoring_device(self.backend, len(queries) * len(columns))
         return top_n(queries, columns, n, exclusions, self.threads, device)
+
+
+def _among(rows: Any, columns: Any) -> tuple[Any, Any]:
+    return rows[columns >= 0], columns[columns >= 0]
 
 
 def scoring_device(backend: str, scores: int) -> Any:

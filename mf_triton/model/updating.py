@@ -10,7 +10,8 @@ import torch
 from mf_triton.data.dataset import Dataset, Metadata, assemble
 from mf_triton.data.ids import alike, find
 from mf_triton.data.ratings import Ratings
-from mf_triton.model.factors import Factors, Side
+from mf_triton.errors import UserError
+from mf_triton.model.factors import Factors, Side, with_rated
 from mf_triton.model.fitting import prepared, run
 from mf_triton.model.params import Callback
 from mf_triton.model.replay import replay
@@ -50,6 +51,11 @@ def _with_pairs(
     model: Factors, pairs: Ratings, settings: Settings, callback: Callback | None
 ) -> tuple[Factors, list[Record]]:
     assert model.temperature
+    if not model.item_counts().all():
+        raise UserError(
+            "A folded-in model lacks the pairs that its items were trained on. Call partial_fit on "
+            "the model that it came from."
+        )
     loss, new = RankingLoss.at(model.temperature, settings.train), assemble(pairs)
     replayed, counts, estimates = replay(model, pairs, loss, settings.seed)
     dataset, present = assemble(replayed), estimates > 0
@@ -120,21 +126,8 @@ def _merge(old: Factors, new: Factors) -> Factors:
     )
     old_users = np.repeat(np.arange(len(old.users.ids)), np.diff(old.rated_offsets))
     new_users = np.repeat(user_at, np.diff(new.rated_offsets))
-    width = len(items.ids)
-    pairs = np.sort(
-        np.concatenate(
-            [old_users * width + old.rated_items, new_users * width + item_at[new.rated_items]]
-        )
-    )
-    pairs = pairs[np.diff(pairs, prepend=-1) != 0]
-    offsets = np.searchsorted(pairs, np.arange(len(users.ids) + 1) * width)
-    return replace(
-        new,
-        users=users,
-        items=items,
-        rated_offsets=offsets,
-        rated_items=(pairs % width).astype(np.int32),
-    )
+    rated = np.append(old_users, new_users), np.append(old.rated_items, item_at[new.rated_items])
+    return with_rated(replace(new, users=users, items=items), *rated)
 
 
 def _merge_side(old: Side, new: Side) -> tuple[Side, Any]:

@@ -34,6 +34,7 @@ class SquaredLoss:
     low: float = -math.inf  # predictions are clipped to low..high
     high: float = math.inf
     metric_unit: float = 1.0  # the metric is that of the ratings as trained, times this
+    doubt: str = ""  # about the data, which may explain a divergence
 
     @classmethod
     def calibrate(cls, data: "Metadata", settings: Settings) -> Self:
@@ -46,7 +47,9 @@ class SquaredLoss:
             offset = data.mean
         low, high = (data.low, data.high) if train.clip else (-math.inf, math.inf)
         rms = float(np.hypot(data.mean - offset, data.deviation)) / unit
-        return cls(offset, unit, data.mean, rms, low, high, 1.0 if published else unit)
+        return cls(
+            offset, unit, data.mean, rms, low, high, 1.0 if published else unit, data.outlier
+        )
 
     def as_trained(self, rating: Number) -> Number:
         return (rating - self.offset) / self.unit
@@ -75,6 +78,7 @@ class RankingLoss:
     metric: ClassVar[str] = "ndcg"
     sign: ClassVar[int] = -1
     running: ClassVar[str] = "loss"
+    doubt: ClassVar[str] = ""
     curvature: ClassVar[float] = 0.1  # about how far a step of Adagrad moves a row, over lr
 
     name: str = "softmax"

@@ -27,6 +27,10 @@ class Exchange:
         """The first worker's value."""
         return value
 
+    def doubts(self, epochs: int) -> list[str]:
+        """Warnings about settings that do not suit a run of this length."""
+        return []
+
     def attach(self, tables: dict[str, Table]) -> None:
         """Start from these tables. Where workers differ on a row, its owner's value holds."""
 

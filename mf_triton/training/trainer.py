@@ -141,7 +141,8 @@ class Trainer:
         if broken.any() or not finite or runaway:
             raise DivergedError(
                 f"Training diverged in epoch {record['epoch']}, so there is no model. "
-                f"Lower train.lr, which is {self.settings.train.lr:g}."
+                + (f"{self.loss.doubt} Otherwise lower" if self.loss.doubt else "Lower")
+                + f" train.lr, which is {self.settings.train.lr:g}."
             )
 
     def storage(self) -> Record:

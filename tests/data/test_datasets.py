@@ -1,5 +1,6 @@
 """Splits, the cache, and the synthetic data."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -118,3 +119,30 @@ def test_synthetic_ratings_have_their_shape_a_long_tail_and_no_repeats():
     assert np.array_equal(generate(shape).values, ratings.values)
     percent = generate(Shape(100, 100, 4000, low=1, step=0.04, percent=True)).values
     assert (percent.min(), percent.max()) == (0, 100)
+
+
+@pytest.mark.parametrize("name", ["items.npy", "user_ids.utf8.npy", "contents.json"])
+def test_a_damaged_cache_entry_is_rebuilt(name):
+    load()
+    (path,) = Path("outputs/cache").glob(f"*/{name}")
+    whole = path.read_bytes()
+    path.write_bytes(
+        whole.replace(b'"mean": ', b'"mean": 1') if "json" in name else whole[:-50] + b"1" * 50
+    )
+    load()
+    assert path.read_bytes() == whole
+
+
+def test_the_cache_drops_what_was_used_least_recently():
+    def entries():
+        return {path.parent for path in Path("outputs/cache").glob("*/contents.json")}
+
+    load(seed=1)
+    (first,) = entries()
+    load(seed=2)
+    (second,) = entries() - {first}
+    for age, entry in enumerate((first, second)):
+        os.utime(entry / "contents.json", (age, age))
+    load(seed=1)
+    load(seed=3, cache_gb=2.5e-9 * sum(file.stat().st_size for file in first.iterdir()))
+    assert len(entries()) == 2 and first in entries() and second not in entries()

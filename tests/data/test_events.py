@@ -7,7 +7,7 @@ from scipy import sparse
 
 from mf_triton import read_ratings
 from mf_triton.data.catalogue import load_dataset
-from mf_triton.errors import UserError
+from mf_triton.errors import DataWarning, UserError
 from mf_triton.settings import DatasetSettings
 
 
@@ -35,7 +35,12 @@ def load(content, **settings):
         ("a::x::0::1\nb::x::5::2\na::x::3::3\n", {}),
         ("time,item,user,event\n1,x,a,view\n2,x,b,view\n3,x,a,buy\n", {}),
         ("user,item,rating\na,x,\nb,x,5\na,x,-1\n", {}),
-        ("user,item,plays\na,x,2\nb,x,1\nc,x,0\n", {}),
+        ("user,item,plays\na,x,2\nb,x,1\n", {}),
+        (
+            "a,x,5,1700000004,2\nb,x,4,1700000001,1\nb,y,1,1700000002,7\n",
+            {"count_column": 5, "positive_from": 4},
+        ),
+        ("a,x,1\nb,y,5\nb,x,5\na,x,5\nb,y,1\n", {"positive_from": 4}),
         ("user,item,Quantity\na,x,1.5\nb,x,1\na,x,0.5\n", {"implicit": False}),
         ("user,item,n\na,x,2\nb,x,1\n", {"count_column": "n", "implicit": False}),
         ("user,item,n\na,x,2\nb,x,1\n", {"rating_column": "n"}),
@@ -66,6 +71,15 @@ def test_sparse_matrices_hold_counts():
         ("user,item\na,x\n", {"positive_from": 4}, "no rating column"),
         ("a,x,3\n", {"positive_from": 4}, "the highest is 3"),
         ("a,x\na,x\n", {"duplicates": "error"}, "repeat a pair"),
+        ("user,item,purchases,views\na,x,3,0\n", {}, "counts in purchases and views"),
+        ("day,who,what\n2024-01-01,a,x\n2024-01-02,b,y\n", {}, "no user column"),
+        ("article,shopper\nx,a\ny,b\n", {}, "no item column"),
+        ("1,7,2024-01-01 10:00\n2,8,2024-01-01 11:00,x\n4,8,2024-01-01 12:00\n", {}, "line 2"),
+        (
+            "user,item,time\n1,7,2024-01-01 10:00\n2,8,2024-01-01 11:00,x\n3,8,2024-01-02,x\n",
+            {},
+            "line 3",
+        ),
         ("a,x\nb,y\n", {"implicit": False}, "train=ranking"),
         ("1 2\n3 4\n", {"implicit": False}, "train=ranking"),
         ("user,item,event\na,x,view\n", {"implicit": False}, "rating_column.*train=ranking"),
@@ -75,6 +89,22 @@ def test_sparse_matrices_hold_counts():
 def test_what_cannot_be_read_says_what_to_do(content, options, message):
     with pytest.raises(UserError, match=message):
         read(content, **options)
+
+
+def test_doubtful_counts_are_pointed_out():
+    with pytest.warns(DataWarning, match="1 rows have a count of 0"):
+        assert read("user,item,plays\na,x,2\nc,x,0\n") == [("a", "x", 2)]
+    with pytest.warns(DataWarning, match="look like timestamps"):
+        read_ratings([("a", "x", 1_700_000_000)], implicit=True)
+
+
+def test_time_splits_that_cannot_be_made():
+    with pytest.raises(UserError, match="Set dataset.time_column"):
+        load("a,x,1\nb,y,2\na,x,3\n", test_from="3")
+    (warning,) = load("a,x,1\nb,y,2\na,x,3\n", test_from="3", time_column="3").metadata.warnings
+    assert "no test set" in warning
+    with pytest.raises(UserError, match="takes no test_fraction"):
+        load("a,x,1\n", test_from="3", test_fraction=0)
 
 
 DAY, JUNE = 86400, 1717200000  # 2024-06-01

@@ -141,3 +141,20 @@ def test_an_unpacked_folder_needs_no_download(host):
     Path("data/ml-1m").mkdir(parents=True)
     Path("data/ml-1m/ratings.dat").write_text("1::2::3::4\n")
     assert load("ml1m") == [{("1", "2", 3)}] and not host.requests
+
+
+def test_an_expired_certificate_is_named(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("[SSL: CERTIFICATE_VERIFY_FAILED] certificate has expired")
+
+    monkeypatch.setattr("pooch.retrieve", refuse)
+    with pytest.raises(UserError, match=r"certificate has expired\. Get .* put ml-1m\.zip"):
+        load("ml1m")
+
+
+def test_yahoo_as_its_archive_unpacks():
+    files = {
+        "Webscope/track1/trainIdx1.txt": "7|1\n1\t90\n",
+        "Webscope/track1/validationIdx1.txt": "7|1\n1\t30\n",
+    }
+    assert load("yahoo", files) == [{("7", "1", 90)}, {("7", "1", 30)}]

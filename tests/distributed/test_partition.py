@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 from mf_triton import read_ratings
 from mf_triton.data.dataset import assemble
-from mf_triton.distributed.asynchronous import warmup_factor
+from mf_triton.distributed.asynchronous import ParameterServer, warmup_factor
 from mf_triton.distributed.messages import Message
 from mf_triton.distributed.partition import partition
 from mf_triton.distributed.shards import Partitioning
@@ -98,3 +100,10 @@ def test_warmups(warmup, factors):
     assert [
         warmup_factor(DistributedSettings(warmup=warmup), t) for t in (300, 599, 600, 9000)
     ] == pytest.approx(factors)
+
+
+def test_a_warmup_that_outlasts_the_run_is_pointed_out():
+    team = SimpleNamespace(rank=0, size=2)
+    exchange = ParameterServer(team, DistributedSettings(warmup="staircase"), None)
+    exchange.spans = 16
+    assert "320 syncs" in exchange.doubts(20)[0] and not exchange.doubts(150)

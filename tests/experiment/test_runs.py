@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from mf_triton import MatrixFactorization
 from mf_triton.data.catalogue import NAMES
@@ -184,3 +185,22 @@ def test_the_tutorial_runs():
         )
         assert done.returncode == 0, done.stderr
     assert len(blocks) >= 3 and Path("top10.csv").read_text().startswith("user,item,score,rank")
+
+
+def test_a_folder_takes_one_run_at_a_time(train):
+    Path("run").mkdir()
+    with FileLock("run/.lock"):
+        said = train(*UNTRACKED, "hydra.run.dir=run", status=1)
+    assert said == "Error: Another run is using run. Choose another hydra.run.dir.\n"
+    train(*UNTRACKED, "hydra.run.dir=run")
+
+
+def test_a_truncated_checkpoint_in_the_folder_is_to_be_deleted(train):
+    Path("run").mkdir()
+    Path("run/checkpoint.safetensors").write_bytes(b"\x10")
+    assert "delete it" in train(*UNTRACKED, "hydra.run.dir=run", status=1)
+
+
+def test_a_file_without_a_header_is_shown_as_it_was_read(train):
+    Path("ratings.csv").write_text("B01,A7,4.0,1400000000\nB02,A7,3.0,1400000001\n")
+    assert "read as: user B01, item A7, rating 4.0." in train(*UNTRACKED)

@@ -7,7 +7,7 @@ import pytest
 
 from mf_triton.cli.main import main
 from mf_triton.experiment.app import CONF
-from tests.helpers import SMALL, UNTRACKED, cli, metrics_in
+from tests.helpers import SMALL, UNTRACKED, cli, cold_cli, metrics_in
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,8 @@ from tests.helpers import SMALL, UNTRACKED, cli, metrics_in
 )
 def test_a_sweep_is_a_parent_with_children_and_survives_a_divergence(store, launcher, capsys):
     client, runs = store
-    cli(
+    # A forked command would wait for joblib's idle workers before it ended.
+    (cold_cli if "joblib" in launcher[0] else cli)(
         "-m",
         *SMALL,
         *launcher,

@@ -137,5 +137,29 @@ def test_a_logged_model_is_served_with_the_librarys_numbers(train, store):
             dataframe_records=[{"user": "u1", "item": "007"}, {"user": "new", "item": "007"}]
         )
         lists = ask(dataframe_records=[{"user": "u1"}, {"user": "u2"}], params={"n": 3})
+        rows = [{"user": "u1", "exclude": "001"}, {"user": "u2", "item": "007"}]
+        rows.append({"user": "u3", "candidates": ["002", "004"]})
+        mixed = ask(dataframe_records=rows, params={"candidates": ["001", "002", "003"]})
     assert np.array_equal([row["score"] for row in scores], model.predict(["u1", "new"], "007"))
     assert lists == model.recommend(["u1", "u2"], 3).to_pylist()
+    wanted = model.recommend("u1", candidates=["002", "003"]).to_pylist()
+    wanted += model.predict_table("u2", "007").to_pylist()
+    wanted += model.recommend("u3", candidates=["002"]).to_pylist()
+    assert [{k: v for k, v in row.items() if v is not None} for row in mixed] == wanted != []
+
+
+def test_a_password_reaches_the_store_and_is_written_nowhere(train, store, monkeypatch):
+    uri, used = "postgresql://ann:s3cr3t@127.0.0.1/runs", []
+    monkeypatch.setenv("MF_TRITON_TRACKING_URIS", "{}")
+    monkeypatch.setattr(
+        tracking,
+        "open_experiment",
+        lambda given, name: used.append(given) or open_experiment(tracking_uri(), name),
+    )
+    common = [*SMALL, f"tracking.uri={uri}", "train.epochs=1", "checkpoint.every_seconds=0"]
+    said = train("-m", *common, "seed=0", "hydra.sweep.dir=sweep")
+    assert used == [uri] * 2 and "s3cr3t" not in said
+    assert metrics_in("sweep/0")["settings"]["tracking"]["uri"] == uri.replace("s3cr3t", "***")
+    assert not [
+        path for path in Path().rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()
+    ]

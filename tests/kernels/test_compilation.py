@@ -116,5 +116,5 @@ def test_several_warps_show_as_barriers(compiled):
 def test_the_ranking_kernel_compiles_for_tensor_cores(compiled, case, capability):
     kernel = compiled(case, capability)["ranking"]
     assert kernel["tensor_products"] > 0 and kernel["shared_bytes"] <= 2**16
-    # Before sm_90, finding rows in two pools takes a few more registers than there are.
-    assert kernel["spill_bytes"] <= (64 if capability == 80 and "mixed" in case.name else 0)
+    # Stochastic rounding, and before sm_90 two pools, take a few more registers than there are.
+    assert kernel["spill_bytes"] <= (0 if (case.precision, capability) == ("fp16", 90) else 64)

@@ -1,5 +1,6 @@
 import csv
 import io
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -127,3 +128,36 @@ def test_the_libmf_export_keeps_integer_ids_and_maps_others():
     index = dict(csv.reader(Path("out.items.csv").read_text().splitlines()))["b"]
     score = np.float64(lines["p3"][1:]) @ np.float64(lines[f"q{index}"][1:])
     assert score == pytest.approx(model.predict(3, "b")[0], abs=1e-5)
+
+
+def test_damage_anywhere_in_a_model_is_noticed(model):
+    whole, random = Path("m").read_bytes(), np.random.default_rng(0)
+    wanted, half = model.recommend(exclude_rated=False), len(whole) // 2
+    Path("bad").write_bytes(whole[:half].ljust(len(whole), b"\0"))
+    with pytest.raises(UserError, match="damaged"):
+        MatrixFactorization.load("bad")
+    for at in random.integers(len(whole), size=300):
+        Path("bad").write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with suppress(UserError):
+            assert MatrixFactorization.load("bad").recommend(exclude_rated=False) == wanted
+
+
+def test_a_model_is_always_the_same_bytes(model):
+    for _ in range(12):
+        model.save("again")
+        assert Path("again").read_bytes() == Path("m").read_bytes()
+
+
+def test_an_export_that_fails_half_way_leaves_the_earlier_pair(model, monkeypatch):
+    model.export("out")
+    before, write = {path: path.read_bytes() for path in Path("out").iterdir()}, pq.write_table
+
+    def until_full(table, path):
+        if "item" in table.column_names:
+            raise OSError(28, "No space left")
+        write(table[:1], path)
+
+    monkeypatch.setattr(pq, "write_table", until_full)
+    with pytest.raises(UserError, match="No space"):
+        model.export("out")
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before

@@ -213,6 +213,16 @@ def test_a_model_keeps_its_kind(model):
         copy.copy(model).set_params(recipe="default").partial_fit(*planted())
 
 
+def test_other_mistakes(model):
+    write_clicks()
+    with pytest.raises(UserError, match="equally long"):
+        ranking().fit("clicks.csv", "clicks.csv")
+    with pytest.raises(UserError, match="folded-in model"):
+        model.fold_in("kim", [1]).partial_fit("kim", [2])
+    with pytest.raises(UserError, match="relevant_from needs ratings"):
+        model.evaluate(*TEST, relevant_from=4)
+
+
 def test_the_squared_loss_points_to_ranking():
     write_clicks()
     for data in ("clicks.csv", TRAIN, read_ratings("clicks.csv")):

@@ -22,6 +22,7 @@ LARGEST_RATING = 1e18  # its square still fits fp32
 LARGEST_COUNT = 1e15  # likewise, once repeats are added up
 ENCODED_TOGETHER = 2**22  # ids; the more, the fewer times each is hashed again
 SUSPICIOUS_RATING = 1000  # whole numbers past this look more like ids or times
+SUSPICIOUS_COUNT = 1e8
 BYTES_TO_FINISH = 16  # a rating, on top of what is collected
 
 Fault = tuple[Any, Callable[[int], str]]  # a mask of rows, and what is wrong with one of them
@@ -69,7 +70,7 @@ class Collector:
     ) -> None:
         self.settings, self.roles = settings, roles
         self.required = [role for role in roles if role not in optional]
-        self.decimal_commas = False
+        self.decimal_commas, self.note = False, ""
         self._ids = {role: _Ids() for role in PAIR}
         self._numbers: dict[str, list[Any]] = {"rating": [], "time": [], "count": []}
         self._count = self._skipped = 0
@@ -86,11 +87,9 @@ class Collector:
         offsets, fields = rows.offsets.to_numpy(), rows.values
         starts, sizes = offsets[:-1], np.diff(offsets)
         misshapen = sizes < widths[0]
-        for extra in range(widths[1], sizes.max(initial=0)):
-            longer = np.flatnonzero(sizes > extra)
-            misshapen[longer] |= (
-                _lengths(pc.utf8_trim(fields.take(starts[longer] + extra), BLANKS)) > 0
-            )
+        if sizes.max(initial=0) > widths[1]:
+            filled = np.append(0, np.cumsum(_lengths(pc.utf8_trim(fields, BLANKS)) > 0))
+            misshapen |= filled[offsets[1:]] > filled[np.minimum(starts + widths[1], offsets[1:])]
         for role in self.roles:
             if role in columns:
                 picks = pa.array(starts + columns[role], mask=sizes <= columns[role])
@@ -159,6 +158,12 @@ class Collector:
         if self._skipped:
             warn(f"Skipped {self._skipped:,} bad rows of {source}.")
         (users, user_ids), (items, item_ids) = (self._ids[role].finish() for role in PAIR)
+        for role, ids in zip(PAIR, (user_ids, item_ids), strict=True):
+            if ids.type == TEXT and pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py():
+                warn(
+                    f"{source}: every {role} id ends in .0, such as {ids[0]}, as when a data frame "
+                    "has made floats of them. They are kept as written, so 7 will not find 7.0."
+                )
         columns: Any = [np.concatenate(x) if x else None for x in self._numbers.values()]
         values, times, counts = columns
         self._numbers.clear()
@@ -168,7 +173,9 @@ class Collector:
 
         from mf_triton.data.ordering import settle_repeats  # Pairs alone need not wait for Numba.
 
-        ratings = Ratings(users, items, values, user_ids, item_ids, times, skipped=self._skipped)
+        ratings = Ratings(
+            users, items, values, user_ids, item_ids, times, skipped=self._skipped, note=self.note
+        )
         if counts is not None:
             ratings = self._events(replace(ratings, values=counts, implicit=True), values, source)
         elif self.settings.max_rating is None:
@@ -177,11 +184,19 @@ class Collector:
 
     def _events(self, rows: Ratings, ratings: Any, source: object) -> Ratings:
         """The rows that stand for something that happened."""
+        from mf_triton.data.ordering import deciding_rows
+
         if self.settings.positive_from is not None:
-            rows = positives(rows, ratings, self.settings.positive_from)
+            judged = ratings[deciding_rows(rows, self.settings.duplicates)]
+            rows = positives(rows, judged, self.settings.positive_from)
         if not rows.values.any():
             raise UserError(f"{source} has no events: every count is 0.")
-        return rows if rows.values.all() else select(rows, rows.values > 0)
+        if np.median(rows.values[:: len(rows) // 1000 + 1]) > SUSPICIOUS_COUNT:
+            warn(f"{source}: counts such as {rows.values[0]:.0f} look like timestamps.")
+        if zeros := len(rows) - np.count_nonzero(rows.values):
+            warn(f"{source}: {zeros:,} rows have a count of 0, and were left out.")
+            return select(rows, rows.values > 0)
+        return rows
 
     def _rating_faults(self, values: Any, written: pa.Array) -> list[Fault]:
         low, high = self.settings.min_rating, self.settings.max_rating

@@ -2,9 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from mf_triton.errors import TRY_RANKING, NoRatingsError, UserError
 from mf_triton.settings import ReadSettings
+
+if TYPE_CHECKING:
+    from mf_triton.data.readers.collector import Collector
 
 PAIR = ("user", "item")
 RATED = (*PAIR, "rating")
@@ -17,12 +21,17 @@ def _with_ids(nouns: str) -> list[str]:
 
 # In order of preference, without case, spaces or punctuation.
 USUAL_NAMES = {
-    "user": [*_with_ids("user customer cust reviewer member visitor"), "uid", "username", "u"],
+    "user": [
+        *_with_ids("user customer cust reviewer member visitor shopper"),
+        "uid",
+        "username",
+        "u",
+    ],
     "item": [
         *_with_ids(
             "item movie product book anime joke song track artist business game recipe film"
         ),
-        *("parentasin", "asin", "isbn", "iid", "i"),
+        *("parentasin", "asin", "isbn", "sku", "articleid", "iid", "i"),
     ],
     "rating": [
         "rating",
@@ -89,15 +98,22 @@ def by_position(settings: ReadSettings) -> dict[str, int]:
     """The columns of a file without a header: as the user numbered them, the rest in order."""
     columns = by_number(settings)
     free = (column for column in range(2 * len(ROLES)) if column not in columns.values())
-    # A count is never assumed. One that is given stands where the rating would.
-    order = (*PAIR, "time", "rating") if "count" in columns else (*RATED, "time")
+    # A count is never assumed. One that is given in the rating's place leaves the time in its own.
+    order = (*PAIR, "time", "rating") if columns.get("count") == len(PAIR) else (*RATED, "time")
     return columns | {role: next(free) for role in order if role not in columns}
 
 
-def from_header(
-    names: Sequence[str], settings: ReadSettings, required: Sequence[str], where: object
-) -> dict[str, int]:
+def _check_one_count(names: Sequence[str], settings: ReadSettings, where: object) -> None:
+    counts = [name for name in names if _plain(name) in USUAL_NAMES["count"]]
+    if len(counts) > 1 and settings.count_column is None:
+        raise UserError(f"{where} has counts in {' and '.join(counts)}. Set dataset.count_column.")
+
+
+def from_header(names: Sequence[str], collector: "Collector", where: object) -> dict[str, int]:
     """The columns under a header, which must reveal every required role once."""
+    settings, required = collector.settings, collector.required
+    if "count" in collector.roles:
+        _check_one_count(names, settings, where)
     named = by_name(names, settings)
     columns = named | by_number(settings)
     for role in required:

@@ -25,7 +25,7 @@ from mf_triton.data.readers.text import (
     place_in,
     read_ahead,
 )
-from mf_triton.errors import TRY_RANKING, UserError
+from mf_triton.errors import TRY_RANKING, UserError, warn
 
 HEAD_LINES, HEAD_SIZE = 300, 2**18
 END = "\x1e"  # a line put after the last, which only an unclosed quote can swallow
@@ -93,7 +93,19 @@ def _row_blocks(stream: TextIO, source: Source, dialect: Dialect) -> Iterator[tu
                 if delimiter == " "
                 else pc.split_pattern(lines, delimiter)
             )
-        yield only(~np.isin(numbers, comments), rows, numbers)
+        is_comment = np.isin(numbers, comments)
+        if is_comment.any():
+            _report_rows_among(rows.filter(is_comment), numbers[is_comment], source, dialect)
+        yield only(~is_comment, rows, numbers)
+
+
+def _report_rows_among(comments: pa.Array, numbers: Any, source: Source, dialect: Dialect) -> None:
+    sizes = pc.list_value_length(comments).to_numpy()
+    if len(rows := numbers[(dialect.widths[0] <= sizes) & (sizes <= dialect.widths[1])]):
+        warn(
+            f"{source}, line {rows[0]}: this and {len(rows) - 1:,} more lines are shaped like "
+            "rows, but start with '# ', and were left out as comments. Quote an id that starts so."
+        )
 
 
 def _quoted_rows(

@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from mf_triton.data.readers.collector import Collector
-from mf_triton.data.readers.columns import by_name, by_position, chosen_column, from_header
+from mf_triton.data.readers.columns import (
+    by_name,
+    by_number,
+    by_position,
+    chosen_column,
+    from_header,
+)
 from mf_triton.data.readers.numbers import NUMBER
 from mf_triton.data.readers.text import BLANKS, LONGEST_LINE, Source
-from mf_triton.errors import TRY_RANKING, UserError
+from mf_triton.errors import TRY_RANKING, UserError, warn
 
 # In order of precedence: a file with semicolons may have commas in its numbers, and so on.
 DELIMITERS = {
@@ -52,7 +58,7 @@ def detect(head: list[str], source: Source, collector: Collector) -> Dialect:
     delimiters = [DELIMITERS.get(chosen, chosen)] if chosen else DELIMITERS.values()
     readings = [_Reading(head, delimiter, source, collector) for delimiter in delimiters]
     best = max(readings, key=_Reading.merit)
-    if best.rated and not best.merit()[0] and any(each.filled == 2 for each in readings):
+    if best.rated and not best.merit()[1] and any(each.filled == 2 for each in readings):
         raise UserError(f"{source} has two columns, so it has no rating column. {TRY_RANKING}")
     return best.dialect()
 
@@ -78,21 +84,24 @@ class _Reading:
         wanted = (role for role in collector.required if role != "time")
         self.needed = 1 + max(self.positions.get(role, 0) for role in wanted)
         self.rated = "rating" in collector.roles
-        bare = [
+        self.bare = [
             row
             for line, row in zip(head, self.rows, strict=True)
             if any(row) and not COMMENT.match(line)
         ]
-        self.body = [row for row in bare if not _is_wordy(row)] or bare
+        self.body = [row for row in self.bare if not _is_wordy(row)] or self.bare
         self.width = _usual([len(row) for row in self.body])
         self.filled = _usual([_filled(row) for row in self.body])
         self.header = self._find_header()
 
-    def merit(self) -> tuple[int, bool]:
-        """How many lines make sense with this delimiter."""
-        fitting = (row for row in self.body if len(row) == self.width >= self.needed)
+    def merit(self) -> tuple[bool, int, bool]:
+        """A header that names the columns settles it. Otherwise, how many lines make sense."""
+        fitting = (row for row in self.bare if len(row) == self.width >= self.needed)
         good = sum(not (self.rated and _is_wordy(row)) for row in fitting)
-        return good + (self.header is not None), self.width >= self.needed
+        if not self.rated:  # Any line with a space could be a pair, so a majority is enough.
+            good = min(good, len(self.bare) // 2 + 1)
+        named = self.header is not None
+        return named and self.delimiter != " ", good + named, self.width >= self.needed
 
     def dialect(self) -> Dialect:
         settings, required = self.collector.settings, self.collector.required
@@ -104,18 +113,36 @@ class _Reading:
         names = self._names(at)
         is_named = any(not (chosen_column(settings, role) or "0").isdecimal() for role in required)
         if self.header is not None or is_named or self._is_strange_header(names):
-            columns = from_header(names, settings, required, f"{self.source}, line {at + 1},")
+            columns = from_header(names, self.collector, f"{self.source}, line {at + 1},")
             return Dialect(self.delimiter, at + 1, columns, (_filled(names), len(names)))
         numbers = list(self.positions.values())
         if min(numbers) < 0 or len(set(numbers)) < len(numbers):
             raise UserError("The dataset.*_column numbers must be different, and count from 1.")
+        if "time" in required and self.positions["time"] >= self.width:
+            raise UserError(
+                f"{self.source} has {self.width} columns and no header, so the time field is "
+                f"missing from column {self.positions['time'] + 1}. Set dataset.time_column."
+            )
         columns = {
             role: at for role, at in self.positions.items() if role in required or at < self.filled
         }
         least = 1 + max(columns.values())
+        self._show(self.rows[at], columns)
         return Dialect(
             self.delimiter, at, columns, (max(self.filled, least), max(self.width, least))
         )
+
+    def _show(self, first: list[str], columns: dict[str, int]) -> None:
+        """With no header to go by, tell how the first row was understood."""
+        read = [x for x in sorted(columns, key=columns.__getitem__) if x in self.collector.roles]
+        fields = ", ".join(f"{x} {first[columns[x]]:.40}" for x in read if columns[x] < len(first))
+        self.collector.note = f"{self.source} has no header. Its first row was read as: {fields}."
+        settings = ", ".join(f"dataset.{role}_column" for role in read)
+        if self.filled > 4 and not by_number(self.collector.settings):
+            doubt = f"It has {self.filled} columns; if others are meant, set {settings}."
+            warn(f"{self.collector.note} {doubt}")
+        elif first == [str(n) for n in range(len(first))] and self.delimiter != " ":
+            warn(f"{self.collector.note} If that is pandas' numbers for the columns, delete it.")
 
     def _split(self, line: str) -> list[str]:
         return [
@@ -140,7 +167,15 @@ class _Reading:
             return False
         if self.rated:
             return row[self.positions["rating"]].lower() not in ("nan", "inf", "na", "null", "")
-        return len(self.body) > 0 and all(is_number(other[0]) for other in self.body)
+        others = [other for other in self.bare if other != row and len(other) == len(row)]
+        in_digits = (
+            all(other[at][:1].isdigit() for other in others) and not row[at][:1].isdigit()
+            for at in range(len(row) if others else 0)
+            if at != self.positions["item"] or len(others) >= 10  # A title may well be a number.
+        )
+        names = by_name([name for name in row if len(name) > 1], self.collector.settings)
+        is_named = "user" in names or "item" in names
+        return is_named or any(in_digits) or all(is_number(other[0]) for other in self.body)
 
     def _find_header(self) -> int | None:
         """The line, before any data, that names the columns and is as wide as the data."""

@@ -35,7 +35,7 @@ def read_json_lines(source: Source, collector: Collector) -> None:
 def _parse(line: str) -> dict[str, Any] | None:
     try:
         parsed = _decode(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return parsed if isinstance(parsed, dict) else None
 
@@ -49,5 +49,5 @@ def _keys(objects: list[Any], source: Source, collector: Collector) -> dict[str,
     names = list({key: None for parsed in objects[:100] if parsed for key in parsed})
     if not names or objects[0] is None:
         raise UserError(f"{source} is not JSON Lines: its first line is not a whole JSON object.")
-    columns = from_header(names, collector.settings, collector.required, source)
+    columns = from_header(names, collector, source)
     return {role: names[at] for role, at in columns.items() if role in collector.roles}

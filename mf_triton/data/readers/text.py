@@ -20,6 +20,7 @@ from mf_triton.errors import UserError, suggestion
 
 BLOCK = 2**22  # characters
 LONGEST_LINE = 2**20
+ALWAYS_UNPACKED, MOST_EXPANSION = 2**24, 200  # bytes; and beyond that, times the packed size
 BLANKS = " \t\n\N{NO-BREAK SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
 
 T = TypeVar("T")
@@ -78,11 +79,12 @@ class Source:
         magic = self._magic()
         file: IO[bytes] = stack.enter_context(self.path.open("rb"))
         if magic.startswith(b"\x1f\x8b"):
-            return gzip.GzipFile(fileobj=file)
+            return io.BufferedReader(_Unpacking(gzip.GzipFile(fileobj=file), file, self))
         if magic == b"PK\x03\x04":
             archive = zipfile.ZipFile(file)
             try:
-                return archive.open(self._member_of(archive.namelist()))
+                member = archive.open(self._member_of(archive.namelist()))
+                return io.BufferedReader(_Unpacking(member, file, self))
             except RuntimeError as error:  # a password, or a compression that Python lacks
                 raise UserError(f"Cannot open {self}: {error}. Unpack it first.") from error
         return file
@@ -105,6 +107,26 @@ class Source:
                 f"{', '.join(files[:10]) or 'none'}. Unpack it and name the file."
             )
         return chosen[0]
+
+
+class _Unpacking(io.RawIOBase):
+    """An archive's bytes, for as long as they are not out of all proportion to its own."""
+
+    def __init__(self, unpacked: Any, packed: IO[bytes], source: Source) -> None:
+        self._unpacked, self._packed, self._source = unpacked, packed, source
+        self._start = packed.tell()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size, used = self._unpacked.readinto(buffer), self._packed.tell() - self._start
+        if self._unpacked.tell() > max(ALWAYS_UNPACKED, MOST_EXPANSION * used):
+            raise UserError(
+                f"{self._source} unpacks to over {MOST_EXPANSION} times its size, which is the "
+                "limit, and far more than ratings do. If it is sound, unpack it first."
+            )
+        return size
 
 
 def line_blocks(

@@ -1,0 +1,113 @@
+"""Lists of ids, and the items that `candidates` and `exclude` name for all or for each user."""
+
+import csv
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mf_triton.data.ids import TEXT, as_ids, find
+from mf_triton.data.ratings import Ratings
+from mf_triton.data.readers.columns import PAIR, by_name
+from mf_triton.data.readers.tables import column_names, materialised
+from mf_triton.data.readers.text import BLANKS, Source, existing
+from mf_triton.errors import UserError, warn
+from mf_triton.model.inputs import as_pairs, is_row, positions
+from mf_triton.settings import ReadSettings
+
+
+class Filter(NamedTuple):
+    """Known items, by position in the model."""
+
+    items: Any
+    owners: Any = None  # ascending: each one's position among the users asked about; None for all
+
+    def of(self, users: slice) -> tuple[Any, Any]:
+        """The owners, counted from the first of these, and their items."""
+        within = slice(*np.searchsorted(self.owners, [users.start, users.stop]))
+        return self.owners[within] - users.start, self.items[within]
+
+
+def as_id_list(values: Any, role: str) -> pa.Array:
+    """From an id, a column of them, a table that has such a column, or the `Path` of a file."""
+    values = materialised(values)
+    if isinstance(values, Path):
+        values = _read_list(values, role)
+    if (names := column_names(values)) is not None:
+        found = by_name(list(map(str, names)), ReadSettings())
+        if role not in found and (len(names) != 1 or isinstance(values, Mapping)):
+            raise UserError(f"The {role}s must be a list, or a table with a column of them.")
+        values = values[names[found.get(role, 0)]]
+    return as_ids(values, f"{role}s")
+
+
+def as_filter(given: Any, users: pa.Array, items: pa.Array, what: str) -> Filter:
+    """From a list of items; or from pairs, or a mapping from users to lists, for some `users`."""
+    given = materialised(given)
+    pairs = _pairs_in(given, items)
+    named = as_id_list(given, "item") if pairs is None else pairs[1]
+    found = positions(named, items, what)
+    if pairs is None:
+        return Filter(np.unique(found[found >= 0]))
+    if len(pairs[0]) and len(users) and (find(pairs[0], users) < 0).all():
+        warn(f"The {what} are all for other users, such as {pairs[0][0].as_py()!r}.")
+    firsts = find(users, users)  # A user may be asked about twice.
+    keys = find(pairs[0], users).astype(np.int64)
+    keys = np.unique((keys * len(items) + found)[(keys >= 0) & (found >= 0)])
+    starts, ends = (np.searchsorted(keys // len(items), firsts, side) for side in ("left", "right"))
+    owners = np.repeat(np.arange(len(users)), ends - starts)
+    places = np.arange(len(owners)) + (ends - np.cumsum(ends - starts))[owners]
+    return Filter(keys[places] % len(items), owners)
+
+
+def _pairs_in(given: Any, items: pa.Array) -> tuple[pa.Array, pa.Array] | None:
+    """The users and items of a filter, unless it is one list for everyone."""
+    if isinstance(given, Path):
+        listed = _read_list(given, "item")
+        if isinstance(listed, pa.Table):
+            return _pairs_in(listed, items)
+        # Lines that are no items, and have a delimiter, are rows of a table.
+        rows = any(mark in line for line in listed[:1] for mark in ",;\t|: ")
+        return as_pairs(given) if rows and (find(pa.array(listed, TEXT), items) < 0).all() else None
+    names = column_names(given)
+    roles = by_name(list(map(str, names or ())), ReadSettings()).keys()
+    if isinstance(given, Mapping) and not roles >= set(PAIR) or _is_series_of_lists(given):
+        keys, lists = [], [pa.array([], TEXT)]
+        for user, own in given.items():
+            keys.append(user)
+            lists.append(as_id_list(own, "item").cast(TEXT))
+        owners = np.repeat(np.arange(len(keys)), np.array([len(x) for x in lists[1:]], int))
+        return as_ids(keys, "users").take(owners), pa.concat_arrays(lists)
+    if names is not None:
+        if not roles >= set(PAIR):
+            return None if len(names) == 1 or roles & set(PAIR) == {"item"} else as_pairs(given)
+        found = by_name(list(map(str, names)), ReadSettings())
+        return as_pairs(given[names[found["user"]]], given[names[found["item"]]])
+    is_rows = isinstance(given, list | tuple | set) and is_row(next(iter(given), None))
+    if is_rows or isinstance(given, Ratings) or getattr(given, "ndim", 1) == 2:
+        return as_pairs(list(given) if isinstance(given, set) else given)
+    return None
+
+
+def _is_series_of_lists(given: Any) -> bool:
+    """Such as pandas' `groupby("user")["item"].agg(list)`."""
+    return hasattr(given, "iloc") and given.ndim == 1 and len(given) > 0 and is_row(given.iloc[0])
+
+
+def _read_list(path: Path, role: str) -> list[str] | pa.Table:
+    """A Parquet table, or else the ids on a file's lines, less any header."""
+    source = Source(existing(path))
+    if source.is_parquet():
+        import pyarrow.parquet as pq
+
+        try:
+            return pq.read_table(source.path)
+        except pa.ArrowException as error:
+            raise UserError(f"{path} cannot be read as Parquet: {error}") from error
+    with source.open("utf-8") as stream:
+        lines = [line for line in (line.strip(BLANKS) for line in stream) if line]
+    quoted = (next(csv.reader([x])) if x[0] == x[-1] == '"' else [x] for x in lines)
+    ids = [fields[0] if len(fields) == 1 else x for fields, x in zip(quoted, lines, strict=True)]
+    return ids[role in by_name(ids[:1], ReadSettings()) :]
