@@ -87,6 +87,21 @@ def write_netflix_layout(shape: str, folder: Path) -> None:
                         pyarrow.csv.write_csv(lines, target, options)
 
 
+def write_csv(shape: str) -> None:
+    """Synthetic ratings in random order, with times: plain, and with every field quoted."""
+    ratings, random = generate(SHAPES[shape]), np.random.default_rng(0)
+    order = random.permutation(len(ratings))
+    for name, quoting in (("plain", "none"), ("quoted", "all_valid")):
+        options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
+        with open(f"{name}.csv", "wb") as file:
+            file.write(b"user,item,rating,timestamp\n")
+            for rows in np.array_split(order, 100):
+                halves = np.ceil(2 * ratings.values[rows]) / 2
+                times = random.integers(10**9, 2 * 10**9, len(rows))
+                columns = [ratings.users[rows] * 5 + 6, ratings.items[rows], halves, times]
+                pyarrow.csv.write_csv(pa.table(columns, list("uirt")), file, options)
+
+
 def loading() -> Result:
     def summary(found: Result) -> Result:
         metrics = found.pop("metrics")
@@ -98,13 +113,21 @@ def loading() -> Result:
             "rmse": metrics["test_rmse"],
         }
 
-    runs = []
+    runs: list[Result] = []
     for shape in ("synthetic_ml10m", "synthetic_netflix"):
         apart(write_netflix_layout, shape, Path(shape, "netflix"))
-        for source in ("text", "cache"):
-            found = trained(
-                "method=muppet", "dataset=netflix", f"data_dir={shape}", "train.epochs=1"
-            )
+        apart(write_csv, shape)
+        netflix = "dataset=netflix", f"data_dir={shape}"
+        sources = {
+            "CSV": ("dataset=file", "dataset.path=plain.csv"),
+            "quoted CSV": ("dataset=file", "dataset.path=quoted.csv"),
+            "Netflix's layout": netflix,
+            "cache": netflix,
+        }
+        if not runs:
+            trained(*sources["CSV"], "train.epochs=1", "dataset.cache_dir=null")  # compiles
+        for source, settings in sources.items():
+            found = trained(*settings, "train.epochs=1")
             runs.append({"data": shape, "from": source} | summary(found))
     found = trained("dataset=synthetic_yahoo", "train.epochs=1", "dataset.cache_dir=null")
     return {"runs": [*runs, {"data": "synthetic_yahoo", "from": "generator"} | summary(found)]}

@@ -13,7 +13,7 @@ from mf_triton.data.ratings import Ratings, as_events, select
 from mf_triton.data.readers import read_file
 from mf_triton.data.readers.collector import Collector, collector_for
 from mf_triton.data.readers.columns import PAIR, RATED
-from mf_triton.data.readers.text import Source, existing
+from mf_triton.data.sources import Source, existing
 from mf_triton.data.splits import TEST, TRAIN, VALID, kind_of_split, split, without_later_repeats
 from mf_triton.data.synthetic import SHAPES, generate
 from mf_triton.errors import UserError, recorded_warnings

@@ -1,28 +1,20 @@
 """The Netflix Prize and Yahoo! Music data, which the user supplies as it was distributed."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mf_triton.data.ids import find
+from mf_triton.data.ids import TEXT, find
 from mf_triton.data.ordering import locate_pairs, order_by
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.collector import Collector
-from mf_triton.data.readers.text import (
-    Place,
-    Source,
-    line_blocks,
-    lines_of,
-    mask_of,
-    only,
-    place_in,
-    read_ahead,
-)
+from mf_triton.data.readers.delimited import Rows, split
+from mf_triton.data.readers.dialect import Dialect
+from mf_triton.data.sources import Source
 from mf_triton.errors import UserError
 
 _MISSING = """The {title} files are not in {folder}. Expected there:
@@ -82,47 +74,37 @@ def yahoo_files(folder: Path) -> tuple[list[Path], Path]:
     )
 
 
-class _Block(NamedTuple):
-    """Rows under heads. The first head is the one carried over from the block before."""
+def _under_heads(
+    source: Source, dialect: Dialect, encoding: str, mark: str
+) -> Iterator[tuple[pa.Array, Any, Rows]]:
+    """Blocks of heads, each row's place among them, and the rows. A head has a mark in it.
 
-    heads: pa.Array
-    owners: np.ndarray  # each row's head
-    rows: pa.Array  # lists of fields
-    place: Place
+    The first head of a block is the one carried over from the block before.
+    """
+    carried = pa.nulls(1, TEXT)
+    for rows in split(source, dialect, encoding, lambda rows: rows):
+        firsts, lone = next(iter(rows.columns.values())), np.flatnonzero(rows.sizes == 1)
+        is_head = np.zeros(len(firsts), bool)
+        is_head[lone] = pc.match_substring(firsts.take(lone), mark)
+        if len(firsts) and carried.null_count and not is_head[0]:
+            raise UserError(f"{source}, line {rows.lines[0]}: expected a head with '{mark}' first.")
+        heads = pa.concat_arrays([carried, firsts.filter(is_head)])
+        carried = heads[-1:]
+        yield heads, np.cumsum(is_head)[~is_head], rows.only(~is_head)
 
 
-def _blocks(
-    paths: list[Path], encoding: str, mark: str, split: Callable[[pa.Array], pa.Array]
-) -> Iterator[_Block]:
-    """The blocks of files in which a head is a line that contains a mark."""
-    for source in map(Source, paths):
-        carried = pa.nulls(1, pa.large_string())
-        with source.open(encoding) as stream:
-            for text, first in line_blocks(stream, source):
-                lines, numbers = lines_of(text, first, source)
-                is_head = mask_of(pc.match_substring(lines, mark))
-                if len(lines) and carried.null_count and not is_head[0]:
-                    raise UserError(
-                        f"{source}, line {numbers[0]}: expected a head with '{mark}' first."
-                    )
-                heads = pa.concat_arrays([carried, lines.filter(is_head)])
-                carried, (lines, numbers) = heads[-1:], only(~is_head, lines, numbers)
-                yield _Block(
-                    heads, np.cumsum(is_head)[~is_head], split(lines), place_in(source, numbers)
-                )
+def _dialect(delimiter: str, roles: tuple[str, ...], width: int, collector: Collector) -> Dialect:
+    columns = {role: at for at, role in enumerate(roles) if role in collector.roles}
+    return Dialect(delimiter, 0, columns, 1 + max(columns.values()), width)
 
 
 def read_netflix(paths: list[Path], collector: Collector) -> Ratings:
     """Blocks of `user,rating,date` lines, each under its `movie:`. The probe has users alone."""
-    columns = {"user": 0, "rating": 1, "time": 2}
-    widths = 1 + max(columns.get(role, 0) for role in collector.roles), 3
-    split = partial(pc.split_pattern, pattern=",")
-    for heads, owners, rows, place in read_ahead(
-        _blocks(paths, collector.settings.encoding, ":", split)
-    ):
-        collector.add_rows(
-            rows, columns, widths, place, item=pc.ascii_rtrim(heads, ": ").take(owners)
-        )
+    dialect = _dialect(",", ("user", "rating", "time"), 3, collector)
+    for source in map(Source, paths):
+        for heads, owners, rows in _under_heads(source, dialect, collector.settings.encoding, ":"):
+            rows.columns["item"] = pc.ascii_rtrim(heads, ": ").take(owners)
+            collector.add(rows.check(collector, source, dialect))
     return collector.finish(paths[0].parent if len(paths) > 1 else paths[0])
 
 
@@ -147,21 +129,18 @@ def probe_mask(ratings: Ratings, probe: Ratings, path: Path) -> np.ndarray:
 
 def read_yahoo(path: Path, collector: Collector) -> Ratings:
     """Blocks of `item<TAB>score` lines, perhaps with a day and a time, each under `user|count`."""
-    columns, promised, found = {"item": 0, "rating": 1, "time": 2}, 0, 0
-    widths = 1 + max(columns.get(role, 0) for role in collector.roles), 4
-    blocks = _blocks([path], collector.settings.encoding, "|", pc.ascii_split_whitespace)
-    for heads, owners, rows, place in read_ahead(blocks):
+    source, promised = Source(path), 0
+    dialect = _dialect(" ", ("item", "rating", "time"), 4, collector)
+    for heads, owners, rows in _under_heads(source, dialect, collector.settings.encoding, "|"):
         if len(
             bad := heads.filter(pc.invert(pc.match_substring_regex(heads, r"^[^|]+\|\d{1,9}$")))
         ):
             raise UserError(f"{path}: the head '{bad[0]}' is not of the form user|count.")
         parts = pc.split_pattern(heads, "|")
         promised += pc.sum(pc.list_element(parts[1:], 1).cast(pa.int64())).as_py() or 0
-        found += len(rows)
-        collector.add_rows(
-            rows, columns, widths, place, user=pc.list_element(parts, 0).take(owners)
-        )
-    if promised != found and collector.settings.bad_rows == "error":
+        rows.columns["user"] = pc.list_element(parts, 0).take(owners)
+        collector.add(rows.check(collector, source, dialect))
+    if promised != (found := collector.rows) and collector.settings.bad_rows == "error":
         raise UserError(
             f"The heads in {path} promise {promised:,} ratings, but it has {found:,}. "
             "It is probably truncated."

@@ -1,7 +1,9 @@
 """A data set ready to train on: training ratings grouped by user, and the held-out parts."""
 
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mf_triton.data.ids import alike, find
-from mf_triton.data.ordering import count, gather_by_user, locate_pairs, offsets_of, order_by
+from mf_triton.data.ordering import count, group_by, locate_pairs, offsets_of, order_by
 from mf_triton.data.ratings import Ratings
 from mf_triton.errors import TRY_RANKING, UserError
 
@@ -107,9 +109,13 @@ def assemble(
             f"The split leaves none of the {len(ratings):,} ratings to train on. "
             "Lower dataset.test_fraction or dataset.valid_fraction."
         )
-    item_codes = (np.cumsum(item_counts > 0) - 1).astype(np.int32)
-    columns = ratings.users, ratings.items, ratings.values
-    items, values = gather_by_user(*columns, training, starts, item_codes, starts[-1])
+    with ThreadPoolExecutor(2) as pool:
+        by_user = partial(group_by, ratings.users, starts, chosen=training)
+        items, values = pool.map(by_user, (ratings.items, ratings.values))
+    if not item_counts.all():
+        item_codes = (np.cumsum(item_counts > 0) - 1).astype(np.int32)
+        for at in range(0, len(items), BATCH):
+            items[at : at + BATCH] = item_codes[items[at : at + BATCH]]
     offsets = offsets_of(user_counts[user_counts > 0])
     user_ids, item_ids = (
         ratings.user_ids.filter(user_counts > 0),

@@ -78,6 +78,12 @@ def alike(*columns: pa.Array) -> list[pa.Array]:
     return [column if same else column.cast(TEXT) for column in columns]
 
 
+def lengths(text: pa.Array) -> NDArray[np.int64]:
+    """In bytes; 0 where there is no text."""
+    sizes = pc.binary_length(text)
+    return (sizes.fill_null(0) if sizes.null_count else sizes).to_numpy()
+
+
 def find(ids: pa.Array, among: pa.Array) -> NDArray[np.int32]:
     """Each id's position among others, or -1."""
     ids, among = alike(ids, among)

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from mf_triton.data.readers.text import Source
+from mf_triton.data.sources import Source
 from mf_triton.errors import UserError
 
 HOST = "https://files.grouplens.org/datasets/movielens"

@@ -9,6 +9,8 @@ from mf_triton.compiled import compiled
 from mf_triton.data.ratings import Ratings, select
 from mf_triton.errors import UserError
 
+BATCH, BUCKETS = 2**22, 128  # of `group_by`
+
 
 @compiled
 def count(codes: Any, size: int, chosen: Any = None) -> Any:
@@ -20,38 +22,82 @@ def count(codes: Any, size: int, chosen: Any = None) -> Any:
     return counts
 
 
+@compiled
+def plain_numbers(text: Any, ends: Any) -> Any:
+    """Each string's value, or -1 unless it is up to nine digits with no leading zero."""
+    numbers = np.empty(len(ends) - 1, np.int32)
+    for at in range(len(numbers)):
+        start, size, value = np.uint64(ends[at]), ends[at + 1] - ends[at], 0
+        plain = size == 1 or (1 < size <= 9 and text[start] != ord("0"))
+        for place in range(size if plain else 0):
+            digit = text[start + np.uint64(place)] - ord("0")
+            plain &= (digit >= 0) & (digit <= 9)
+            value = 10 * value + digit
+        numbers[at] = value if plain else -1
+    return numbers
+
+
+@compiled
+def number_in_order(values: Any, table: Any, known: int) -> int:
+    """Replace values by codes, which `table` keeps from 1. Returns how many it then knows."""
+    for at, value in enumerate(values):
+        if table[value] == 0:
+            known += 1
+            table[value] = known
+        values[at] = table[value] - 1
+    return known
+
+
 def offsets_of(counts: Any) -> Any:
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
 
+def group_by(codes: Any, offsets: Any, values: Any = None, chosen: Any = None) -> Any:
+    """The values, 4 bytes each, or without any the positions; each code's from its offset on."""
+    grouped = np.empty(offsets[-1], np.int32)  # NumPy asks for huge pages, which Numba does not.
+    _scatter(
+        codes, offsets.copy(), None if values is None else values.view(np.int32), chosen, grouped
+    )
+    return grouped if values is None else grouped.view(values.dtype)
+
+
 @compiled
-def _order_by(codes: Any, offsets: Any) -> Any:
-    order, cursors = np.empty(len(codes), np.int32), offsets[:-1].copy()
-    for at, code in enumerate(codes):
-        order[cursors[code]] = at
-        cursors[code] += 1
-    return order
+def _scatter(codes: Any, cursors: Any, values: Any, chosen: Any, grouped: Any) -> None:
+    """Each batch is first sorted roughly, which halves the time: far writes miss the TLB."""
+    shift = max(0, int(np.log2(len(cursors) / BUCKETS)) + 1)
+    rough, index = np.empty((min(BATCH, len(codes)), 2), np.int32), np.uint64  # never negative
+    for start in range(0, len(codes), BATCH):
+        batch, ends = codes[start : start + BATCH], np.zeros(BUCKETS + 1, np.int64)
+        for at, code in enumerate(batch):
+            ends[index(code >> shift) + index(1)] += chosen is None or chosen[index(start + at)]
+        ends = np.cumsum(ends)
+        for at, code in enumerate(batch):
+            if chosen is None or chosen[index(start + at)]:
+                place = index(ends[index(code >> shift)])
+                rough[place, 0] = code
+                rough[place, 1] = start + at if values is None else values[index(start + at)]
+                ends[index(code >> shift)] += 1
+        for at in range(ends[-1]):
+            code = index(rough[at, 0])
+            grouped[index(cursors[code])] = rough[at, 1]
+            cursors[code] += 1
 
 
 def order_by(codes: Any, size: int) -> tuple[Any, Any]:
     """A stable order that brings equal codes together, and where each code's range starts."""
     offsets = offsets_of(count(codes, size))
-    return _order_by(codes, offsets), offsets
+    return group_by(codes, offsets), offsets
 
 
 @compiled
-def gather_by_user(
-    users: Any, items: Any, values: Any, chosen: Any, starts: Any, item_codes: Any, total: int
-) -> Any:
-    """The chosen ratings' new item codes and values, with each user's from `starts[user]` on."""
-    grouped_items, grouped_values = np.empty(total, np.int32), np.empty(total, np.float32)
-    cursors = starts.copy()
-    for at, user in enumerate(users):
-        if chosen[at]:
-            grouped_items[cursors[user]] = item_codes[items[at]]
-            grouped_values[cursors[user]] = values[at]
-            cursors[user] += 1
-    return grouped_items, grouped_values
+def _any_repeat(grouped_items: Any, offsets: Any, item_count: int) -> bool:
+    last_user = np.full(item_count, -1, np.int32)
+    for user in range(len(offsets) - 1):
+        for item in grouped_items[offsets[user] : offsets[user + 1]]:
+            if last_user[item] == user:
+                return True
+            last_user[item] = user
+    return False
 
 
 @compiled
@@ -102,10 +148,15 @@ def settle_repeats(ratings: Ratings, keep: str) -> Ratings:
 
     The one that is kept of a pair's events has the sum of their counts.
     """
-    order, offsets = order_by(ratings.users, len(ratings.user_ids))
+    offsets = offsets_of(count(ratings.users, len(ratings.user_ids)))
+    items = group_by(ratings.users, offsets, ratings.items)
+    if not _any_repeat(items, offsets, len(ratings.item_ids)):  # far quicker than finding them
+        return replace(ratings, duplicates=0)
+    del items
+    order = group_by(ratings.users, offsets)
     repeated = _repeats(order, offsets, ratings.items, len(ratings.item_ids), keep == "last")
     ratings = replace(ratings, duplicates=int(np.count_nonzero(repeated)))
-    if not ratings.duplicates or keep == "keep":
+    if keep == "keep":
         return ratings
     if keep == "error":
         at = repeated.argmax()

@@ -11,8 +11,9 @@ import pyarrow as pa
 from mf_triton.data.ids import TEXT, as_ids, find
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.columns import PAIR, by_name
+from mf_triton.data.readers.dialect import BLANKS
 from mf_triton.data.readers.tables import column_names, materialised
-from mf_triton.data.readers.text import BLANKS, Source, existing
+from mf_triton.data.sources import Source, existing
 from mf_triton.errors import UserError, warn
 from mf_triton.model.inputs import as_pairs, is_row, positions
 from mf_triton.settings import ReadSettings

@@ -62,7 +62,7 @@ def test_splits_in_time():
     Path("r.csv").write_text("a,x,1\na,y,2\nb,x,3\n")
     assert parts(load(split="last", last=5)) == {"train": [1, 3], "test": [2]}
     assert "No time column" in load(split="last").metadata.warnings[-1]
-    with pytest.raises(UserError, match="time field is missing"):
+    with pytest.raises(UserError, match="no time column"):
         load(split="time")
 
 

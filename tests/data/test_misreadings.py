@@ -10,8 +10,8 @@ import pytest
 from scipy import sparse
 
 from mf_triton import MatrixFactorization, read_ratings
+from mf_triton.data import sources
 from mf_triton.data.catalogue import load_dataset
-from mf_triton.data.readers import text
 from mf_triton.errors import DataWarning, DivergedError, UserError
 from mf_triton.settings import DatasetSettings
 from tests.helpers import planted
@@ -27,10 +27,12 @@ def rows_of(source, **options):
     return [tuple(row.values()) for row in read_ratings(source, **options).to_arrow().to_pylist()]
 
 
-@pytest.mark.parametrize("header", ["user,item\n", ""])
-def test_pairs_with_spaces_in_their_ids(header):
-    found = rows_of(header + "Ann Lee,Heat\nBob Ray,1917\nCy Poe,Up\n", implicit=True)
-    assert found == [("Ann Lee", "Heat", 1), ("Bob Ray", "1917", 1), ("Cy Poe", "Up", 1)]
+def test_pairs_with_spaces_in_their_ids():
+    body = "Ann Lee,Heat\nBob Ray,1917\nCy Poe,Up\n"
+    pairs = [("Ann Lee", "Heat", 1), ("Bob Ray", "1917", 1), ("Cy Poe", "Up", 1)]
+    assert rows_of("user,item\n" + body, implicit=True) == pairs
+    with pytest.warns(DataWarning, match="split at both ',' and ' '"):
+        assert rows_of(body, implicit=True) == pairs
 
 
 @pytest.mark.parametrize(
@@ -89,7 +91,7 @@ def test_a_row_with_very_many_fields():
 
 
 def test_an_archive_out_of_all_proportion(monkeypatch):
-    monkeypatch.setattr(text, "ALWAYS_UNPACKED", 2**16)
+    monkeypatch.setattr(sources, "ALWAYS_UNPACKED", 2**16)
     Path("r.gz").write_bytes(gzip.compress(b"1,2,3\n" + b"\n" * 2**20))
     with pytest.raises(UserError, match="over 200 times"):
         read_ratings("r.gz")

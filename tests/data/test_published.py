@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mf_triton.data import movielens
+from mf_triton.data import movielens, sources
 from mf_triton.data.catalogue import load_dataset
-from mf_triton.data.readers import text
 from mf_triton.errors import UserError
 from mf_triton.settings import DatasetSettings
 
@@ -52,10 +51,10 @@ def load(name, files=None):
     ]
 
 
-@pytest.mark.parametrize("block", [3, text.BLOCK])
+@pytest.mark.parametrize("block", [3, sources.BLOCK])
 @pytest.mark.parametrize("layout", NETFLIX)
 def test_the_netflix_probe_is_the_test_set_and_leaves_training(layout, block, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK", block)
+    monkeypatch.setattr(sources, "BLOCK", block)
     train, test = load("netflix", NETFLIX[layout])
     assert train == {("77", "1", 2), ("77", "2", 5), ("900001", "3", 1)}
     assert test == {("900001", "1", 4), ("77", "3", 3)}

@@ -1,18 +1,15 @@
 """Text files as people save them."""
 
-import csv
 import gzip
 import json
 import zipfile
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from mf_triton import read_ratings
-from mf_triton.data.readers import collector, read_roles, text
+from mf_triton.data import encoding, sources
+from mf_triton.data.readers import read_roles
 from mf_triton.errors import DataWarning, UserError
 
 CLEAN = [("1", "0042", 4.5), ("1", "42", 0.0), ("NA", "null", -2.0)]
@@ -69,10 +66,10 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("block", [7, text.BLOCK])
+@pytest.mark.parametrize("block", [7, sources.BLOCK])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_as_the_clean_file(form, block, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK", block)
+    monkeypatch.setattr(sources, "BLOCK", block)
     assert read(FORMS[form]) == CLEAN
 
 
@@ -125,7 +122,7 @@ def test_other_encodings_are_named_by_the_user(encoding):
     ids=lambda value: value[:12],
 )
 def test_a_bad_row_is_named_or_skipped_and_counted(row, cause, depth, quote, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK", 4096)
+    monkeypatch.setattr(sources, "BLOCK", 4096)
     content = "".join(f"{quote}{n}{quote},2,4\n\n" for n in range(depth)) + f"{row}\n2,3,5\n3,3,5\n"
     with pytest.raises(UserError, match=rf"r\.txt, line {2 * depth + 1}: .*{cause}"):
         read(content)
@@ -206,39 +203,37 @@ def test_json_keeps_long_ids_and_names_bad_lines():
         read(line + line[:20])
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_random_tables_round_trip(seed, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK", 64)
-    monkeypatch.setattr(collector, "ENCODED_TOGETHER", 10)
-    random = np.random.default_rng(seed)
-    ids = [
-        "007",
-        "7",
-        "é",
-        "a,b",
-        "a;b",
-        "a b",
-        'say "x"',
-        "=1+1",
-        "#1",
-        "nan",
-        "日本",
-        str(2**32),
-        str(2**53),
-        str(2**53 + 1),
-        str(2**70),
-    ]
-    pairs = random.choice(len(ids) ** 2, random.integers(1, 80), replace=False)
-    rows = [
-        (ids[pair // len(ids)], ids[pair % len(ids)], random.integers(-40, 40) / 4)
-        for pair in pairs
-    ]
-    with open("r.csv", "w", newline="", encoding="utf-8") as file:
-        style = {"delimiter": ",;\t|"[seed % 4], "lineterminator": ["\n", "\r\n", "\r"][seed % 3]}
-        csv.writer(file, **style, quoting=seed % 2).writerows(
-            [("user", "item", "rating")] * (seed % 5 > 0) + rows
-        )
-    table = pa.table(dict(zip(("user", "item", "rating"), zip(*rows, strict=True), strict=True)))
-    pq.write_table(table, "r.parquet")
-    Path("r.jsonl").write_text("\n".join(map(json.dumps, table.to_pylist())))
-    assert rows_of("r.csv") == rows_of("r.parquet") == rows_of("r.jsonl") == rows_of(table) == rows
+@pytest.mark.parametrize("block", [7, sources.BLOCK])
+@pytest.mark.parametrize("delimiter", [",", "::", " ", "¦"])
+def test_quoted_ids_keep_what_is_in_them(delimiter, block, monkeypatch):
+    monkeypatch.setattr(sources, "BLOCK", block)
+    content = f'"a{delimiter}b"{delimiter} "c  ""d"""{delimiter}4\n'
+    assert read(content, delimiter=delimiter) == [(f"a{delimiter}b", 'c  "d"', 4)]
+
+
+@pytest.mark.parametrize("block", [7, sources.BLOCK])
+def test_lines_are_counted_past_rows_of_several(block, monkeypatch):
+    monkeypatch.setattr(sources, "BLOCK", block)
+    content = 'user,item,text,rating\n1,2,"a\n\n# b",4\n# "note\n\n1,3,,5,\n1,4,"\n",x\n'
+    with pytest.raises(UserError, match="line 8: the rating field is 'x'"):
+        read(content)
+    with pytest.warns(DataWarning, match="Skipped 1 bad"):
+        assert read(content, bad_rows="skip") == [("1", "2", 4), ("1", "3", 5)]
+
+
+def test_two_delimiters_that_fit_are_refused():
+    with pytest.raises(UserError, match="both ';' and ','. Set dataset.delimiter"):
+        read("a;b,c\nd;e,f\n", implicit=True)
+    assert read("a;b;4,5\n", implicit=True) == [("a", "b", 1)]
+    assert read("Lee, Ann\tUp\n", implicit=True) == [("Lee, Ann", "Up", 1)]
+
+
+@pytest.mark.parametrize("odd", ["7", "007", "-1", "x", "1e3", str(2**25), str(2**32 + 7)])
+def test_numbers_and_other_ids_share_one_numbering(odd, monkeypatch):
+    monkeypatch.setattr(sources, "BLOCK", 64)
+    monkeypatch.setattr(encoding, "LOOKED_UP_FROM", 1)
+    users = [str(n * 7 % 31) for n in range(100)]
+    users.insert(40, odd)
+    rows = [(user, str(at), 1) for at, user in enumerate(users)]
+    assert read("".join(f"{user},{item},1\n" for user, item, _ in rows)) == rows
+    assert read_ratings("r.txt").user_ids.to_pylist() == list(dict.fromkeys(users))

@@ -5,12 +5,15 @@ from typing import Any
 
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.collector import Collector, collector_for
-from mf_triton.data.readers.delimited import read_delimited, read_matrix_market
+from mf_triton.data.readers.delimited import read_delimited
+from mf_triton.data.readers.dialect import detect, matrix_market
 from mf_triton.data.readers.json_lines import read_json_lines
 from mf_triton.data.readers.tables import read_object, read_parquet
-from mf_triton.data.readers.text import Source, existing, line_blocks
+from mf_triton.data.sources import Source, existing, first_lines
 from mf_triton.errors import NoRatingsError, UserError
 from mf_triton.settings import ReadSettings, check_names, validate
+
+HEAD_LINES = 300
 
 
 def read_ratings(source: Any, *, implicit: bool = False, **options: Any) -> Ratings:
@@ -56,17 +59,20 @@ def read_file(source: Source, collector: Collector) -> Ratings:
     if source.is_parquet():
         read_parquet(source.path, collector)
         return collector.finish(source)
-    with source.open(collector.settings.encoding) as stream:
-        opening = next(line_blocks(stream, source, size=1024), ("", 0))[0].lstrip().lower()
+    head = first_lines(source, collector.settings.encoding, HEAD_LINES)
+    opening = "\n".join(head).lstrip()[:1024].lower()
     if "\0" in opening:
         raise UserError(
             f"{source} is not {collector.settings.encoding} text. If it is text in another "
             "encoding, such as utf-16, set dataset.encoding."
         )
     if opening.startswith("%%matrixmarket"):
-        read_matrix_market(source, collector)
+        dialect, promised = matrix_market(head, source, collector)
+        read_delimited(source, dialect, collector)
+        if (found := collector.rows) != promised and collector.settings.bad_rows == "error":
+            raise UserError(f"{source} promises {promised:,} entries but has {found:,}. Is it cut?")
     elif opening.removeprefix("[").lstrip().startswith(('{"', "{ ", "{\n")):
-        read_json_lines(source, collector)
+        read_json_lines(head, source, collector)
     else:
-        read_delimited(source, collector)
+        read_delimited(source, detect(head, source, collector), collector)
     return collector.finish(source)

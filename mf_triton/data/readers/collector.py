@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mf_triton.data.ids import TEXT, alike, as_ids, encode
+from mf_triton.data.encoding import Encoder
+from mf_triton.data.ids import TEXT, as_ids, lengths
 from mf_triton.data.ratings import MOST_RATINGS, Ratings, positives, select
 from mf_triton.data.readers.columns import PAIR, RATED
 from mf_triton.data.readers.numbers import as_numbers, as_times
-from mf_triton.data.readers.text import BLANKS, Place
 from mf_triton.errors import TRY_RANKING, UserError, warn
 from mf_triton.machine import require_memory
 from mf_triton.settings import ReadSettings
@@ -20,43 +20,16 @@ from mf_triton.settings import ReadSettings
 LONGEST_ID = 1024  # bytes
 LARGEST_RATING = 1e18  # its square still fits fp32
 LARGEST_COUNT = 1e15  # likewise, once repeats are added up
-ENCODED_TOGETHER = 2**22  # ids; the more, the fewer times each is hashed again
+MEMORY_CHECKED_EVERY = 2**22  # ratings
 SUSPICIOUS_RATING = 1000  # whole numbers past this look more like ids or times
 SUSPICIOUS_COUNT = 1e8
 BYTES_TO_FINISH = 16  # a rating, on top of what is collected
 
+KINDS = {"rating": np.float32, "time": np.float64, "count": np.float32}
+
+Checked = tuple[dict[str, pa.Array], dict[str, Any], int]  # ids, numbers, and rows good or bad
+Place = Callable[[int], str]  # says where the row at a position came from
 Fault = tuple[Any, Callable[[int], str]]  # a mask of rows, and what is wrong with one of them
-
-
-class _Ids:
-    """Encodes a column of ids in pieces, so that only the distinct ones are kept as written."""
-
-    def __init__(self) -> None:
-        self._waiting: list[pa.Array] = []
-        self._waiting_count = 0
-        self._pieces: list[tuple[Any, pa.Array]] = []
-
-    def add(self, ids: pa.Array) -> None:
-        self._waiting.append(ids)
-        self._waiting_count += len(ids)
-        if self._waiting_count >= ENCODED_TOGETHER:
-            self._encode()
-
-    def finish(self) -> tuple[Any, pa.Array]:
-        self._encode()
-        merged, ids = encode(pa.concat_arrays(alike(*(ids for _, ids in self._pieces))))
-        codes = np.empty(sum(len(local) for local, _ in self._pieces), np.int32)
-        at = 0
-        while self._pieces:
-            local, distinct = self._pieces.pop(0)
-            codes[at : at + len(local)] = merged[local]
-            at, merged = at + len(local), merged[len(distinct) :]
-        return codes, ids
-
-    def _encode(self) -> None:
-        if self._waiting:
-            self._pieces.append(encode(pa.concat_arrays(alike(*self._waiting))))
-            self._waiting, self._waiting_count = [], 0
 
 
 class Collector:
@@ -71,39 +44,12 @@ class Collector:
         self.settings, self.roles = settings, roles
         self.required = [role for role in roles if role not in optional]
         self.decimal_commas, self.note = False, ""
-        self._ids = {role: _Ids() for role in PAIR}
-        self._numbers: dict[str, list[Any]] = {"rating": [], "time": [], "count": []}
-        self._count = self._skipped = 0
+        self._ids = {role: Encoder() for role in PAIR}
+        self._numbers = {role: bytearray() for role in KINDS}
+        self.rows = self._count = 0  # with the bad ones, and without
 
-    def add_rows(
-        self,
-        rows: pa.Array,
-        columns: dict[str, int],
-        widths: tuple[int, int],
-        place: Place,
-        **given: pa.Array,
-    ) -> None:
-        """Add rows of text fields. A row must have between `widths` fields, or empty ones more."""
-        offsets, fields = rows.offsets.to_numpy(), rows.values
-        starts, sizes = offsets[:-1], np.diff(offsets)
-        misshapen = sizes < widths[0]
-        if sizes.max(initial=0) > widths[1]:
-            filled = np.append(0, np.cumsum(_lengths(pc.utf8_trim(fields, BLANKS)) > 0))
-            misshapen |= filled[offsets[1:]] > filled[np.minimum(starts + widths[1], offsets[1:])]
-        for role in self.roles:
-            if role in columns:
-                picks = pa.array(starts + columns[role], mask=sizes <= columns[role])
-                given[role] = pc.utf8_trim(fields.take(picks), BLANKS)
-
-        def describe(row: int) -> str:
-            lost = [role for role in self.roles if columns.get(role, -1) >= sizes[row]]
-            missing = f", so the {lost[0]} field is missing" if lost else ""
-            return f"it has {sizes[row]} fields where the other rows have {widths[0]}{missing}"
-
-        self.add(given, place, (misshapen, describe))
-
-    def add(self, columns: dict[str, pa.Array], place: Place, *known_faults: Fault) -> None:
-        """Add a column for each role."""
+    def check(self, columns: dict[str, pa.Array], place: Place, *known_faults: Fault) -> Checked:
+        """Convert a column for each role. This changes nothing, so any thread may do it."""
         ids = {role: as_ids(columns[role], f"{role} ids") for role in PAIR}
         faults = [*known_faults, *(fault for role in PAIR for fault in _id_faults(role, ids[role]))]
         numbers = {}
@@ -134,29 +80,36 @@ class Collector:
                         f"Set dataset.rating_column if the ratings are elsewhere. {TRY_RANKING}"
                     )
                 raise UserError(f"{place(row)}: {cause}. {remedy}")
-            self._skipped += int(bad.sum())
             ids = {role: column.filter(~bad) for role, column in ids.items()}
             numbers = {role: column[~bad] for role, column in numbers.items()}
+        return ids, {role: x.astype(KINDS[role]) for role, x in numbers.items()}, len(bad)
 
+    def add(self, checked: Checked) -> None:
+        ids, numbers, rows = checked
+        self.rows += rows
         self._count += len(ids["user"])
         if self._count > MOST_RATINGS:
-            raise UserError(f"{place(0)}: past the limit of {MOST_RATINGS:,} ratings.")
-        if self._count > ENCODED_TOGETHER:
+            raise UserError(f"The data is past the limit of {MOST_RATINGS:,} ratings.")
+        if (
+            self._count % MEMORY_CHECKED_EVERY < len(ids["user"])
+            and self._count >= MEMORY_CHECKED_EVERY
+        ):
             what = f"Preparing the {self._count:,} ratings read so far"
             require_memory(self._count * BYTES_TO_FINISH, what, "Use fewer, or a larger machine.")
         for role, column in ids.items():
             self._ids[role].add(column)
         for role, column in numbers.items():
-            self._numbers[role].append(column if role == "time" else column.astype(np.float32))
+            self._numbers[role] += column.data
 
     def finish(self, source: object) -> Ratings:
+        skipped = self.rows - self._count
         if not self._count:
-            bad = f" but {self._skipped:,} bad rows" if self._skipped else ""
+            bad = f" but {skipped:,} bad rows" if skipped else ""
             raise UserError(
                 f"{source} has no {'ratings' if 'rating' in self.roles else 'pairs'}{bad}."
             )
-        if self._skipped:
-            warn(f"Skipped {self._skipped:,} bad rows of {source}.")
+        if skipped:
+            warn(f"Skipped {skipped:,} bad rows of {source}.")
         (users, user_ids), (items, item_ids) = (self._ids[role].finish() for role in PAIR)
         for role, ids in zip(PAIR, (user_ids, item_ids), strict=True):
             if ids.type == TEXT and pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py():
@@ -164,7 +117,7 @@ class Collector:
                     f"{source}: every {role} id ends in .0, such as {ids[0]}, as when a data frame "
                     "has made floats of them. They are kept as written, so 7 will not find 7.0."
                 )
-        columns: Any = [np.concatenate(x) if x else None for x in self._numbers.values()]
+        columns: Any = [np.frombuffer(x, KINDS[n]) if x else None for n, x in self._numbers.items()]
         values, times, counts = columns
         self._numbers.clear()
         pa.default_memory_pool().release_unused()
@@ -174,7 +127,7 @@ class Collector:
         from mf_triton.data.ordering import settle_repeats  # Pairs alone need not wait for Numba.
 
         ratings = Ratings(
-            users, items, values, user_ids, item_ids, times, skipped=self._skipped, note=self.note
+            users, items, values, user_ids, item_ids, times, skipped=skipped, note=self.note
         )
         if counts is not None:
             ratings = self._events(replace(ratings, values=counts, implicit=True), values, source)
@@ -234,20 +187,12 @@ def collector_for(
     return Collector(settings, roles + ("time",) * timed, optional)
 
 
-def _lengths(text: pa.Array) -> Any:
-    return pc.binary_length(text).fill_null(0).to_numpy()
-
-
 def _id_faults(role: str, ids: pa.Array) -> list[Fault]:
-    lengths = _lengths(ids) if ids.type == TEXT else ids.is_valid().to_numpy(zero_copy_only=False)
+    sizes = lengths(ids) if ids.type == TEXT else ids.is_valid().to_numpy(zero_copy_only=False)
+    limit = f"past the limit of {LONGEST_ID:,}"
     return [
-        (lengths == 0, lambda row: f"the {role} field is empty"),
-        (
-            lengths > LONGEST_ID,
-            lambda row: (
-                f"the {role} id has {lengths[row]:,} bytes, past the limit of {LONGEST_ID:,}"
-            ),
-        ),
+        (sizes == 0, lambda row: f"the {role} field is empty"),
+        (sizes > LONGEST_ID, lambda row: f"the {role} id has {sizes[row]:,} bytes, {limit}"),
     ]
 
 

@@ -15,51 +15,22 @@ RATED = (*PAIR, "rating")
 ROLES = (*RATED, "time", "count")
 
 
-def _with_ids(nouns: str) -> list[str]:
-    return [noun + ending for noun in nouns.split() for ending in ("id", "", "idx", "s")]
+def _usual(nouns: str, others: str) -> list[str]:
+    return [x + end for x in nouns.split() for end in ("id", "", "idx", "s")] + others.split()
 
 
 # In order of preference, without case, spaces or punctuation.
 USUAL_NAMES = {
-    "user": [
-        *_with_ids("user customer cust reviewer member visitor shopper"),
-        "uid",
-        "username",
-        "u",
-    ],
-    "item": [
-        *_with_ids(
-            "item movie product book anime joke song track artist business game recipe film"
-        ),
-        *("parentasin", "asin", "isbn", "sku", "articleid", "iid", "i"),
-    ],
-    "rating": [
-        "rating",
-        "ratings",
-        "bookrating",
-        "userrating",
-        "overall",
-        "score",
-        "stars",
-        "value",
-        "r",
-    ],
-    "time": [
-        "timestamp",
-        "time",
-        "unixreviewtime",
-        "date",
-        "datetime",
-        "ts",
-        "createdat",
-        "ratedat",
-        "eventtime",
-        "eventtimestamp",
-    ],
-    "count": [
-        *("count", "counts", "plays", "playcount", "listens", "listencount", "clicks", "views"),
-        *("purchases", "quantity", "qty", "weight"),
-    ],
+    "user": _usual("user customer cust reviewer member visitor shopper", "uid username u"),
+    "item": _usual(
+        "item movie product book anime joke song track artist business game recipe film",
+        "parentasin asin isbn sku articleid iid i",
+    ),
+    "rating": _usual("", "rating ratings bookrating userrating overall score stars value r"),
+    "time": _usual("", "timestamp time unixreviewtime date datetime ts createdat ratedat")
+    + ["eventtime", "eventtimestamp"],
+    "count": _usual("", "count counts plays playcount listens listencount clicks views purchases")
+    + ["quantity", "qty", "weight"],
 }
 
 
@@ -94,32 +65,39 @@ def by_number(settings: ReadSettings) -> dict[str, int]:
     return {role: int(choice) - 1 for role, choice in choices.items() if choice.isdecimal()}
 
 
-def by_position(settings: ReadSettings) -> dict[str, int]:
-    """The columns of a file without a header: as the user numbered them, the rest in order."""
-    columns = by_number(settings)
+def by_position(
+    collector: "Collector", width: int = 0, where: object = "", *, counted: bool = False
+) -> dict[str, int]:
+    """Unnamed columns: as the user numbered them, the rest in order, as far as any `width`.
+
+    With `counted`, the third is the count wherever it is not wanted as the rating.
+    """
+    columns = by_number(collector.settings)
+    if -1 in columns.values() or len(set(columns.values())) < len(columns):
+        raise UserError("The dataset.*_column numbers must be different, and count from 1.")
     free = (column for column in range(2 * len(ROLES)) if column not in columns.values())
     # A count is never assumed. One that is given in the rating's place leaves the time in its own.
     order = (*PAIR, "time", "rating") if columns.get("count") == len(PAIR) else (*RATED, "time")
-    return columns | {role: next(free) for role in order if role not in columns}
-
-
-def _check_one_count(names: Sequence[str], settings: ReadSettings, where: object) -> None:
-    counts = [name for name in names if _plain(name) in USUAL_NAMES["count"]]
-    if len(counts) > 1 and settings.count_column is None:
-        raise UserError(f"{where} has counts in {' and '.join(counts)}. Set dataset.count_column.")
+    columns |= {role: next(free) for role in order if role not in columns}
+    if counted and "rating" not in collector.roles:
+        columns.setdefault("count", columns["rating"])
+    for role in collector.required:
+        if columns.get(role, width) >= width > 0:
+            advice = TRY_RANKING if role == "rating" else f"Set dataset.{role}_column."
+            raise UserError(f"{where} has {width} columns, so it has no {role} column. {advice}")
+    return {x: columns[x] for x in collector.roles if x in columns and not columns[x] >= width > 0}
 
 
 def from_header(names: Sequence[str], collector: "Collector", where: object) -> dict[str, int]:
     """The columns under a header, which must reveal every required role once."""
     settings, required = collector.settings, collector.required
-    if "count" in collector.roles:
-        _check_one_count(names, settings, where)
-    named = by_name(names, settings)
-    columns = named | by_number(settings)
+    counts = [name for name in names if _plain(name) in USUAL_NAMES["count"]]
+    if "count" in collector.roles and counts[1:] and settings.count_column is None:
+        raise UserError(f"{where} has counts in {' and '.join(counts)}. Set dataset.count_column.")
+    columns = by_name(names, settings) | by_number(settings)
     for role in required:
-        setting = f"dataset.{role}_column"
+        setting, chosen = f"dataset.{role}_column", chosen_column(settings, role)
         if not 0 <= columns.get(role, -1) < len(names):
-            chosen = chosen_column(settings, role)
             message = (
                 f"{where} has no {role} column {chosen or 'by a usual name'}; its columns are "
                 f"{', '.join(names[:20])}."
@@ -131,13 +109,12 @@ def from_header(names: Sequence[str], collector: "Collector", where: object) -> 
                 raise NoRatingsError(f"{message} {TRY_RANKING}")
             raise UserError(f"{message} {remedy} {TRY_RANKING}")
         name = names[columns[role]]
-        if (
-            chosen_column(settings, role) is None
-            and list(map(_plain, names)).count(_plain(name)) > 1
-        ):
+        if chosen is None and list(map(_plain, names)).count(_plain(name)) > 1:
             raise UserError(f"{where} has two columns called {name}. Set {setting} to a number.")
     if len({columns[role] for role in required}) < len(required):
-        raise UserError(
-            f"{where}: one column was chosen twice. Set dataset.*_column for each role."
-        )
-    return columns
+        raise UserError(f"{where}: one column was chosen twice. Set each dataset.*_column.")
+    return {
+        role: columns[role]
+        for role in collector.roles
+        if columns.get(role, len(names)) < len(names)
+    }

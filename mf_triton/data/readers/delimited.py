@@ -1,156 +1,164 @@
-"""Delimited text, and Matrix Market, which is delimited text under a banner."""
+"""Delimited text, split by Arrow a block at a time on several threads."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator
-from itertools import chain, islice, tee
-from typing import Any, TextIO
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from statistics import mode
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
-from mf_triton.data.ids import TEXT
-from mf_triton.data.readers.collector import Collector
-from mf_triton.data.readers.columns import PAIR, by_position
-from mf_triton.data.readers.dialect import Dialect, detect, is_number, records
-from mf_triton.data.readers.text import (
-    BLANKS,
-    Source,
-    line_blocks,
-    lines_of,
-    mask_of,
-    only,
-    place_in,
-    read_ahead,
-)
-from mf_triton.errors import TRY_RANKING, UserError, warn
+from mf_triton.data.ids import TEXT, lengths
+from mf_triton.data.readers.collector import Checked, Collector
+from mf_triton.data.readers.columns import PAIR
+from mf_triton.data.readers.dialect import BLANKS, STAND_IN, Dialect, is_number
+from mf_triton.data.readers.quotes import open_quote, row_starts, strict_blocks
+from mf_triton.data.sources import Source, line_blocks
+from mf_triton.machine import usable_cores
 
-HEAD_LINES, HEAD_SIZE = 300, 2**18
-END = "\x1e"  # a line put after the last, which only an unclosed quote can swallow
+MOST_THREADS = 4  # which is as many as the one thread that collects the rows keeps up with
 
 
-def read_delimited(source: Source, collector: Collector) -> None:
-    _read_rows(source, detect(_head(source, collector), source, collector), collector)
+class Rows(NamedTuple):
+    columns: dict[str, pa.Array]  # by role; null where a row is too short
+    sizes: Any  # each row's number of fields, less any empty ones past the dialect's width
+    lines: Any
 
+    def only(self, kept: Any) -> "Rows":
+        columns = {role: column.filter(kept) for role, column in self.columns.items()}
+        return Rows(columns, self.sizes[kept], self.lines[kept])
 
-def read_matrix_market(source: Source, collector: Collector) -> None:
-    head = _head(source, collector)
-    kinds = "real|integer|double" + "|pattern" * ("rating" not in collector.roles)
-    if not (kind := re.search(rf"matrix\W+coordinate\W+({kinds})\W+general", head[0].lower())):
-        raise UserError(
-            f"{source} is '{head[0]}'; ratings need a coordinate, real or integer, general matrix."
-            + f" {TRY_RANKING}" * ("pattern" in head[0].lower())
-        )
-    at = next((at for at, line in enumerate(head) if line.strip() and line.strip()[0] != "%"), 0)
-    if not (size := re.fullmatch(r"\s*\d+[\s,]+\d+[\s,]+(\d+)\s*", head[at])):
-        raise UserError(
-            f"{source}, line {at + 1}: expected the numbers of rows, columns and entries."
-        )
-    delimiter = "," if any("," in line for line in head[at + 1 : at + 3]) else " "
-    columns, width = by_position(collector.settings), 2 if kind[1] == "pattern" else 3
-    if width == 3 and "rating" not in collector.roles:  # as in any sparse matrix
-        columns.setdefault("count", columns["rating"])
-    found = _read_rows(source, Dialect(delimiter, at + 1, columns, (width, width)), collector)
-    if found != int(size[1]) and collector.settings.bad_rows == "error":
-        raise UserError(
-            f"{source} promises {int(size[1]):,} entries but has {found:,}. Is it truncated?"
+    def check(self, collector: Collector, source: Source, dialect: Dialect) -> Checked:
+        def describe(row: int) -> str:
+            lost = [role for role, column in self.columns.items() if not column[row].is_valid]
+            missing = f", so the {lost[0]} field is missing" if lost else ""
+            return f"it has {self.sizes[row]} fields where others have {dialect.least}{missing}"
+
+        misshapen = (self.sizes < dialect.least) | (self.sizes > dialect.width)
+        return collector.check(
+            self.columns, partial(source.line, self.lines), (misshapen, describe)
         )
 
 
-def _head(source: Source, collector: Collector) -> list[str]:
-    with source.open(collector.settings.encoding) as stream:
-        text, _ = next(line_blocks(stream, source, size=HEAD_SIZE), ("", 1))
-    return text.split("\n")[:HEAD_LINES]
+def read_delimited(source: Source, dialect: Dialect, collector: Collector) -> None:
+    collector.decimal_commas = dialect.delimiter == ";"
+    check = partial(Rows.check, collector=collector, source=source, dialect=dialect)
+    for checked in split(source, dialect, collector.settings.encoding, check):
+        collector.add(checked)
 
 
-def _read_rows(source: Source, dialect: Dialect, collector: Collector) -> int:
-    collector.decimal_commas, found = dialect.delimiter == ";", 0
-    with source.open(collector.settings.encoding) as stream:
-        for _ in islice(stream, dialect.skip):
-            pass
-        for rows, numbers in read_ahead(_row_blocks(stream, source, dialect)):
-            collector.add_rows(rows, dialect.columns, dialect.widths, place_in(source, numbers))
-            found += len(rows)
-    return found
+def split(
+    source: Source, dialect: Dialect, encoding: str, then: Callable[[Rows], Any]
+) -> Iterator[Any]:
+    """What `then` makes of each block of a file's rows that are not empty, in order."""
+
+    def work(data: bytes, lines: range) -> Any:
+        return then(_rows(data, lines, source, dialect))
+
+    blocks = line_blocks(source, encoding, dialect.skip)
+    blocks = ((_with_one_byte(data, dialect.delimiter), lines) for data, lines in blocks)
+    threads = min(usable_cores(), MOST_THREADS)
+    coming: deque[Future[Any]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for data, lines in strict_blocks(blocks, dialect.byte.encode(), dialect.width, source):
+            if data and not data.isspace():
+                coming.append(pool.submit(work, data, lines))
+            if len(coming) > 2 * threads:
+                yield coming.popleft().result()
+        yield from (rows.result() for rows in coming)
 
 
-def _row_blocks(stream: TextIO, source: Source, dialect: Dialect) -> Iterator[tuple[pa.Array, Any]]:
-    """Blocks of the rows that are not empty, as lists of fields, with their line numbers."""
-    delimiter, overrun = dialect.delimiter, 0
-    for text, first in line_blocks(stream, source, dialect.skip + 1):
-        lines, numbers = lines_of(text, first + overrun, source, " \t" if delimiter == " " else " ")
-        comments = numbers[mask_of(pc.starts_with(lines, "# "))]
-        if '"' in text:
-            rows, numbers, extra = _quoted_rows(text, stream, first + overrun, dialect, source)
-            overrun += extra
-        else:
-            filled = pc.binary_length(pc.utf8_ltrim(lines, delimiter + BLANKS)).to_numpy() > 0
-            lines, numbers = only(filled, lines, numbers)
-            rows = (
-                pc.ascii_split_whitespace(lines)
-                if delimiter == " "
-                else pc.split_pattern(lines, delimiter)
-            )
-        is_comment = np.isin(numbers, comments)
-        if is_comment.any():
-            _report_rows_among(rows.filter(is_comment), numbers[is_comment], source, dialect)
-        yield only(~is_comment, rows, numbers)
+def _with_one_byte(data: bytes, delimiter: str) -> bytes:
+    """Arrow's delimiter is one byte, which `::` and a run of spaces are not."""
+    if delimiter != " ":
+        wide = delimiter.encode()
+        return data.replace(wide, STAND_IN.encode()) if wide[1:] else data
+    if b'"' in data:
+        data = re.sub(rb'(?<!\S)("[^"\n]*")+|([ \t]+)', lambda x: b" " if x[2] else x[0], data)
+    else:
+        data = data.replace(b"\t", b" ")
+        while b"  " in data:
+            data = data.replace(b"  ", b" ")
+    return data.lstrip(b" ").replace(b"\n ", b"\n")
 
 
-def _report_rows_among(comments: pa.Array, numbers: Any, source: Source, dialect: Dialect) -> None:
-    sizes = pc.list_value_length(comments).to_numpy()
-    if len(rows := numbers[(dialect.widths[0] <= sizes) & (sizes <= dialect.widths[1])]):
-        warn(
-            f"{source}, line {rows[0]}: this and {len(rows) - 1:,} more lines are shaped like "
-            "rows, but start with '# ', and were left out as comments. Quote an id that starts so."
-        )
+def _rows(data: bytes, lines: range, source: Source, dialect: Dialect) -> Rows:
+    columns, sizes = _parse(data, dialect)
+    numbers = np.arange(lines.start, lines.stop)
+    if len(sizes) < len(lines):  # Some lines are empty, or some rows span several.
+        offsets, firsts = row_starts(data)
+        numbers = numbers[firsts[:-1][np.diff(offsets) > 1]]
+        for row in np.flatnonzero(np.diff(firsts) > 1):
+            if _ran_together(data[offsets[row] : offsets[row + 1]].decode(), dialect):
+                raise open_quote(source, lines[firsts[row]])
+    if dialect.byte != dialect.delimiter and b'"' in data:
+        restore = partial(pc.replace_substring, pattern=STAND_IN, replacement=dialect.delimiter)
+        columns = {role: restore(column) for role, column in columns.items()}
+    if not data.isascii() or any(x in data for x in {b" ", b"\t"} - {dialect.byte.encode()}):
+        columns = {role: pc.utf8_trim(column, BLANKS) for role, column in columns.items()}
+    rows, filled = Rows(columns, sizes, numbers), lengths(next(iter(columns.values()))) > 0
+    if filled.all():
+        return rows
+    written, nothing = data.decode().split("\n"), BLANKS + dialect.byte + '"'
+    filled[~filled] = [bool(written[n - lines.start].strip(nothing)) for n in numbers[~filled]]
+    return rows.only(filled)
 
 
-def _quoted_rows(
-    text: str, stream: TextIO, first: int, dialect: Dialect, source: Source
-) -> tuple[pa.Array, Any, int]:
-    """A block with quotes, and how many more lines its last row took from the stream."""
-    count = text.count("\n") + (not text.endswith("\n"))
-    parsed, raw = tee(chain(io.StringIO(text), stream, [END]))
-    reader = records(parsed, dialect.delimiter)
-    fields, offsets, numbers = [], [0], []
-    while (start := reader.line_num) < count:
-        try:
-            row = next(reader)
-        except csv.Error as error:
-            raise UserError(
-                f"{source}, line {first + start}: {error}. Is a quote left open?"
-            ) from error
-        line, *more = islice(raw, reader.line_num - start)
-        if more and _swallowed(row, more, dialect):
-            raise UserError(f"{source}, line {first + start}: a quote is opened and not closed.")
-        if not more and '" ' in line:
-            row = _with_inner_quotes(row, line.split(dialect.delimiter))
-        if "".join(row).strip(BLANKS):
-            fields += row
-            offsets.append(len(fields))
-            numbers.append(first + start)
-    rows = pa.ListArray.from_arrays(np.array(offsets, np.int32), pa.array(fields, TEXT))
-    return rows, np.array(numbers, np.int64), reader.line_num - count
+def _parse(data: bytes, dialect: Dialect) -> tuple[dict[str, Any], Any]:
+    """Arrow reads the rows of the usual width. The others are put back among them."""
+    records = partial(csv.reader, delimiter=dialect.byte)
+    opening = islice(filter(None, records(io.TextIOWrapper(io.BytesIO(data), "utf-8"))), 9)
+    width, others = min(mode(map(len, opening)), dialect.width + 1), {}
+
+    def set_aside(row: Any) -> str:
+        others[row.number - 1] = next(records([row.text]))
+        return "skip"
+
+    names = [str(at) for at in {*dialect.columns.values(), *range(dialect.width, width)}]
+    table = pyarrow.csv.read_csv(
+        pa.py_buffer(data),
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=len(data) + 1, column_names=list(map(str, range(width)))
+        ),
+        pyarrow.csv.ParseOptions(delimiter=dialect.byte, invalid_row_handler=set_aside),
+        pyarrow.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(names, TEXT),
+            include_columns=names,
+            include_missing_columns=True,
+        ),
+    )
+    columns = {role: table[str(at)].combine_chunks() for role, at in dialect.columns.items()}
+    sizes = np.full(len(table), width, np.int32)
+    if width > dialect.width:
+        sizes -= lengths(pc.utf8_trim(table[str(dialect.width)], BLANKS)) == 0
+    if not others:
+        return columns, sizes
+    places = np.array(list(others)) - np.arange(len(others))
+    order = np.insert(np.arange(len(table)), places, len(table) + np.arange(len(others)))
+    for role, at in dialect.columns.items():
+        more = pa.array([row[at] if at < len(row) else None for row in others.values()], TEXT)
+        columns[role] = pa.concat_arrays([columns[role], more]).take(order)
+    spare = (len(x) if "".join(x[dialect.width :]).strip(BLANKS) else 0 for x in others.values())
+    more = [n or min(len(x), dialect.width) for n, x in zip(spare, others.values(), strict=True)]
+    return columns, np.insert(sizes, places, more)
 
 
-def _with_inner_quotes(row: list[str], written: list[str]) -> list[str]:
-    """Give a field such as `"Weird Al" Live` back the quotes that are part of it."""
-    if len(written) != len(row):
-        return row
-    return [
-        field if raw.rstrip().endswith('"') else raw
-        for field, raw in zip(row, written, strict=True)
-    ]
-
-
-def _swallowed(row: list[str], more_lines: list[str], dialect: Dialect) -> bool:
-    """Whether a row of several lines is really rows that a stray quote has run together."""
-    ids = [row[at] for role, at in dialect.columns.items() if role in PAIR and at < len(row)]
-    if dialect.delimiter == " " or more_lines[-1] == END or "\n" in "".join(ids):
+def _ran_together(text: str, dialect: Dialect) -> bool:
+    """Whether a row of several lines is really rows that a stray quote has joined."""
+    row = next(csv.reader([text], delimiter=dialect.byte))
+    if any("\n" in row[at] for role, at in dialect.columns.items() if role in PAIR and row[at:]):
         return True
-    rating = dialect.columns.get("rating", 0)
-    alone = (line.strip().split(dialect.delimiter) for line in more_lines)
-    return any(rating < len(x) == dialect.widths[1] and is_number(x[rating]) for x in alone)
+    alone, rating = (
+        (x.split(dialect.byte) for x in text.split("\n")[1:]),
+        dialect.columns.get("rating", 0),
+    )
+    return any(rating < len(x) == dialect.width and is_number(x[rating].strip('"')) for x in alone)

@@ -1,53 +1,65 @@
 """JSON Lines: one object a line."""
 
 import json
-from typing import Any
+import re
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
 
 from mf_triton.data.ids import TEXT
 from mf_triton.data.readers.collector import Collector
 from mf_triton.data.readers.columns import from_header
-from mf_triton.data.readers.text import Source, line_blocks, lines_of, place_in
+from mf_triton.data.sources import Source, line_blocks
 from mf_triton.errors import UserError
 
-# Numbers stay as they were written, so that long ids keep every digit.
-_decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+BROKEN = "it is not a JSON object with text or a number for each column"
 
 
-def read_json_lines(source: Source, collector: Collector) -> None:
-    keys: dict[str, str] = {}
-    with source.open(collector.settings.encoding) as stream:
-        for text, first in line_blocks(stream, source):
-            lines, numbers = lines_of(text, first, source)
-            objects = [_parse(line) for line in lines.to_pylist()]
-            keys = keys or _keys(objects, source, collector)
-            columns = {
-                role: pa.array([_text(x, key) for x in objects], TEXT) for role, key in keys.items()
-            }
-            broken = np.array([x is None for x in objects], bool)
-            collector.add(
-                columns, place_in(source, numbers), (broken, lambda row: "it is not a JSON object")
-            )
-
-
-def _parse(line: str) -> dict[str, Any] | None:
-    try:
-        parsed = _decode(line)
-    except (ValueError, RecursionError):
-        return None
-    return parsed if isinstance(parsed, dict) else None
-
-
-def _text(parsed: dict[str, Any] | None, key: str) -> str | None:
-    value = parsed.get(key) if parsed else None
-    return value if isinstance(value, str) else None
-
-
-def _keys(objects: list[Any], source: Source, collector: Collector) -> dict[str, str]:
-    names = list({key: None for parsed in objects[:100] if parsed for key in parsed})
-    if not names or objects[0] is None:
+def read_json_lines(head: list[str], source: Source, collector: Collector) -> None:
+    objects = [line for line in head if line.strip()]
+    if not _keys(objects[0]):
         raise UserError(f"{source} is not JSON Lines: its first line is not a whole JSON object.")
-    columns = from_header(names, collector, source)
-    return {role: names[at] for role, at in columns.items() if role in collector.roles}
+    names = list(dict.fromkeys(key for line in objects for key in _keys(line)))
+    keys = {role: names[at] for role, at in from_header(names, collector, source).items()}
+    schema = pa.schema(dict.fromkeys(keys.values(), TEXT))
+    written = (json.dumps(key, ensure_ascii=x) for key in schema.names for x in (False, True))
+    number = rf"((?:{'|'.join(map(re.escape, written))})\s*:\s*)(-?(?:\d[-+.\deE]*|NaN|Infinity))"
+    for data, numbers in line_blocks(source, collector.settings.encoding):
+        # Numbers are read as the text that they were written in, so long ids keep every digit.
+        text = pc.replace_substring_regex([data.decode()], number, r'\1"\2"')[0].as_py()
+        lines = {n: x for n, x in zip(numbers, text.split("\n"), strict=False) if x.strip()}
+        if lines:
+            table, broken = _parse(list(lines.values()), schema)
+            columns = {role: table[key].combine_chunks() for role, key in keys.items()}
+            place = partial(source.line, list(lines))
+            collector.add(collector.check(columns, place, (broken, lambda _: BROKEN)))
+
+
+def _keys(line: str) -> list[str]:
+    try:
+        return list(filter(str.isprintable, dict.keys(json.loads(line))))
+    except (ValueError, RecursionError, TypeError):
+        return []
+
+
+def _parse(lines: list[str], schema: pa.Schema) -> tuple[pa.Table, np.ndarray]:
+    """Arrow refuses a whole block for one broken line, so those are found by halving."""
+    if all(line.lstrip().startswith("{") for line in lines):
+        data = "\n".join(lines).encode()
+        reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+        parsing = pyarrow.json.ParseOptions(
+            explicit_schema=schema, unexpected_field_behavior="ignore"
+        )
+        with suppress(pa.ArrowInvalid):
+            if len(table := pyarrow.json.read_json(pa.py_buffer(data), reading, parsing)) == len(
+                lines
+            ):
+                return table, np.zeros(len(lines), bool)
+    if not (half := len(lines) // 2):
+        return pa.Table.from_pylist([{}], schema), np.ones(1, bool)
+    tables, broken = zip(_parse(lines[:half], schema), _parse(lines[half:], schema), strict=True)
+    return pa.concat_tables(tables), np.concatenate(broken)

@@ -12,7 +12,7 @@ from mf_triton.data.ids import as_column
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.collector import Collector
 from mf_triton.data.readers.columns import by_name, by_number, by_position, from_header
-from mf_triton.errors import TRY_RANKING, UserError, warn
+from mf_triton.errors import UserError, warn
 
 BATCH = 2**21  # rows
 MOST_COLUMNS = 4  # without names: user, item, rating, time
@@ -28,7 +28,7 @@ def read_parquet(path: Path, collector: Collector) -> None:
                 names, first = _choose(file.schema_arrow.names, collector, part), 1
                 for batch in file.iter_batches(BATCH, columns=list(names.values())):
                     columns = {role: as_column(batch[name], name) for role, name in names.items()}
-                    collector.add(columns, partial(_place, part, first))
+                    collector.add(collector.check(columns, partial(_place, part, first)))
                     first += len(batch)
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{part} cannot be read as Parquet: {error}") from error
@@ -51,27 +51,12 @@ def _parts(path: Path) -> list[Path]:
 def _choose(
     names: list[Any], collector: Collector, where: object, *, counted: bool = False
 ) -> dict[str, Any]:
-    """The name of each role's column. Columns that are merely numbered go by position.
-
-    With `counted`, a third such column is the count wherever it is not wanted as the rating.
-    """
-    if all(str(name) == str(at) for at, name in enumerate(names)):
-        columns = by_position(collector.settings)
-        if counted and "rating" not in collector.roles:
-            columns.setdefault("count", columns["rating"])
-        for role in collector.required:
-            if not 0 <= columns.get(role, -1) < len(names):
-                advice = f" {TRY_RANKING}" * (role == "rating")
-                raise UserError(
-                    f"{where} has {len(names)} columns, so it has no {role} column.{advice}"
-                )
+    """The name of each role's column. Columns that are merely numbered go by position."""
+    if names and all(str(name) == str(at) for at, name in enumerate(names)):
+        columns = by_position(collector, len(names), where, counted=counted)
     else:
         columns = from_header([str(name) for name in names], collector, where)
-    return {
-        role: names[at]
-        for role, at in columns.items()
-        if role in collector.roles and at < len(names)
-    }
+    return {role: names[at] for role, at in columns.items()}
 
 
 def materialised(data: Any) -> Any:
@@ -140,4 +125,4 @@ def read_object(data: Any, collector: Collector) -> None:
     if len({len(column) for column in columns.values()}) > 1:
         sizes = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
         raise UserError(f"The columns must be equally long, but there are {sizes}.")
-    collector.add(columns, lambda row: f"The data, at position {row}")
+    collector.add(collector.check(columns, lambda row: f"The data, at position {row}"))

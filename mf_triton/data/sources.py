@@ -5,26 +5,20 @@ import gzip
 import io
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TextIO, TypeVar
+from typing import IO, Any, TextIO
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from mf_triton.errors import UserError, suggestion
 
 BLOCK = 2**22  # characters
 LONGEST_LINE = 2**20
 ALWAYS_UNPACKED, MOST_EXPANSION = 2**24, 200  # bytes; and beyond that, times the packed size
-BLANKS = " \t\n\N{NO-BREAK SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
-
-T = TypeVar("T")
-Place = Callable[[int], str]  # says where the row at a position came from
 
 
 def existing(path: str | Path) -> Path:
@@ -44,6 +38,9 @@ class Source:
 
     def __str__(self) -> str:
         return f"{self.path} ({self.member})" if self.member else str(self.path)
+
+    def line(self, numbers: Any, row: int) -> str:
+        return f"{self}, line {numbers[row]}"
 
     def is_parquet(self) -> bool:
         return self.path.is_dir() or self._magic() == b"PAR1"
@@ -129,53 +126,26 @@ class _Unpacking(io.RawIOBase):
         return size
 
 
-def line_blocks(
-    stream: TextIO, source: Source, first: int = 1, size: int = 0
-) -> Iterator[tuple[str, int]]:
-    """Blocks of whole lines, each with the number of its first line."""
-    while text := stream.read(size or BLOCK):
-        rest = stream.readline(LONGEST_LINE + 1)
-        if len(rest) > LONGEST_LINE:
-            raise _too_long(source, first + text.count("\n"))
-        yield text + rest, first
-        first += text.count("\n") + 1
+def line_blocks(source: Source, encoding: str, skip: int = 0) -> Iterator[tuple[bytes, range]]:
+    """Blocks of whole lines in UTF-8, each with its lines' numbers."""
+    with source.open(encoding) as stream:
+        first = 1 + sum(1 for _ in islice(stream, skip))
+        while text := stream.read(BLOCK):
+            rest = stream.readline(LONGEST_LINE + 1)
+            data = (text + rest + "\n" * (not (rest or text).endswith("\n"))).encode()
+            after = first + int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+            at = 0
+            while end := data.rfind(b"\n", at, at + LONGEST_LINE + 1) + 1:
+                at = end
+            if at < len(data):
+                line = first + data.count(b"\n", 0, at)
+                raise UserError(
+                    f"{source}, line {line}: longer than the limit of {LONGEST_LINE:,} bytes."
+                )
+            yield data, range(first, after)
+            first = after
 
 
-def lines_of(text: str, first: int, source: Source, padding: str = " \t") -> tuple[pa.Array, Any]:
-    """A block's lines that are not empty, without their padding, and their numbers."""
-    lines = pc.split_pattern(pa.array([text], pa.large_string()), "\n").flatten()
-    lengths = pc.binary_length(lines).to_numpy()
-    if lengths.max() > LONGEST_LINE:
-        raise _too_long(source, first + int(lengths.argmax()))
-    lines = pc.ascii_trim(lines, padding)
-    filled = pc.binary_length(lines).to_numpy() > 0
-    return only(filled, lines, first + np.arange(len(lines)))
-
-
-def mask_of(flags: pa.Array) -> Any:
-    return flags.to_numpy(zero_copy_only=False)
-
-
-def only(wanted: Any, rows: pa.Array, numbers: Any) -> tuple[pa.Array, Any]:
-    """The rows in a mask, and their line numbers; without a copy if they are the first so many."""
-    count = np.count_nonzero(wanted)
-    if wanted[:count].all():
-        return rows[:count], numbers[:count]
-    return rows.filter(wanted), numbers[wanted]
-
-
-def read_ahead(blocks: Iterator[T]) -> Iterator[T]:
-    """The same blocks, each made on another thread while the one before is being used."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, blocks, None)
-        while (block := coming.result()) is not None:
-            coming = pool.submit(next, blocks, None)
-            yield block
-
-
-def place_in(source: Source, numbers: Any) -> Place:
-    return lambda row: f"{source}, line {numbers[row]}"
-
-
-def _too_long(source: Source, line: int) -> UserError:
-    return UserError(f"{source}, line {line}: longer than the limit of {LONGEST_LINE:,} bytes.")
+def first_lines(source: Source, encoding: str, count: int) -> list[str]:
+    with source.open(encoding) as stream:
+        return stream.read(LONGEST_LINE).split("\n", count)[:count]

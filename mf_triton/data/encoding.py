@@ -1,0 +1,78 @@
+"""Numbering a long column of ids as it is read, so that only the distinct ones are kept."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mf_triton.data.ids import TEXT, alike, encode
+
+HASHED_TOGETHER = 2**22  # ids; the more, the fewer times each is hashed again
+LOOKED_UP_FROM = 2**12  # ids in the first piece. Fewer are not worth waiting for Numba.
+TABLE_SIZE = 2**25  # Only the pages that are written take memory.
+
+
+class Encoder:
+    """Codes follow the order of first appearance.
+
+    While the ids are small whole numbers, written plainly, they index a table of codes. That is
+    several times faster than hashing them, as the rest must be.
+    """
+
+    def __init__(self) -> None:
+        self._codes = bytearray()  # which grows without being copied
+        self._table: Any = None
+        self._known = 0  # distinct ids in the table
+        self._kind: pa.DataType = None  # of those
+        self._waiting: list[pa.Array] = []
+        self._pieces: list[tuple[slice, pa.Array]] = []  # hashed: which codes, and for what ids
+
+    def add(self, ids: pa.Array) -> None:
+        if self._kind is None:
+            self._kind = ids.type
+            self._table = np.zeros(TABLE_SIZE, np.int32) if len(ids) >= LOOKED_UP_FROM else None
+        is_hashing = self._table is None or self._waiting or self._pieces or ids.type != self._kind
+        if is_hashing or not self._look_up(ids):
+            self._waiting.append(ids)
+            if sum(map(len, self._waiting)) >= HASHED_TOGETHER:
+                self._hash()
+
+    def finish(self) -> tuple[Any, pa.Array]:
+        """Every id's code, and the distinct ids."""
+        self._hash()
+        distinct, codes = [ids for _, ids in self._pieces], np.frombuffer(self._codes, np.int32)
+        if self._known:
+            numbers = np.flatnonzero(self._table)
+            numbers[self._table[numbers] - 1] = numbers.copy()
+            distinct.insert(0, pa.array(numbers).cast(self._kind))
+        merged, ids = encode(pa.concat_arrays(alike(*distinct)))
+        merged, self._table = merged[self._known :], None
+        while self._pieces:
+            part, own = self._pieces.pop(0)
+            codes[part], merged = merged[codes[part]], merged[len(own) :]
+        return codes, ids
+
+    def _look_up(self, ids: pa.Array) -> bool:
+        from mf_triton.data.ordering import number_in_order, plain_numbers
+
+        if not len(ids):
+            return True
+        if ids.type == TEXT:
+            ends = np.frombuffer(ids.buffers()[1], np.int64)[ids.offset :][: len(ids) + 1]
+            numbers = plain_numbers(np.frombuffer(ids.buffers()[2], np.uint8), ends)
+        else:
+            numbers = ids.to_numpy()
+        if numbers.min() < 0 or numbers.max() >= TABLE_SIZE:
+            return False
+        codes = numbers.astype(np.int32)
+        self._known = number_in_order(codes, self._table, self._known)
+        self._codes += codes.data
+        return True
+
+    def _hash(self) -> None:
+        if self._waiting:
+            codes, ids = encode(pa.concat_arrays(alike(*self._waiting)))
+            start = len(self._codes) // codes.itemsize
+            self._codes += codes.data
+            self._pieces.append((slice(start, start + len(codes)), ids))
+            self._waiting = []

@@ -1,0 +1,70 @@
+"""Bringing quotes and comments, as people write them, to the strict form that Arrow reads."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mf_triton.data.sources import LONGEST_LINE, Source
+from mf_triton.errors import UserError, warn
+
+QUOTE, NEWLINE = b'"\n'
+COMMENT = rb"(?m)^ *(?P<comment># .*)"
+# A field that opens with a quote, or has one further on. D stands for the delimiter.
+FIELD = rb'(?<![^D\n])(?: *+(?P<quoted>"(?:[^"]++|"")*+"?)|[^D\n"]++")(?P<rest>[^D\n]*)'
+
+
+def strict_blocks(
+    blocks: Iterable[tuple[bytes, range]], delimiter: bytes, width: int, source: Source
+) -> Iterator[tuple[bytes, range]]:
+    """Blocks of whole rows, in which quotes enclose whole fields and comments are empty lines."""
+    fields = re.compile(COMMENT + b"|" + FIELD.replace(b"D", re.escape(delimiter)))
+    unfinished, stop = b"", 0
+    for data, lines in blocks:
+        data, start, stop = unfinished + data, lines.start - unfinished.count(NEWLINE), lines.stop
+        if b"#" in data and re.search(COMMENT, data):
+            comments = (x for x in fields.finditer(data) if x["comment"])
+            if row := next((x for x in comments if x[0].count(delimiter) + 1 == width), None):
+                where = f"{source}, line {start + data.count(NEWLINE, 0, row.start())}"
+                warn(f"{where}: rows that start with '# ' were left out as comments. Quote them.")
+            data = fields.sub(_strict, data)
+        elif QUOTE in data and _has_loose_quote(data, delimiter[0]):
+            data = fields.sub(_strict, data)
+        end = len(data)
+        if QUOTE in data and np.count_nonzero(np.frombuffer(data, np.uint8) == QUOTE) % 2:
+            end = row_starts(data)[0][-1]
+        unfinished = data[end:]
+        yield data[:end], range(start, stop - unfinished.count(NEWLINE))
+        if len(unfinished) > LONGEST_LINE:
+            break
+    if unfinished:
+        raise open_quote(source, stop - unfinished.count(NEWLINE))
+
+
+def row_starts(data: bytes) -> tuple[Any, Any]:
+    """The byte and the line, from 0, at which each row starts, and at which the last one ends."""
+    text = np.frombuffer(data, np.uint8)
+    breaks = np.flatnonzero(text == NEWLINE)
+    ends = np.flatnonzero(np.searchsorted(np.flatnonzero(text == QUOTE), breaks) % 2 == 0)
+    return np.append(0, breaks[ends] + 1), np.append(0, ends + 1)
+
+
+def open_quote(source: Source, line: int) -> UserError:
+    return UserError(f"{source}, line {line}: a quote is opened and not closed.")
+
+
+def _has_loose_quote(data: bytes, delimiter: int) -> bool:
+    """Whether any quote is neither doubled nor at the edge of a field."""
+    text = np.frombuffer(data, np.uint8)
+    quotes = text == QUOTE
+    edges = quotes | (text == delimiter) | (text == NEWLINE)
+    return bool((quotes[1:-1] > (edges[:-2] | edges[2:])).any())
+
+
+def _strict(found: re.Match[bytes]) -> bytes:
+    if found["comment"]:
+        return b""
+    if found["quoted"] and not found["rest"].strip():
+        return found["quoted"]
+    return b'"' + found[0].replace(b'"', b'""') + b'"'  # as in `"Weird Al" Live` or `5" disk`
