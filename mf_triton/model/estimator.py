@@ -220,7 +220,7 @@ class MatrixFactorization(Parameters):
     def load(cls, path: str | Path) -> Self:
         """Open a model file, or the one in a run's folder, on whatever devices this machine has."""
         factors, params = load_model(path)
-        model = cls(**params).set_params(backend=Settings.backend, threads=None)
+        model = cls().set_params(**params | {"backend": Settings.backend, "threads": None})
         model._factors = factors
         return model
 

@@ -48,7 +48,7 @@ def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
         scale = header["offset"], header["unit"], header["mean"], low, high
         model = Factors(users, items, *rated, *scale, header.get("temperature"))
         _check_shapes(model)
-        return model, header["params"]
+        return model, dict(header["params"])
     except (KeyError, ValueError, TypeError, IndexError) as error:
         raise UserError(f"{path} is damaged: {error!r}. Copy or save it again.") from error
 

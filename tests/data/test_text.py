@@ -137,6 +137,7 @@ def test_a_stray_quote_does_not_swallow_rows(rest):
 
 
 def test_quotes_inside_fields():
+    assert read('user,item,rating\n1,",x"y",4\n') == [("1", '",x"y"', 4)]
     assert read('1\t"Weird Al" Live\t4\n"2"\t"a" \t5\n') == [
         ("1", '"Weird Al" Live', 4),
         ("2", "a", 5),

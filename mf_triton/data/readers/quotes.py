@@ -55,11 +55,11 @@ def open_quote(source: Source, line: int) -> UserError:
 
 
 def _has_loose_quote(data: bytes, delimiter: int) -> bool:
-    """Whether any quote is neither doubled nor at the edge of a field."""
+    """Whether any quote is neither doubled nor at its own end of a field."""
     text = np.frombuffer(data, np.uint8)
-    quotes = text == QUOTE
-    edges = quotes | (text == delimiter) | (text == NEWLINE)
-    return bool((quotes[1:-1] > (edges[:-2] | edges[2:])).any())
+    quotes = np.flatnonzero(text == QUOTE)
+    outside = np.concatenate([text[quotes[::2] - 1], text[quotes[1::2] + 1]])
+    return bool(((outside != QUOTE) & (outside != delimiter) & (outside != NEWLINE)).any())
 
 
 def _strict(found: re.Match[bytes]) -> bytes:
