@@ -79,9 +79,10 @@ def every_case() -> Iterator[Case]:
 
 
 def ranking_cases() -> Iterator[Case]:
-    """Between them: both losses, both pools, both 16-bit formats and both roundings."""
+    """Between them: both losses, every pool, every format and both roundings."""
     yield Case("softmax mixed fp16", (False, True), loss="softmax")
     yield Case("bpr bf16_sr", (False, False), "bf16_sr", loss="bpr")
+    yield Case("softmax mixed int8", (False, True), "int8", loss="softmax")
 
 
 def pretended_driver(target: GPUTarget) -> Any:
@@ -131,7 +132,10 @@ def check_case(case: Case, capability: int) -> dict[str, dict[str, Any]]:
 
 def _backend(case: Case) -> Backend:
     ends, precision = list(range(1, case.groups + 1)), Precision.parse(case.precision)
-    tiers = list(itertools.islice(itertools.cycle(case.promoted), case.groups))
+    tiers = [
+        x * (len(precision.tiers) - 1)
+        for x in itertools.islice(itertools.cycle(case.promoted), case.groups)
+    ]
     columns, cpu = (Sgd if case.loss == "squared" else Adagrad).columns, torch.device("cpu")
     tables = {x: Table(ends, tiers, case.factors, precision, cpu, columns) for x in SIDES}
     rows = Rows(torch.arange(case.groups).int(), torch.full((case.groups,), case.run_length), ends)

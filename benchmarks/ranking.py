@@ -19,6 +19,7 @@ from mf_triton.model.fitting import as_factors, prepared
 from mf_triton.model.metrics import evaluate
 from mf_triton.model.ranking import Ranker
 from mf_triton.settings import RECIPES, DatasetSettings, Settings
+from mf_triton.storage.matrices import Matrix
 from mf_triton.training.trainer import Trainer
 
 N = RECIPES["ranking"].top_n
@@ -98,7 +99,11 @@ def time_implicit(
         seconds.append(time.perf_counter() - resumed)
         if every or iteration + 1 == peer.iterations:
             users, items = (
-                Side(ids, x.to_numpy() if common["use_gpu"] else x, np.zeros(len(ids), np.float32))
+                Side(
+                    ids,
+                    Matrix.of(x.to_numpy() if common["use_gpu"] else x),
+                    np.zeros(len(ids), np.float32),
+                )
                 for ids, x in (
                     (dataset.user_ids, peer.user_factors),
                     (dataset.item_ids, peer.item_factors),

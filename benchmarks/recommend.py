@@ -15,6 +15,7 @@ from mf_triton import MatrixFactorization
 from mf_triton.machine import peak_memory, usable_cores
 from mf_triton.model.factors import Factors, Side
 from mf_triton.model.file import load_model, save_model
+from mf_triton.storage.matrices import Matrix
 
 USERS, ITEMS, RATED, K = 162_541, 59_047, 154, 128
 
@@ -24,7 +25,7 @@ def write_model() -> None:
     users, items = (
         Side(
             pa.array(np.arange(n)),
-            random.standard_normal((n, K), np.float32),
+            Matrix.of(random.standard_normal((n, K), np.float32)),
             np.zeros(n, np.float32),
         )
         for n in (USERS, ITEMS)
@@ -49,7 +50,7 @@ def implicit(blas_threads: int) -> Result:
 
     threadpool_limits(blas_threads, "blas")
     model, peer = load_model("model")[0], AlternatingLeastSquares(K, num_threads=usable_cores())
-    peer.user_factors, peer.item_factors = model.users.factors, model.items.factors
+    peer.user_factors, peer.item_factors = model.users.factors[:], model.items.factors[:]
     rated = csr_matrix(
         (np.ones(len(model.rated_items), np.float32), model.rated_items, model.rated_offsets)
     )

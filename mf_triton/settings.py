@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mf_triton.errors import UserError, suggestion
 
 METHODS = ("mascot", "mascot_naive", "fp32", "mem_quant", "switching", "mpt", "muppet", "afp")
-PRECISIONS = ("fp16", "fp16_sr", "bf16", "bf16_sr")
+PRECISIONS = ("fp16", "fp16_sr", "bf16", "bf16_sr", "int8")
 LOOKUPS = ("cache", "search", "direct")
 LOSSES = ("squared", "softmax", "bpr")
 MODES = ("none", "gasgd", "parameter_server", "model_average")
@@ -31,12 +31,16 @@ class MethodSettings:
 
     name: str = _one_of(*METHODS)
     sample: float = _within(0.05, 0, 1, "(]")
+    budget_bytes: float | None = _within(None, 0, ends="(]")  # for the factors
     # mascot and switching
     groups: int = _within(100, 1, 1024)
     item_groups: int | None = _within(None, 1, 1024)
     first_check: int = _within(6, 1)
     interval: int | None = _within(None, 1)
     threshold: float | None = _within(None, 0)
+    # mascot with int8 rows
+    popular: float = _within(32.0, 0, ends="(]")
+    noise_threshold: float = _within(1.0, 0, ends="(]")
     # mpt
     loss_scale: float = _within(1000.0, 0, ends="(]")
     # muppet

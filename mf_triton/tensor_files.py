@@ -1,7 +1,9 @@
 """The container of models and checkpoints: safetensors, with a versioned JSON header."""
 
 import json
+import math
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from mf_triton.errors import UserError
 from mf_triton.files import replacing
 
 Arrays = dict[str, NDArray[Any]]
+MAPPED_FROM, PIECE = 2**26, 2**22  # bytes: of a file, and read at a time
 
 
 def checksum(text: str, arrays: Arrays) -> str:
@@ -21,8 +24,33 @@ def checksum(text: str, arrays: Arrays) -> str:
     crc = zlib.crc32(text.encode())
     for name, array in sorted(arrays.items()):
         crc = zlib.crc32(f"{name} {array.dtype.name} {array.shape}".encode(), crc)
-        crc = zlib.crc32(np.ascontiguousarray(array).data, crc)
+        for piece in _bytes_of(array):
+            crc = zlib.crc32(piece, crc)
     return f"{crc:08x}"
+
+
+def _bytes_of(array: NDArray[Any]) -> Iterator[Any]:
+    """A whole map's are read from its file, so that they do not stay in this process's memory."""
+    if isinstance(array, np.memmap):
+        with open(array.filename or "", "rb") as file:
+            file.seek(array.offset)
+            for done in range(0, array.nbytes, PIECE):
+                yield file.read(min(PIECE, array.nbytes - done))
+    else:
+        yield np.ascontiguousarray(array).data
+
+
+def _mapped(path: Path, file: Any) -> Arrays:
+    """Copy-on-write maps of the arrays, which lie back to back up to the end of the file."""
+    arrays, end = {}, path.stat().st_size
+    for name in reversed(file.offset_keys()):
+        part = file.get_slice(name)
+        shape = tuple(part.get_shape())
+        arrays[name] = part[:0] if all(shape) else file.get_tensor(name)
+        if size := math.prod(shape) * arrays[name].itemsize:
+            end -= size
+            arrays[name] = np.memmap(path, arrays[name].dtype, "c", end, shape)
+    return arrays
 
 
 def write_tensors(
@@ -74,13 +102,17 @@ def read_tensors(
                     f"{path} was written by a newer mf_triton: it has format version "
                     f"{metadata['format_version']}, and this one reads up to {version}. Upgrade."
                 )
-            names = [] if header_only else file.keys()
-            arrays = {name: file.get_tensor(name) for name in names}
+            if header_only or path.stat().st_size < MAPPED_FROM:
+                arrays = {
+                    name: file.get_tensor(name) for name in ([] if header_only else file.keys())
+                }
+            else:
+                arrays = _mapped(path, file)
             found = checksum(metadata["header"], arrays)
             # The earliest files have no checksums.
             if metadata.get("header_checksum" if header_only else "checksum", found) != found:
                 raise UserError(f"{path} is damaged: its checksum is wrong. Copy or save it again.")
-            return json.loads(metadata["header"]), arrays
+            return json.loads(metadata["header"]), {n: np.asarray(x) for n, x in arrays.items()}
     except UserError:
         raise
     except (SafetensorError, KeyError, ValueError, TypeError) as error:

@@ -13,6 +13,17 @@ def spacing(x, format):
     return 2.0 ** (np.maximum(np.frexp(np.maximum(np.abs(x), 1e-300))[1] - 1, lowest) - digits)
 
 
+def spacings(rows, formats):
+    """The same for rows that each have a format, as a bound on its rounding error."""
+    gaps = np.zeros_like(rows)
+    for n, (row, format) in enumerate(zip(rows, formats, strict=True)):
+        if format == "int8":
+            gaps[n] = np.abs(row).max() / 127
+        elif format != "fp32":
+            gaps[n] = spacing(row, format) * (1 if "sr" in format else 0.5)
+    return gaps
+
+
 def nearest(x, format):
     rounded = np.rint(x / spacing(x, format)) * spacing(x, format)
     return np.where(np.abs(rounded) > FORMATS[format[:4]][2], np.copysign(np.inf, x), rounded)

@@ -15,8 +15,21 @@ from mf_triton.training.backends import choose_backend, make_backend
 from tests import reference
 
 LR, REG = 0.0625, 0.046875  # exact in every format
-POOLS = {"narrow": [0] * 4, "wide": [1] * 4, "mixed": [0, 1, 1, 0]}
+POOLS = {"narrow": [0] * 4, "wide": [-1] * 4, "mixed": [0, 1, -1, 0]}
 FP32_ERROR = 2e-6
+
+
+def table_of(ends, pools, k, precision, *rest):
+    precision = Precision.parse(precision)
+    return Table(ends, [x % len(precision.tiers) for x in POOLS[pools]], k, precision, *rest)
+
+
+def formats_of(table):
+    """Each row's, as the `precision` setting names them."""
+    names = [
+        x.name.lower() + "_sr" * table.precision.stochastic for x in table.precision.tiers[:-1]
+    ]
+    return np.array([*names, "fp32"])[table.row_tiers.cpu().numpy()]
 
 
 def one_each(count, seed=0):
@@ -49,7 +62,7 @@ class Rig:
         random, self.tables = np.random.default_rng(1), []
         for side, (size, pool) in enumerate(zip(sizes, pools, strict=True)):
             ends = [size // 7, size // 2, size // 2 + min(1, size // 2), size]
-            table = Table(ends, POOLS[pool], k, Precision.parse(precision), self.device)
+            table = table_of(ends, pool, k, precision, self.device)
             start = rows[side] if rows else random.normal(0, 0.5 / k**0.25, (size, k + 1))
             table.write(self._tensor(np.arange(size)), self._tensor(start, torch.float32))
             self.tables.append(table)
@@ -88,7 +101,9 @@ class Rig:
             return 1
         steps = 1 if side else self.backend.details["run_length"]
         shares = self.counts[side] / len(self.triples)
-        return reference.damping(shares, self.backend.details["lanes"], steps, LR)[:, None]
+        damping = reference.damping(shares, self.backend.details["lanes"], steps, LR)[:, None]
+        stored = formats_of(self.tables[side])[:, None] == "int8"  # and not added, but for its bias
+        return np.where(stored & (np.arange(self.tables[side].factors + 1)[::-1] > 0), 1, damping)
 
     def expected(self, triples=None, **options):
         """The reference's rows, damped as the back end damps, and its steps."""
@@ -103,14 +118,11 @@ class Rig:
         for table, old, new, wanted in zip(
             self.tables, self.before, self.rows(), expected, strict=True
         ):
-            # Half a spacing for the stored row, and as much for a change that is added in 16 bits.
-            rounding = reference.spacing(wanted, self.precision) + reference.spacing(
-                wanted - old, self.precision
-            )
-            rounding *= (table.row_tiers.cpu().numpy() == 0)[:, None] * (
-                1 if "sr" in self.precision else 0.5
-            )
-            rounding[:, -1] = 0
+            # The stored row is rounded, and so is a change that is added in 16 bits.
+            formats, rounding = formats_of(table), np.zeros_like(wanted)
+            rounding[:, :-1] = reference.spacings(wanted[:, :-1], formats)
+            added = np.where(formats == "int8", "fp32", formats)
+            rounding[:, :-1] += reference.spacings((wanted - old)[:, :-1], added)
             found.append(np.abs(new - wanted) / (rounding + FP32_ERROR * (1 + np.abs(wanted))))
         return found
 

@@ -14,8 +14,8 @@ from mf_triton.cli.main import main
 V1 = Path(__file__).parent / "fixtures" / "v1"
 
 
-def assert_recommends_as_it_did(found):
-    wanted = list(csv.DictReader((V1 / "recommendations.csv").read_text("utf-8").splitlines()))
+def assert_recommends_as_it_did(found, folder=V1):
+    wanted = list(csv.DictReader((folder / "recommendations.csv").read_text("utf-8").splitlines()))
     assert [(x["user"], x["item"]) for x in found] == [(x["user"], x["item"]) for x in wanted]
     assert [x["score"] for x in found] == pytest.approx(
         [float(x["score"]) for x in wanted], abs=1e-5
@@ -25,6 +25,16 @@ def assert_recommends_as_it_did(found):
 def test_a_model_of_version_1():
     model = MatrixFactorization.load(V1 / "model.safetensors")
     assert_recommends_as_it_did(model.recommend().to_pylist())
+
+
+@pytest.mark.parametrize("name", ["v2", "v2/ranking"])
+def test_a_model_and_a_pickle_of_version_2(name):
+    folder = V1.parent / name
+    for model in (
+        MatrixFactorization.load(folder),
+        pickle.loads((folder / "estimator.pickle").read_bytes()),
+    ):
+        assert_recommends_as_it_did(model.recommend().to_pylist(), folder)
 
 
 def test_a_pickled_estimator_of_version_1():

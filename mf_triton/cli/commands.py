@@ -73,8 +73,9 @@ def _parser() -> ArgumentParser:
     )
 
     sub = add(export)
-    sub.add_argument("out", metavar="OUT", help="a folder for parquet, a file for libmf")
-    sub.add_argument("--format", choices=("parquet", "libmf"), default="parquet")
+    sub.add_argument("out", metavar="OUT", help="a folder for parquet, or else a file")
+    sub.add_argument("--format", choices=("parquet", "libmf", "model"), default="parquet")
+    sub.add_argument("--precision", help="for a model: int8, fp16 or fp32 (default: as trained)")
 
     sub = add(report, model=False)
     sub.add_argument(
@@ -145,8 +146,8 @@ def evaluate(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    """Write a model as Parquet tables, or as a LIBMF model."""
-    for path in _model(args).export(args.out, args.format):
+    """Write a model as Parquet tables, as a LIBMF model, or in another precision."""
+    for path in _model(args).export(args.out, args.format, precision=args.precision):
         print(f"Wrote {path}", file=sys.stderr)
 
 

@@ -49,7 +49,7 @@ class Message(NamedTuple):
     def _viewing(cls, words: Tensor, table: Table, steps: int, counts: Sequence[int]) -> "Message":
         _, *parts, rows, taken, _ = words.split(_sizes(table, steps, counts))
         pools = [
-            part.view(pool.dtype).view(-1, table.width)
+            part.view(pool.dtype).view(-1, pool.shape[1])
             for part, pool in zip(parts, table.pools, strict=False)
         ]
         columns = [part.view(torch.float32) for part in parts[len(pools) :]]

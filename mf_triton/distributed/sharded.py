@@ -4,7 +4,6 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from mf_triton.distributed.messages import Message
 from mf_triton.distributed.replicas import Copies, Originals
@@ -14,6 +13,7 @@ from mf_triton.kernels.changes import add
 from mf_triton.kernels.contract import Shard, Sums
 from mf_triton.machine import peak_memory, resident_memory
 from mf_triton.settings import DistributedSettings
+from mf_triton.storage.matrices import Matrix, Snapshot
 from mf_triton.storage.tables import SIDES, Table
 from mf_triton.training.exchange import Exchange
 
@@ -36,7 +36,6 @@ class Sharded(Exchange, Generic[Held]):
                 self.team.send(parts.part(worker), worker)
         own = parts.part(0) if parts else self.team.receive(0)
         shard, self._sides = to_device(own, self.device)
-        self._sizes = {side: rows.ends[-1] for side, rows in shard.rows.items()}
         self.shared = [side for side in SIDES if self.replication[side] > 1]
         self.spans = self.count_spans()
         return shard
@@ -110,29 +109,28 @@ class Sharded(Exchange, Generic[Held]):
             "peak_bytes": self.team.all_gather(peak_memory()),
         }
 
-    def gather(self, side: str, table: Table, wanted: Any = None) -> NDArray[np.float32]:
+    def gather(self, side: str, table: Table, wanted: Any = None) -> Snapshot | None:
         held, owners = (x.cpu().numpy() for x in self._sides[side][:2])
-        wanted = np.arange(self._sizes[side]) if wanted is None else wanted
-        owned = np.flatnonzero((owners == self.rank) & np.isin(held, wanted))
-        own = np.searchsorted(wanted, held[owned]), super().gather(side, table, owned)
+        owned = np.flatnonzero((owners == self.rank) & (wanted is None or np.isin(held, wanted)))
+        own = held[owned], super().gather(side, table, owned)
         if self.rank != 0:
             self.team.send(own, 0)
-            return np.empty(0, np.float32)
-        whole = np.empty((len(wanted), own[1].shape[1]), np.float32)
-        for worker in range(self.workers):
-            rows, values = self.team.receive(worker) if worker else own
-            whole[rows] = values
-        return whole
+            return None
+        rows, parts = zip(own, *map(self.team.receive, range(1, self.workers)), strict=True)
+        factors, columns = zip(*parts, strict=True)
+        whole = Snapshot(Matrix.joined(factors), np.concatenate(columns))
+        del own, parts, factors
+        return whole.take(np.argsort(np.concatenate(rows)))
 
-    def scatter(self, side: str, table: Table, values: NDArray[np.float32]) -> None:
+    def scatter(self, side: str, table: Table, whole: Snapshot | None) -> None:
         held = self._sides[side].held.cpu().numpy()
-        if self.rank == 0:
+        if whole is not None:
             for worker in range(1, self.workers):
-                self.team.send(values[self.team.receive(worker)], worker)
-            super().scatter(side, table, values[held])
+                self.team.send(whole.take(self.team.receive(worker)), worker)
+            table.restore(whole.take(held))
         else:
             self.team.send(held, 0)
-            super().scatter(side, table, self.team.receive(0))
+            table.restore(self.team.receive(0))
 
     def close(self) -> None:
         self.team.close()

@@ -196,7 +196,7 @@ def bar_chart(title: str, x_label: str, bars: dict[str, dict[str, float]]) -> st
 def heat_map(
     epochs: list[dict[str, Any]], title: str = "Group errors and promotions"
 ) -> str | None:
-    """Each group's error over its baseline at each check, or None if the run made no checks."""
+    """Each group's tier and measure at each check, or None if the run made no checks."""
     checks = [record for record in epochs if "group_bits/user/000" in record]
     if not checks:
         return None
@@ -210,15 +210,15 @@ def heat_map(
         w, h, bottom = width / len(checks), PLOT_HEIGHT / len(groups), TOP + PLOT_HEIGHT
         for column, record in enumerate(checks):
             for row, group in enumerate(groups):
-                ratio, wide = (
-                    record.get(f"group_ratio/{group}"),
-                    record[f"group_bits/{group}"] == 32,
+                bits, x, y = (
+                    record[f"group_bits/{group}"],
+                    left + column * w,
+                    bottom - (row + 1) * h,
                 )
-                x, y = left + column * w, bottom - (row + 1) * h
-                parts.append(
-                    _tag("rect", x=x, y=y, width=w + 0.4, height=h + 0.4, fill=_heat(ratio, wide))
-                )
-                if wide and ratio is not None:
+                ratio, noise = (record.get(f"group_{name}/{group}") for name in ("ratio", "noise"))
+                fill = _heat(ratio, bits) if noise is None else _noise(noise)
+                parts.append(_tag("rect", x=x, y=y, width=w + 0.4, height=h + 0.4, fill=fill))
+                if (bits == 32 and ratio is not None) or (bits == 16 and noise is not None):
                     parts.append(
                         _tag("rect", x=x + w / 3, y=y, width=w / 3, height=h, fill="black")
                     )
@@ -235,12 +235,11 @@ def heat_map(
         parts.append(
             _text(-(TOP + bottom) / 2, left - 26, label, "middle", transform="rotate(-90)")
         )
-    keys = {f"{ratio}x its baseline": _heat(ratio, False) for ratio in (1, 2, 4, 8, HOTTEST_RATIO)}
-    keys |= {
-        "promoted here": "black",
-        "in fp32": _heat(None, True),
-        "no sample": _heat(None, False),
-    }
+    keys = {}
+    if any(key.startswith("group_noise/") for record in checks for key in record):
+        keys = {f"int8, noise {noise:g}": _noise(noise) for noise in (0, 0.5, 1)}
+    keys |= {f"16 bits, {x}x its baseline": _heat(x, 16) for x in (1, 2, 4, 8, HOTTEST_RATIO)}
+    keys |= {"fp32": _heat(None, 32), "promoted here": "black", "no sample": _heat(None, 16)}
     left = 2 * (MARGIN + width) + 20
     for index, (label, colour) in enumerate(keys.items()):
         parts.append(
@@ -249,14 +248,21 @@ def heat_map(
             )
         )
         parts.append(_text(left + 18, TOP + ROW * index + 11, label))
-    return _svg(title, left + 130, TOP + PLOT_HEIGHT + 44, parts)
+    return _svg(title, left + 190, TOP + PLOT_HEIGHT + 44, parts)
 
 
-def _heat(ratio: float | None, wide: bool) -> str:
+def _heat(ratio: float | None, bits: int) -> str:
     if ratio is None:
-        return "#9ecae1" if wide else "#d9d9d9"
-    share = min(max(math.log(ratio, HOTTEST_RATIO), 0), 1)
+        return "#9ecae1" if bits == 32 else "#d9d9d9"
+    return _blend((255, 247, 220), (200, 40, 10), math.log(ratio, HOTTEST_RATIO))
+
+
+def _noise(noise: float) -> str:
+    return _blend((199, 233, 192), (0, 109, 44), noise)
+
+
+def _blend(cold: tuple[int, ...], hot: tuple[int, ...], share: float) -> str:
+    share = min(max(share, 0), 1)
     return "#" + "".join(
-        f"{round(cold + (hot - cold) * share):02x}"
-        for cold, hot in ((255, 200), (247, 40), (220, 10))
+        f"{round(a + (b - a) * share):02x}" for a, b in zip(cold, hot, strict=True)
     )

@@ -68,6 +68,8 @@ class Console:
         unused = (
             f" (its {metrics['precision_unused']} unused)" if metrics["precision_unused"] else ""
         )
+        unused = unused.replace("rows unused", "rows unused, so as fp16")
+        narrowest = f" and {metrics['int8_share']:.0%} in int8" if metrics["int8_share"] else ""
         train = run.settings.train
         loss = f"; {train.loss} at temperature {metrics['temperature']:g}" if train.ranks else ""
         lines = {
@@ -78,7 +80,7 @@ class Console:
             f"on {_device(metrics)}",
             "Memory": f"factors {in_units(metrics['factor_bytes'])} "
             f"with {metrics['fp32_share']:.0%} "
-            f"of rows in fp32; process peak {in_units(metrics['peak_memory_bytes'])}",
+            f"of rows in fp32{narrowest}; process peak {in_units(metrics['peak_memory_bytes'])}",
             "Results": f"{shown(run.folder)}"
             + ("; `mf-triton ui` shows the curves" if tracked else ""),
         }

@@ -19,7 +19,7 @@ from mf_triton.experiment.run import METRICS_FILE, Run, shown
 from mf_triton.experiment.signals import StopRequest
 from mf_triton.experiment.tracking import Tracker
 from mf_triton.kernels.contract import Shard
-from mf_triton.tensor_files import Arrays
+from mf_triton.storage.matrices import Snapshot
 from mf_triton.training import checkpoints
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.exchange import Exchange
@@ -176,7 +176,7 @@ class Job:
     def _finish(
         self,
         trainer: Trainer,
-        trained: Arrays,
+        trained: dict[str, Snapshot],
         closing: dict[str, Any],
         distributed: dict[str, Any] | None,
     ) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from mf_triton.model.params import params_of
 from mf_triton.model.ranking import Ranker
 from mf_triton.objective.quality import METRICS, baseline_key
 from mf_triton.settings import Settings
+from mf_triton.storage.matrices import Snapshot
 from mf_triton.tensor_files import Arrays
 from mf_triton.training.backends import device_name
 from mf_triton.training.trainer import Trainer
@@ -33,7 +34,7 @@ def write_results(
     run: Run,
     dataset: Dataset,
     trainer: Trainer,
-    trained: Arrays,
+    trained: dict[str, Snapshot],
     rows: Arrays,
     extra: dict[str, Any],
 ) -> tuple[dict[str, Any], list[Path]]:
@@ -86,7 +87,7 @@ def _metrics(run: Run, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:
         "name": run.name,
         "method": settings.method.name,
         "precision": settings.precision,
-        "precision_unused": method.unused or None,
+        "precision_unused": method.unused(settings.precision) or None,
         "backend": trainer.backend.name,
         "device": {"name": device_name(device), "type": device.type, **trainer.backend.details},
         "metric": metric,
@@ -95,6 +96,7 @@ def _metrics(run: Run, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:
         "updates_per_second": trainer.ratings * len(trainer.history) / seconds["update"],
         "factor_bytes": kept["factor_bytes"],
         "fp32_share": kept["fp32_share"],
+        "int8_share": kept.get("int8_share", 0.0),
         "resident_bytes": trainer.resident_bytes,
         "peak_memory_bytes": peak_memory(),
         "peak_gpu_bytes": torch.cuda.max_memory_allocated(device)

@@ -43,7 +43,7 @@ class Tracker:
         tags = {
             "device": device_name(device),
             "folder": str(run.folder),
-            "precision_unused": method.unused,
+            "precision_unused": method.unused(run.settings.precision),
         }
         tags |= {
             f"version.{name}": version for name, version in versions("mlflow", "hydra-core").items()

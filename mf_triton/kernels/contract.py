@@ -89,11 +89,14 @@ class Statistics:
         gradients: by side, (groups, width + 1): over the sampled steps, the sum of each group's
             gradients, and in the last column the sum of their squared norms.
         steps: for each side in `Step.counted`, how many steps each row took.
+        rounding: by side, (groups,), added by the loop where there are int8 rows: the squared
+            norm of an epoch's rounding errors, as that of gradients whose steps would be as large.
     """
 
     totals: dict[str, float]
     gradients: dict[str, Sums]
     steps: dict[str, Tensor] = field(default_factory=dict)
+    rounding: dict[str, Sums] = field(default_factory=dict)
 
     @classmethod
     def of_all(cls, parts: list[Self], all_reduce: Callable[[Sums], Sums]) -> Self:

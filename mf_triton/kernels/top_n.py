@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 CPU_BLOCK, GPU_BLOCK = 2**23, 2**28  # scores at a time, for each thread or for the GPU
 MOST_QUERIES = 512  # in a block
+MOST_COLUMNS = 2**16  # that are held in fp32 at a time
 SLICES = 32  # A row of scores is cut into so many, to bound its n-th best cheaply.
 _BLAS_LOCK = Lock()
 
@@ -28,10 +29,52 @@ class Lists:
     ranks: Any  # from 1
 
 
+@dataclass(frozen=True)
+class Made:
+    """A matrix whose rows are made when a slice of them is wanted."""
+
+    count: int
+    rows: Callable[[slice], Any]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, part: slice) -> Any:
+        return self.rows(part)
+
+
 def top_n(
     queries: Any, columns: Any, n: int, excluded: Exclusions, threads: int, device: Any = None
 ) -> Lists:
-    """For fp32 (queries, d) and (columns, d). With a PyTorch device, the scoring is done there."""
+    """For fp32 (queries, d) and (columns, d), which may be `Made`; on any PyTorch device."""
+    nothing = np.zeros(0, np.int64)
+    best: tuple[Any, ...] = nothing, nothing, nothing.astype(np.float32), nothing
+    for first in range(0, len(columns) if len(queries) else 0, MOST_COLUMNS):
+
+        def among_these(part: slice, first: int = first) -> tuple[Any, Any]:
+            rows, banned = excluded(part)
+            kept = (banned >= first) & (banned < first + MOST_COLUMNS)
+            return rows[kept], banned[kept] - first
+
+        held = columns[first : first + MOST_COLUMNS]
+        rows, found, scores, ranks = _top_of_held(queries, held, n, among_these, threads, device)
+        more = zip(best, (rows, found + first, scores), strict=False)
+        best = _best(n, *map(np.concatenate, more)) if first else (rows, found, scores, ranks)
+    return Lists(*best)
+
+
+def _best(n: int, *entries: Any) -> tuple[Any, ...]:
+    """Of (queries, columns, scores), the fields of `Lists`."""
+    rows, found, scores = entries
+    order = np.lexsort((found, -scores, rows))
+    ranks = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    kept = order[ranks < n]
+    return rows[kept], found[kept], scores[kept], ranks[ranks < n] + 1
+
+
+def _top_of_held(
+    queries: Any, columns: Any, n: int, excluded: Exclusions, threads: int, device: Any
+) -> tuple[Any, ...]:
     if device is None:
         find, size = _Candidates(columns, n).on_cpu, CPU_BLOCK
     else:
@@ -41,19 +84,13 @@ def top_n(
     def block(first: int) -> tuple[Any, ...]:
         part = slice(first, first + step)
         rows, found, scores = find(queries[part], excluded(part))
-        order = np.lexsort((found, -scores, rows))
-        ranks = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
-        kept = order[ranks < n]
-        return rows[kept] + first, found[kept], scores[kept], ranks[ranks < n] + 1
+        return _best(n, rows + first, found, scores)
 
-    if not len(queries) or not len(columns):
-        nothing = np.zeros(0, np.int64)
-        return Lists(nothing, nothing, nothing.astype(np.float32), nothing)
     if len(queries) <= step:
-        return Lists(*block(0))
+        return block(0)
     with _one_blas_thread(), ThreadPoolExecutor(threads) as pool:
         blocks = list(pool.map(block, range(0, len(queries), step)))
-    return Lists(*map(np.concatenate, zip(*blocks, strict=True)))
+    return tuple(map(np.concatenate, zip(*blocks, strict=True)))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from mf_triton.methods.policies import Afp, Mascot, Mpt, Muppet, Policy, Switching
 from mf_triton.settings import MethodSettings, Settings
-from mf_triton.storage.formats import Precision
+from mf_triton.storage.formats import Format, Precision
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Method:
     grouped: bool = False  # otherwise each side is one group
     lookup: str = "cache"
     uses: tuple[str, ...] = ("format", "rounding")  # these halves of `precision`
+    int8: bool = False  # whether it has such rows; otherwise it takes `precision=int8` as fp16
     interval: int | None = None
     threshold: float | None = None
 
@@ -32,20 +33,24 @@ class Method:
     def precision(self, name: str) -> Precision:
         """A `precision` setting, with the default for any half that the method does not use."""
         given = Precision.parse(name)
+        if given.format == Format.INT8 and not self.int8:
+            given = Precision()
         format = given.format if "format" in self.uses else Precision.format
         return Precision(format, given.stochastic and "rounding" in self.uses)
 
-    @property
-    def unused(self) -> str:
+    def unused(self, name: str) -> str:
+        """What of a `precision` setting the method leaves aside."""
+        if name == "int8" and self.uses and not self.int8:
+            return "8-bit rows"
         return " and ".join(half for half in ("format", "rounding") if half not in self.uses)
 
 
-_MASCOT = Method(Mascot, first_tier=0, grouped=True, interval=2, threshold=5.0)
+_MASCOT = Method(Mascot, first_tier=0, grouped=True, int8=True, interval=2, threshold=5.0)
 DEFINITIONS = {
     "mascot": _MASCOT,
     "mascot_naive": replace(_MASCOT, lookup="search"),
     "fp32": Method(Policy, uses=()),
-    "mem_quant": Method(Policy, first_tier=0),
+    "mem_quant": Method(Policy, first_tier=0, int8=True),
     "switching": Method(Switching, first_tier=0, interval=4, threshold=3.0),
     "mpt": Method(Mpt, uses=("format",)),
     "muppet": Method(Muppet, uses=("rounding",)),

@@ -1,4 +1,4 @@
-"""Policies: what arithmetic each epoch uses, and which groups leave 16 bits after it.
+"""Policies: what arithmetic each epoch uses, and which groups are promoted after it.
 
 Epochs count from 0. A policy's whole memory is the JSON-ready dictionary `state`.
 """
@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 
 from mf_triton.kernels.contract import Statistics, Sums
+from mf_triton.methods.budget import Budget
 from mf_triton.objective.arithmetics import Adaptive, Arithmetic, FixedPoint, LossScaled, Plain
 from mf_triton.settings import MethodSettings
+from mf_triton.storage.formats import Format
 from mf_triton.storage.tables import SIDES
 
 LADDER = (8, 12, 14, 16, 32)
+SPENT_AT_THE_START = 0.75  # at most, of what a budget leaves for promotions
 
 
 @dataclass
@@ -31,12 +34,15 @@ class Policy:
 
     promotes = False
 
-    def __init__(self, settings: MethodSettings, epochs: int) -> None:
-        self.settings, self.epochs = settings, epochs
+    def __init__(self, settings: MethodSettings, epochs: int, budget: Budget) -> None:
+        self.settings, self.epochs, self.budget = settings, epochs, budget
         self.state = self.initial_state()
 
     def initial_state(self) -> dict[str, Any]:
         return {}
+
+    def start(self) -> None:
+        """Have the budget promote any groups that are to start higher than the rest."""
 
     def arithmetic(self, epoch: int) -> Arithmetic:
         return Plain()
@@ -61,59 +67,71 @@ class _Promoting(Policy):
     promotes = True
 
     def initial_state(self) -> dict[str, Any]:
-        return {"baselines": {}, "promoted": []}
+        return {"baselines": {}}
 
     def samples(self, epoch: int) -> bool:
         assert self.settings.interval is not None
         since = epoch + 1 - self.settings.first_check
         return since >= 0 and since % self.settings.interval == 0 and epoch < self.epochs - 1
 
-    def check(self, name: str, sums: Sums) -> tuple[float, float] | None:
-        """Test one set of rows: its error and ratio, unless it is promoted or has no sample."""
+    def check(self, name: str, sums: Sums) -> tuple[float, float, float] | None:
+        """Test one set of rows, unless it has no sample: its error, ratio and need.
+
+        A need is how many times over its threshold a measure is.
+        """
+        assert self.settings.threshold is not None
         error = float(np.square(sums[:-1]).sum() / sums[-1]) if sums[-1] > 0 else 0.0
-        if name in self.state["promoted"] or error == 0:
+        if error == 0:
             return None
         baseline = self.state["baselines"].get(name)
         if baseline is None:
             self.state["baselines"][name] = error
-            return error, 1.0
-        if error / baseline > self.settings.threshold:
-            self.state["promoted"].append(name)
-        return error, error / baseline
+            return error, 1.0, 0.0
+        return error, error / baseline, error / baseline / (self.settings.threshold or 1e-30)
 
 
 class Mascot(_Promoting):
+    """Stochastic rounding never stalls, so int8 rows are judged by the noise that it adds."""
+
+    def start(self) -> None:
+        budget = self.budget
+        needs = {(x, n): budget.writes[x][n] / self.settings.popular for x, n in budget.groups()}
+        if budget.formats[0] == Format.INT8:
+            budget.grant({x: need for x, need in needs.items() if need >= 1}, SPENT_AT_THE_START)
+
     def decide(self, epoch: int, statistics: Statistics, ratings: int) -> Decision:
-        decision = Decision({side: [] for side in SIDES})
         if not self.samples(epoch):
-            return decision
-        for side, sums in statistics.gradients.items():
-            for group, group_sums in enumerate(sums):
-                name = f"{side}/{group:03d}"
-                found = self.check(name, group_sums)
-                promoted = name in self.state["promoted"]
-                decision.metrics[f"group_bits/{name}"] = 32 if promoted else 16
-                if found:
-                    (
-                        decision.metrics[f"group_error/{name}"],
-                        decision.metrics[f"group_ratio/{name}"],
-                    ) = found
-                    decision.promote[side] += [group] * promoted
-        return decision
+            return Decision({side: [] for side in SIDES})
+        names = {group: "{}/{:03d}".format(*group) for group in self.budget.groups()}
+        metrics, needs = {}, {}
+        for (side, n), name in names.items():
+            sums, format = statistics.gradients[side][n], self.budget.format((side, n))
+            if format == Format.INT8 and sums[-1] > 0:
+                noise = float(statistics.rounding[side][n] * self.settings.sample / sums[-1])
+                metrics[f"group_noise/{name}"] = noise
+                needs[side, n] = noise / self.settings.noise_threshold
+            elif format.bits == 16 and (found := self.check(name, sums)):
+                metrics[f"group_error/{name}"], metrics[f"group_ratio/{name}"], needs[side, n] = (
+                    found
+                )
+        promote = self.budget.grant({group: need for group, need in needs.items() if need > 1})
+        bits = {f"group_bits/{name}": self.budget.format(x).bits for x, name in names.items()}
+        return Decision(promote, metrics | bits)
 
 
 class Switching(_Promoting):
     def samples(self, epoch: int) -> bool:
-        return super().samples(epoch) and not self.state["promoted"]
+        return super().samples(epoch) and self.budget.format(("user", 0)) != Format.FP32
 
     def decide(self, epoch: int, statistics: Statistics, ratings: int) -> Decision:
         found = self.check("model", _whole_model(statistics)) if self.samples(epoch) else None
         if not found:
             return Decision()
-        metrics = {"switching/error": found[0], "switching/ratio": found[1]}
-        if not self.state["promoted"]:
+        budget, metrics = self.budget, {"switching/error": found[0], "switching/ratio": found[1]}
+        if found[2] <= 1 or budget.spent() + sum(map(budget.cost, budget.groups())) > budget.limit:
             return Decision(metrics=metrics)
-        return Decision({side: [0] for side in SIDES}, metrics | {"switching/epoch": epoch + 1})
+        promote = budget.grant(dict.fromkeys(budget.groups(), found[2]))
+        return Decision(promote, metrics | {"switching/epoch": epoch + 1})
 
 
 class Mpt(Policy):

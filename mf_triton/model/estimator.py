@@ -208,13 +208,20 @@ class MatrixFactorization(Parameters):
         """item, bias and factors, in the ratings' units."""
         return export.as_table(self._model, "item")
 
-    def export(self, path: str | Path, format: str = "parquet") -> list[Path]:
-        """Write a folder of Parquet tables, or a LIBMF model. Returns the files written."""
-        check_choice("format", format, export.FORMATS)
+    def export(
+        self, path: str | Path, format: str = "parquet", *, precision: str | None = None
+    ) -> list[Path]:
+        """Write a folder of Parquet tables, a LIBMF model, or as `save` does. Returns the files."""
+        check_choice("format", format, (*export.FORMATS, "model"))
+        if format == "model":
+            return [save_model(path, self._model, self.get_params(), precision)]
+        if precision is not None:
+            raise UserError(f"The {format} format is always fp32; a precision needs format=model.")
         return export.FORMATS[format](self._model, Path(path))
 
-    def save(self, path: str | Path) -> None:
-        save_model(path, self._model, self.get_params())
+    def save(self, path: str | Path, precision: str | None = None) -> None:
+        """With each row as it was trained, or else with all in "int8", "fp16" or "fp32"."""
+        self.export(path, "model", precision=precision)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

@@ -40,7 +40,7 @@ def export_parquet(model: Factors, folder: Path) -> list[Path]:
 
 def _in_units(model: Factors, side: Side) -> tuple[Any, Any]:
     """A side's factors and biases, scaled so that scores come out in the user's units."""
-    return side.factors * np.float32(model.unit**0.5), side.biases * np.float32(model.unit)
+    return side.factors[:] * np.float32(model.unit**0.5), side.biases * np.float32(model.unit)
 
 
 def export_libmf(model: Factors, path: Path) -> list[Path]:

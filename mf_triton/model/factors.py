@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mf_triton.objective.losses import add_biases
+from mf_triton.storage.matrices import Matrix
 
 PAIRS_AT_ONCE = 2**21  # values gathered from each side
 
@@ -17,8 +18,11 @@ class Side:
     """The users or the items, in the order of their ids."""
 
     ids: pa.Array
-    factors: NDArray[np.float32]  # (ids, k)
+    factors: Matrix  # (ids, k)
     biases: NDArray[np.float32]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, factors=Matrix.of(state["factors"]))  # Early pickles have arrays.
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,20 +4,30 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mf_triton.data.ids import pack_ids, unpack_ids
 from mf_triton.errors import UserError
 from mf_triton.model.factors import Factors, Side
+from mf_triton.settings import check_choice
+from mf_triton.storage.formats import Format
+from mf_triton.storage.matrices import Matrix, pack_matrix, unpack_matrix
 from mf_triton.tensor_files import Arrays, read_tensors, write_tensors
 
 FILE_NAME = "model.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+PRECISIONS = ("int8", "fp16", "fp32")  # that a whole model can be saved in
 
 
-def save_model(path: str | Path, model: Factors, params: dict[str, Any]) -> None:
+def save_model(
+    path: str | Path, model: Factors, params: dict[str, Any], precision: str | None = None
+) -> Path:
+    check_choice("precision", precision, (None, *PRECISIONS))
     arrays: Arrays = {"rated.offsets": model.rated_offsets, "rated.items": model.rated_items}
     for name, side in (("user", model.users), ("item", model.items)):
         arrays |= pack_ids(f"{name}.ids", side.ids)
-        arrays |= {f"{name}.factors": side.factors, f"{name}.biases": side.biases}
+        arrays |= pack_matrix(f"{name}.factors", _converted(side.factors, precision))
+        arrays[f"{name}.biases"] = side.biases
     clip = [model.low, model.high] if math.isfinite(model.low) else None
     header = {
         "params": params,
@@ -29,6 +39,7 @@ def save_model(path: str | Path, model: Factors, params: dict[str, Any]) -> None
     if model.ranks:
         header["temperature"] = model.temperature
     write_tensors(_file(path), "model", FORMAT_VERSION, header, arrays)
+    return _file(path)
 
 
 def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
@@ -38,7 +49,7 @@ def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
         users, items = (
             Side(
                 unpack_ids(f"{name}.ids", arrays),
-                arrays[f"{name}.factors"],
+                _factors(f"{name}.factors", arrays),
                 arrays[f"{name}.biases"],
             )
             for name in ("user", "item")
@@ -51,6 +62,19 @@ def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
         return model, dict(header["params"])
     except (KeyError, ValueError, TypeError, IndexError) as error:
         raise UserError(f"{path} is damaged: {error!r}. Copy or save it again.") from error
+
+
+def _converted(factors: Matrix, precision: str | None) -> Matrix:
+    try:
+        with np.errstate(over="raise"):
+            return factors.mapped(to=precision and Format[precision.upper()])
+    except FloatingPointError:
+        raise UserError(f"The model has factors too large for {precision}.") from None
+
+
+def _factors(name: str, arrays: Arrays) -> Matrix:
+    """Version 1 has one array, in fp32."""
+    return Matrix.of(arrays[name]) if name in arrays else unpack_matrix(name, arrays)
 
 
 def _check_shapes(model: Factors) -> None:

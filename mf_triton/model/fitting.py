@@ -15,6 +15,7 @@ from mf_triton.model.factors import Factors, Side
 from mf_triton.model.params import Callback
 from mf_triton.objective.losses import SquaredLoss, unit_length
 from mf_triton.settings import Settings
+from mf_triton.storage.matrices import Snapshot
 from mf_triton.tensor_files import Arrays
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.preparation import prepare
@@ -58,16 +59,18 @@ def _says_stop(answer: object) -> bool:
     return isinstance(answer, bool | np.bool_) and not answer
 
 
-def as_factors(dataset: Dataset, trained: Arrays, rows: Arrays, trainer: Trainer) -> Factors:
+def as_factors(
+    dataset: Dataset, trained: dict[str, Snapshot], rows: Arrays, trainer: Trainer
+) -> Factors:
     """A model from `Trainer.result` and, for each side, the row of each id."""
-    k, loss, rated = trainer.settings.train.factors, trainer.loss, (dataset.offsets, dataset.items)
+    loss, rated = trainer.loss, (dataset.offsets, dataset.items)
     users, items = (
-        Side(ids, trained[side][rows[side], :k], trained[side][rows[side], k])
+        Side(ids, trained[side].factors.take(rows[side]), trained[side].columns[rows[side], 0])
         for side, ids in (("user", dataset.user_ids), ("item", dataset.item_ids))
     )
     if isinstance(loss, SquaredLoss):
         return Factors(users, items, *rated, loss.offset, loss.unit, loss.mean, loss.low, loss.high)
     biases = loss.biases(count(dataset.items, len(items.ids)))
-    users = Side(users.ids, unit_length(users.factors), np.zeros_like(users.biases))
-    items = Side(items.ids, unit_length(items.factors), biases)
+    users = Side(users.ids, users.factors.mapped(unit_length), np.zeros_like(users.biases))
+    items = Side(items.ids, items.factors.mapped(unit_length), biases)
     return Factors(users, items, *rated, 0.0, 1.0, 0.0, -math.inf, math.inf, loss.temperature)

@@ -12,6 +12,7 @@ from mf_triton.errors import UserError, warn
 from mf_triton.model.factors import Factors, Side, with_rated
 from mf_triton.objective.losses import TILT, RankingLoss, unit_length
 from mf_triton.settings import TrainSettings
+from mf_triton.storage.matrices import Matrix
 
 # SGD's penalty grows with a user's ratings. This constant part does for a user with few what
 # stopping after some epochs does in training: it keeps them from being fitted exactly.
@@ -35,7 +36,7 @@ def fold_in(model: Factors, ratings: Ratings, train: TrainSettings) -> Factors:
     offsets, items = np.concatenate([[0], counts.cumsum()]), items[known]
     solve = _by_softmax if model.ranks else _by_ridge
     solved = solve(model, offsets, items, ratings.values[known], train)
-    users = Side(ratings.user_ids.take(present), solved[:, :-1], solved[:, -1])
+    users = Side(ratings.user_ids.take(present), Matrix.of(solved[:, :-1]), solved[:, -1])
     # What a user had rated before is still rated.
     owners, earlier = model.rated_by(find(users.ids, model.users.ids))
     owners = np.concatenate([np.repeat(np.arange(len(counts)), counts), owners])

@@ -9,6 +9,7 @@ from mf_triton.errors import warn
 from mf_triton.model.factors import Factors, Side
 from mf_triton.model.ranking import Ranker
 from mf_triton.objective.quality import list_quality
+from mf_triton.storage.matrices import Matrix
 
 BASELINE = "popularity_baseline_"
 
@@ -55,8 +56,6 @@ def doubt_overlap(model: Factors, users: Any, items: Any) -> None:
 
 def _by_popularity(model: Factors) -> Factors:
     """A model that scores an item by its number of training ratings."""
-    users = replace(model.users, factors=model.users.factors[:, :0])
-    items = Side(
-        model.items.ids, model.items.factors[:, :0], model.item_counts().astype(np.float32)
-    )
-    return replace(model, users=users, items=items)
+    users, items = (Matrix.of(np.zeros((len(x.ids), 0))) for x in (model.users, model.items))
+    popular = Side(model.items.ids, items, model.item_counts().astype(np.float32))
+    return replace(model, users=replace(model.users, factors=users), items=popular)

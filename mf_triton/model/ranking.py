@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mf_triton.kernels.top_n import Lists, top_n
+from mf_triton.kernels.top_n import Lists, Made, top_n
 from mf_triton.model.factors import Factors
 from mf_triton.model.filters import Filter
 from mf_triton.objective.losses import unit_length
@@ -51,21 +51,25 @@ class Ranker:
             return left_out.nonzero()
 
         # With a last factor of 1 for users and the bias for items, a score is one inner product.
-        queries = np.ones((len(users), model.k + 1), np.float32)
-        queries[:, :-1] = model.users.factors[users]
-        queries[~known, :-1] = 0
-        columns = np.column_stack([model.items.factors[candidates], model.items.biases[candidates]])
-        lists = self._top(queries, columns, n, exclusions)
+        def queries(part: slice) -> Any:
+            factors = model.users.factors[users[part]] * known[part, None]
+            return np.column_stack([factors, np.ones(len(factors), np.float32)])
+
+        def columns(part: slice) -> Any:
+            items = candidates[part]
+            return np.column_stack([model.items.factors[items], model.items.biases[items]])
+
+        lists = self._top(Made(len(users), queries), Made(len(candidates), columns), n, exclusions)
         rest = np.where(known, model.users.biases[users], np.float32(model.fallback))
         scores = model.in_units(lists.scores + rest[lists.queries])
         return replace(lists, columns=candidates[lists.columns], scores=scores)
 
     def similar(self, items: Any, n: int) -> Lists:
         """The other items whose factors have the highest cosine with each item's."""
-        directions = unit_length(self.model.items.factors)
+        factors = self.model.items.factors
         lists = self._top(
-            directions[items],
-            directions,
+            Made(len(items), lambda part: unit_length(factors[items[part]])),
+            Made(len(factors), lambda part: unit_length(factors[part])),
             n,
             lambda part: (np.arange(len(items[part])), items[part]),
         )

@@ -17,6 +17,7 @@ from mf_triton.model.params import Callback
 from mf_triton.model.replay import replay
 from mf_triton.objective.losses import TILT, RankingLoss, SquaredLoss
 from mf_triton.settings import Settings
+from mf_triton.storage.matrices import BATCH, Matrix
 from mf_triton.storage.tables import SIDES
 from mf_triton.training.trainer import Record, Trainer
 
@@ -84,7 +85,7 @@ def _with_pairs(
 
 def _only(side: Side, ids: pa.Array) -> Side:
     positions = find(ids, side.ids)
-    return Side(ids, side.factors[positions], side.biases[positions])
+    return Side(ids, side.factors.take(positions), side.biases[positions])
 
 
 def _rescaled(model: Factors, dataset: Dataset) -> Factors:
@@ -94,7 +95,9 @@ def _rescaled(model: Factors, dataset: Dataset) -> Factors:
         return model
     ratio, shift = deviation / model.unit, (model.offset - mean) / deviation
     users, items = (
-        Side(side.ids, side.factors / ratio**0.5, side.biases / ratio + shift / 2)
+        Side(
+            side.ids, side.factors.mapped(lambda x: x / ratio**0.5), side.biases / ratio + shift / 2
+        )
         for side in (model.users, model.items)
     )
     return replace(model, users=users, items=items, offset=mean, unit=deviation, mean=mean)
@@ -112,10 +115,11 @@ def _copy_known_rows(trainer: Trainer, dataset: Dataset, model: Factors, columns
     sides = (dataset.user_ids, model.users), (dataset.item_ids, model.items)
     for name, (ids, side), column in zip(SIDES, sides, columns, strict=True):
         table, positions = trainer.tables[name], find(ids, side.ids)
-        known = positions >= 0
-        rows = trainer.rows[name].of_code[np.flatnonzero(known)]
-        learnt = np.column_stack([side.factors[positions[known]], column[positions[known]]])
-        table.write(rows, torch.tensor(learnt, dtype=torch.float32, device=table.device))
+        known, size = np.flatnonzero(positions >= 0), BATCH // table.width
+        for part in np.split(known, range(size, len(known), size)):
+            learnt = np.column_stack([side.factors[positions[part]], column[positions[part]]])
+            values = torch.tensor(learnt, dtype=torch.float32, device=table.device)
+            table.write(trainer.rows[name].of_code[part], values)
 
 
 def _merge(old: Factors, new: Factors) -> Factors:
@@ -134,9 +138,8 @@ def _merge_side(old: Side, new: Side) -> tuple[Side, Any]:
     positions = find(new.ids, old.ids).astype(np.int64)
     added = positions < 0
     positions[added] = len(old.ids) + np.arange(added.sum())
-    factors, biases = (
-        np.concatenate([old.factors, new.factors[added]]),
-        np.concatenate([old.biases, new.biases[added]]),
-    )
-    factors[positions], biases[positions] = new.factors, new.biases
+    sources = np.arange(len(old.ids) + added.sum())
+    sources[positions] = len(old.ids) + np.arange(len(new.ids))
+    factors = Matrix.joined([old.factors, new.factors]).take(sources)
+    biases = np.concatenate([old.biases, new.biases])[sources]
     return Side(pa.concat_arrays(alike(old.ids, new.ids.filter(added))), factors, biases), positions

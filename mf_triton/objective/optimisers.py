@@ -26,6 +26,10 @@ class Sgd:
     def bias_lr(self) -> float:
         return self.lr * self.biases
 
+    def rates(self, columns: dict[str, Tensor]) -> Tensor | float:
+        """What each row's gradient is multiplied by."""
+        return self.lr
+
 
 @dataclass(frozen=True)
 class Adagrad:
@@ -37,6 +41,9 @@ class Adagrad:
     columns: ClassVar[tuple[str, ...]] = (SQUARES,)
 
     lr: float
+
+    def rates(self, columns: dict[str, Tensor]) -> Tensor | float:
+        return self.lr * (columns[SQUARES] + EPSILON).rsqrt()
 
 
 Optimiser = Sgd | Adagrad

@@ -7,13 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_triton.storage.formats import Format, Precision, padded_width
+from mf_triton.storage.formats import INT8_TOP, SCALE_BYTES, Format, Precision, padded_width
+from mf_triton.storage.matrices import BATCH, SCALES, Matrix, Snapshot
 
 SIDES = ("user", "item")
 BIAS = "bias"
-DTYPES = {Format.FP16: torch.float16, Format.BF16: torch.bfloat16, Format.FP32: torch.float32}
+DTYPES = {
+    Format.INT8: torch.int8,
+    Format.FP16: torch.float16,
+    Format.BF16: torch.bfloat16,
+    Format.FP32: torch.float32,
+}
 HUGE_PAGE = 2**21
-BATCH = 2**21  # values at a time, where a copy of them all would be large
 
 
 class Packed(NamedTuple):
@@ -29,7 +34,7 @@ class Table:
     Attributes:
         ends: the row after each group's last. A group may be empty.
         tiers: each group's tier, as a position in `precision.tiers`.
-        pools: for each tier, (its rows, width) in its format.
+        pools: for each tier, (its rows, width) in its format; an int8 row also ends in its scale.
         columns: by name, (rows,) fp32.
         normalised: whether rows are kept at unit length.
         row_tiers, indices: (rows,) uint8 and int32. Row r is `pools[row_tiers[r]][indices[r]]`.
@@ -49,41 +54,48 @@ class Table:
         self.ends, self.precision, self.device = list(ends), precision, device
         self.factors, self.width = factors, padded_width(factors)
         self.columns = {name: torch.zeros(len(self), device=device) for name in columns}
-        self._allocate(tiers)
+        self.allocate(tiers)
 
     def __len__(self) -> int:
         return self.ends[-1]
 
     def row_bytes(self, tier: int) -> int:
-        return self.width * self.pools[tier].itemsize
+        return self.pools[tier].shape[1] * self.pools[tier].itemsize
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """Each group's first row and end."""
         return zip([0, *self.ends], self.ends, strict=False)
 
     def promote(self, groups: Sequence[int]) -> None:
-        """Move groups up a tier, exactly, and shrink the pools that they leave."""
+        """Move groups up a tier, and shrink the pools that they leave. To fp32 that is exact."""
         if groups:
             before, top = self._groups(), len(self.pools) - 1
-            self._allocate([min(tier + (n in groups), top) for n, tier in enumerate(self.tiers)])
+            self.allocate([min(tier + (n in groups), top) for n, tier in enumerate(self.tiers)])
             for rows, old in zip(self._groups(), before, strict=True):
-                rows.copy_(old)
+                for new, part in zip(
+                    *(x.split(BATCH // self.width) for x in (rows, old)), strict=True
+                ):
+                    new.copy_(part if new.dtype == part.dtype else widen(part))
 
     def read(self, rows: Tensor) -> Tensor:
         """The given rows in fp32, each followed by its columns."""
         values = torch.empty(len(rows), self.factors + len(self.columns), device=self.device)
         for pool, chosen, indices in self._by_tier(rows):
-            found = pool.index_select(0, indices)[:, : self.factors]
-            # A slice converts as it copies, and an index does not.
-            values[chosen, : self.factors] = found if isinstance(chosen, slice) else found.float()
+            values[chosen, : self.factors] = widen(pool.index_select(0, indices))[:, : self.factors]
         for at, column in enumerate(self.columns.values(), self.factors):
             values[:, at] = column[rows]
         return values
 
-    def write(self, rows: Tensor, values: Tensor) -> None:
-        """The reverse of `read`, rounding to nearest."""
+    def write(self, rows: Tensor, values: Tensor, random: torch.Generator | None = None) -> None:
+        """The reverse of `read`. It rounds to nearest, or with `random`, int8 stochastically."""
         for pool, chosen, indices in self._by_tier(rows):
-            pool[indices, : self.factors] = values[chosen, : self.factors].to(pool.dtype)
+            factors = values[chosen, : self.factors]
+            if pool.dtype == torch.int8:
+                scales = scales_of(pool)[indices] = factors.abs().amax(1, keepdim=True) / INT8_TOP
+                factors = factors / scales.clamp(min=torch.finfo().tiny)
+                noise = torch.empty_like(factors).uniform_(generator=random) if random else 0.5
+                factors = (factors + noise).floor_().clamp_(max=INT8_TOP)
+            pool[indices, : self.factors] = factors.to(pool.dtype)
         for at, column in enumerate(self.columns.values(), self.factors):
             column[rows] = values[:, at]
 
@@ -102,6 +114,32 @@ class Table:
             pool.view(torch.int32).index_copy_(0, indices.long(), values.view(torch.int32))
         for column, values in zip(self.columns.values(), packed.columns, strict=True):
             column.index_copy_(0, rows, values)
+
+    def snapshot(self, rows: Tensor | None = None) -> Snapshot:
+        """Some rows, or all. On the CPU all of them are a view, which training would change."""
+        pools, columns = (
+            Packed(self.pools, [*self.columns.values()]) if rows is None else self.pack(rows)
+        )
+        tiers = self.row_tiers if rows is None else self.row_tiers[rows]
+        arrays: dict[str, np.ndarray] = {}
+        for format, pool in zip(self.precision.tiers, pools, strict=True):
+            if len(pool) or (format == Format.FP32 and not arrays):
+                arrays |= self._arrays(format, pool.cpu())
+        formats = np.array(self.precision.tiers, np.uint8)[tiers.cpu().numpy()]
+        return Snapshot(Matrix(formats, arrays), torch.stack(columns, 1).cpu().numpy())
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """The reverse of `snapshot`, for all rows. It is exact if their formats hold them."""
+        formats = np.array(self.precision.tiers, np.uint8)[self.row_tiers.cpu().numpy()]
+        stored = snapshot.factors.mapped(to=formats).pools
+        for format, pool in zip(self.precision.tiers, self.pools, strict=True):
+            for name, array in (
+                self._arrays(format, host := pool.cpu()).items() if len(pool) else ()
+            ):
+                array[:] = stored[name]
+            pool.copy_(host)
+        for column, values in zip(self.columns.values(), snapshot.columns.T, strict=True):
+            column.copy_(torch.tensor(values))
 
     def subset(self, rows: Tensor) -> "Table":
         """A copy of some ascending rows, in the same groups."""
@@ -123,13 +161,20 @@ class Table:
         return iter(torch.arange(len(self), device=self.device).split(BATCH // self.width))
 
     def is_finite(self) -> bool:
-        parts = (part for part in (*self.pools, *self.columns.values()) if part.numel())
+        pools = (scales_of(pool) if pool.dtype == torch.int8 else pool for pool in self.pools)
+        parts = (part for part in (*pools, *self.columns.values()) if part.numel())
         return all(bool(torch.stack(torch.aminmax(part)).isfinite().all()) for part in parts)
 
     def per_row(self, values: Sequence[int]) -> Tensor:
         """One integer a group, spread over the groups' rows: (rows,) int32."""
         sizes = torch.tensor([end - first for first, end in self.spans()], device=self.device)
         return torch.tensor(values, dtype=torch.int32, device=self.device).repeat_interleave(sizes)
+
+    def _arrays(self, format: Format, pool: Tensor) -> dict[str, np.ndarray]:
+        """Views of a pool on the CPU, as a `Matrix` has it."""
+        factors = (pool.view(torch.uint16) if format == Format.BF16 else pool)[:, : self.factors]
+        scales = {SCALES: scales_of(pool)[:, 0].numpy()} if format == Format.INT8 else {}
+        return {format.name.lower(): factors.numpy()} | scales
 
     def _by_tier(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor | slice, Tensor]]:
         """Each pool, which of the rows it holds, and their indices in it."""
@@ -145,7 +190,7 @@ class Table:
         groups = zip(self.spans(), self.tiers, self.shifts, strict=True)
         return [self.pools[tier][first + by : end + by] for (first, end), tier, by in groups]
 
-    def _allocate(self, tiers: Sequence[int]) -> None:
+    def allocate(self, tiers: Sequence[int]) -> None:
         """Make zeroed pools, in which the groups of each tier lie back to back."""
         self.tiers = list(map(int, tiers))
         self.shifts: list[int] = []  # from each group's rows to their indices
@@ -154,13 +199,25 @@ class Table:
             self.shifts.append(sizes[tier] - first)
             sizes[tier] += end - first
         shapes = zip(sizes, self.precision.tiers, strict=True)
-        self.pools = [_pool(size, self.width, DTYPES[kind], self.device) for size, kind in shapes]
+        self.pools = [_pool(size, self.width, kind, self.device) for size, kind in shapes]
         self.row_tiers = self.per_row(self.tiers).to(torch.uint8)
         self.indices = self.per_row(self.shifts) + torch.arange(len(self), device=self.device).int()
 
 
-def _pool(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def scales_of(pool: Tensor) -> Tensor:
+    """Of int8 rows: a (rows, 1) view."""
+    return pool.view(torch.float32)[:, -1:]
+
+
+def widen(pool: Tensor) -> Tensor:
+    """(rows, width) fp32."""
+    return pool[:, :-SCALE_BYTES] * scales_of(pool) if pool.dtype == torch.int8 else pool.float()
+
+
+def _pool(rows: int, width: int, format: Format, device: torch.device) -> Tensor:
     """Zeroed rows. On the CPU they come from NumPy, which asks Linux for huge pages."""
+    dtype = DTYPES[format]
+    width = format.row_bytes(width) // dtype.itemsize
     if device.type != "cpu" or rows == 0:
         return torch.zeros(rows, width, dtype=dtype, device=device)
     size = rows * width * dtype.itemsize

@@ -6,30 +6,43 @@ from typing import Any
 
 from mf_triton.errors import UserError
 from mf_triton.settings import Settings, flatten
+from mf_triton.storage.matrices import Matrix, Snapshot, pack_matrix, unpack_matrix
 from mf_triton.tensor_files import Arrays, read_tensors, write_tensors
 
 FILE_NAME = "checkpoint.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # A change to these would make the rest of the run another experiment. The data has a fingerprint.
 _DECISIVE = ("method.", "precision", "train.", "seed", "distributed.mode")
 _FREE = ("train.epochs", "train.lanes", "train.warps", "method.lookup")
 
 
-def write_checkpoint(folder: Path, header: dict[str, Any], arrays: Arrays) -> None:
+def write_checkpoint(folder: Path, header: dict[str, Any], rows: dict[str, Snapshot]) -> None:
+    arrays: Arrays = {}
+    for name, (factors, columns) in rows.items():
+        arrays |= pack_matrix(f"{name}.factors", factors) | {f"{name}.columns": columns}
     write_tensors(folder / FILE_NAME, "checkpoint", FORMAT_VERSION, header, arrays)
 
 
 def read_checkpoint(
     folder: str | Path, *, header_only: bool = False
-) -> tuple[dict[str, Any], Arrays]:
+) -> tuple[dict[str, Any], dict[str, Snapshot]]:
     path = Path(folder).expanduser() / FILE_NAME
     if not path.is_file():
         finished = (
             " The run there has finished." if path.with_name("model.safetensors").exists() else ""
         )
         raise UserError(f"Cannot resume: there is no {FILE_NAME} in {folder}.{finished}")
-    return read_tensors(path, "checkpoint", FORMAT_VERSION, header_only=header_only)
+    header, arrays = read_tensors(path, "checkpoint", FORMAT_VERSION, header_only=header_only)
+    if "promoted" in (state := header["trainer"] or {}):
+        # Version 1 has two tiers, and every row in fp32, followed by its one column.
+        state["tiers"] = {side: list(map(int, x)) for side, x in state.pop("promoted").items()}
+        return header, {n: Snapshot(Matrix.of(x[:, :-1]), x[:, -1:]) for n, x in arrays.items()}
+    names = (name.removesuffix(".columns") for name in arrays if name.endswith(".columns"))
+    return header, {
+        name: Snapshot(unpack_matrix(f"{name}.factors", arrays), arrays[f"{name}.columns"])
+        for name in names
+    }
 
 
 def check_settings(header: dict[str, Any], settings: Settings) -> None:

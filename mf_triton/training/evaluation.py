@@ -8,7 +8,8 @@ from mf_triton.kernels.contract import Pairs, PointwiseBackend, Shard
 from mf_triton.objective.losses import SquaredLoss, add_biases
 from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import TrainSettings
-from mf_triton.storage.tables import BATCH, BIAS, Table
+from mf_triton.storage.matrices import BATCH
+from mf_triton.storage.tables import BIAS, Table
 from mf_triton.training.exchange import Exchange
 
 

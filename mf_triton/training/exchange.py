@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from mf_triton.kernels.contract import Shard, Span, Step, Sums
+from mf_triton.storage.matrices import Snapshot
 from mf_triton.storage.tables import Table
 
 
@@ -55,19 +54,14 @@ class Exchange:
         """What describes the whole distributed run."""
         return None
 
-    def gather(self, side: str, table: Table, wanted: Any = None) -> NDArray[np.float32]:
-        """On the first worker, a side's rows as `Table.read` gives them: all, or some ascending."""
-        if wanted is not None:
-            return table.read(torch.tensor(wanted, device=table.device).long()).cpu().numpy()
-        values = np.empty((len(table), table.factors + len(table.columns)), np.float32)
-        for rows in table.batches():
-            values[rows.cpu().numpy()] = table.read(rows).cpu().numpy()
-        return values
+    def gather(self, side: str, table: Table, wanted: Any = None) -> Snapshot | None:
+        """On the first worker, a side's `Table.snapshot`: of all rows, or of some ascending."""
+        return table.snapshot(None if wanted is None else torch.tensor(wanted).to(table.device))
 
-    def scatter(self, side: str, table: Table, values: NDArray[np.float32]) -> None:
+    def scatter(self, side: str, table: Table, whole: Snapshot | None) -> None:
         """The reverse of `gather`."""
-        for rows in table.batches():
-            table.write(rows, torch.tensor(values[rows.cpu().numpy()], device=table.device))
+        assert whole is not None
+        table.restore(whole)
 
     def close(self) -> None:
         """End the exchange in good order."""

@@ -7,7 +7,7 @@ import numpy as np
 from mf_triton.data.dataset import Dataset, Split
 from mf_triton.data.ordering import offsets_of
 from mf_triton.kernels.contract import Sample, Shard
-from mf_triton.kernels.top_n import top_n
+from mf_triton.kernels.top_n import Made, top_n
 from mf_triton.machine import usable_cores
 from mf_triton.objective.losses import RankingLoss, unit_length
 from mf_triton.objective.quality import METRICS, baseline_key, list_quality
@@ -70,13 +70,17 @@ class RankingEvaluator:
     def _judge(self, users: Any, items: Any) -> dict[str, float | None]:
         assert self._sample
         _, user_rows, item_rows, counts = self._sample
-        k, ones = self._tables["user"].factors, np.ones((len(users), 1), np.float32)
+        ones, biases = np.ones((len(user_rows), 1), np.float32), self._loss.biases(counts)
         if not self._baselines:
             found = self._quality(ones, counts[:, None].astype(np.float32))
             self._baselines = {baseline_key(key): value for key, value in found.items()}
-        queries = unit_length(users[np.searchsorted(self._user_rows, user_rows), :k])
-        columns = np.column_stack([unit_length(items[item_rows, :k]), self._loss.biases(counts)])
-        return self._quality(np.hstack([queries, ones]), columns) | self._baselines
+        queries = unit_length(users.factors[np.searchsorted(self._user_rows, user_rows)])
+
+        def columns(part: slice) -> Any:
+            return np.column_stack([unit_length(items.factors[item_rows[part]]), biases[part]])
+
+        found = self._quality(np.hstack([queries, ones]), Made(len(counts), columns))
+        return found | self._baselines
 
     def _quality(self, queries: Any, columns: Any) -> dict[str, float | None]:
         assert self._sample

@@ -1,7 +1,9 @@
 """The epoch loop: the same for every method, back end and distributed mode."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any, cast
 
 import numpy as np
@@ -13,8 +15,10 @@ from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.objective.optimisers import Adagrad, Sgd
 from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import Settings
-from mf_triton.tensor_files import Arrays
+from mf_triton.storage.formats import Format
+from mf_triton.storage.matrices import Snapshot
 from mf_triton.training.backends import make_backend
+from mf_triton.training.budgeting import plan_budget, rounding_noise
 from mf_triton.training.evaluation import Evaluator
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.ranking_evaluation import RankingEvaluator
@@ -38,15 +42,22 @@ class Trainer:
         self.exchange = exchange = exchange or Exchange()
         self.schedule = Schedule(settings.train)
         method = DEFINITIONS[settings.method.name]
-        self.policy = method.policy(method.complete(settings), settings.train.epochs)
+        self.budget = plan_budget(self.rows, settings, exchange)
+        self.policy = method.policy(method.complete(settings), settings.train.epochs, self.budget)
+        self.policy.start()
         self.history: list[Record] = []
         self.initial: Record | None = None  # the metrics before the first epoch, if measured
         self.resident_bytes = 0  # of this process, after its latest epoch
-        self._best: Arrays = {}
+        self._best: dict[str, Snapshot] = {}
         with timer("setup"):
-            check_memory(shard, settings)
+            check_memory(shard, settings, self.budget)
             self.tables = {
-                side: random_table(rows, settings, derive_seed(settings.seed, _INIT, stream))
+                side: random_table(
+                    rows,
+                    self.budget.tiers[side],
+                    settings,
+                    derive_seed(settings.seed, _INIT, stream),
+                )
                 for stream, (side, rows) in enumerate(self.rows.items())
             }
             seed = derive_seed(settings.seed, _LAYOUT, exchange.rank)
@@ -69,7 +80,8 @@ class Trainer:
         while len(self.history) < self.settings.train.epochs and not self._out_of_patience():
             self.history.append(self._run_epoch(len(self.history)))
             if self.settings.train.patience and self.kept() is self.history[-1]:
-                self._best = self._gather()
+                self._best.clear()
+                self._best = deepcopy(self._gather())
             self.resident_bytes = resident_memory()
             yield self.history[-1]
 
@@ -88,6 +100,12 @@ class Trainer:
         record |= self._evaluate()
         self._stop_if_diverged(record)
         with timer("error"):
+            for side, table in self.tables.items():
+                if step.sample_every and table.precision.format == Format.INT8:
+                    noise = rounding_noise(
+                        side, self.rows[side], table, step.optimiser, self.settings.train
+                    )
+                    statistics.rounding[side] = exchange.all_reduce(noise)
             decision = self.policy.decide(epoch, statistics, self.ratings)
         with timer("promotion"):
             for side, groups in decision.promote.items():
@@ -146,14 +164,15 @@ class Trainer:
             )
 
     def storage(self) -> Record:
-        """The size of the whole model's factors, and the share of its rows in fp32."""
-        rows = in_fp32 = size = 0
+        """The size of the whole model's factors, and the shares of its rows in fp32 and int8."""
+        rows, size = Counter[Format](), 0
         for side, table in self.tables.items():
-            counts = np.diff([0, *self.rows[side].ends]).tolist()
-            for count, tier in zip(counts, table.tiers, strict=True):
-                rows, size = rows + count, size + count * table.row_bytes(tier)
-                in_fp32 += count * (tier == len(table.pools) - 1)
-        return {"fp32_share": in_fp32 / rows, "factor_bytes": size}
+            for count, tier in zip(self.budget.rows[side], table.tiers, strict=True):
+                rows[table.precision.tiers[tier]] += count
+                size += count * table.row_bytes(tier)
+        shown = {Format.FP32, Format.INT8}.intersection(self.budget.formats)
+        shares = {f"{x.name.lower()}_share": rows[x] / rows.total() for x in sorted(shown)}
+        return shares | {"factor_bytes": size}
 
     def kept(self) -> Record:
         """The epoch whose model is the result: the last, or with early stopping the best."""
@@ -168,34 +187,34 @@ class Trainer:
             patience and self.history and len(self.history) - self.kept()["epoch"] >= patience
         )
 
-    def result(self) -> Arrays:
-        """On the first worker, each side's rows in the kept epoch, as `Table.read` gives."""
-        return self._best or self._gather()
+    def result(self) -> dict[str, Snapshot]:
+        """On the first worker, each side's rows in the kept epoch."""
+        return self._best if self.settings.train.patience else self._gather()
 
-    def _gather(self) -> Arrays:
-        return {side: self.exchange.gather(side, table) for side, table in self.tables.items()}
+    def _gather(self) -> dict[str, Snapshot]:
+        found = {side: self.exchange.gather(side, table) for side, table in self.tables.items()}
+        return {side: rows for side, rows in found.items() if rows is not None}
 
-    def state_dict(self) -> tuple[dict[str, Any], Arrays]:
-        """What a checkpoint needs, the same for any number of workers: plain values, and arrays."""
+    def state_dict(self) -> tuple[dict[str, Any], dict[str, Snapshot]]:
+        """What a checkpoint needs, the same for any number of workers: plain values, and rows."""
         state = {
             "history": self.history,
             "initial": self.initial,
             "schedule": self.schedule.state_dict(),
             "policy": self.policy.state_dict(),
-            "promoted": {side: [*map(bool, table.tiers)] for side, table in self.tables.items()},
+            "tiers": {side: table.tiers for side, table in self.tables.items()},
             "seconds": self.timer.state_dict(),
         }
         return state, self._gather() | {f"best.{side}": rows for side, rows in self._best.items()}
 
-    def load_state_dict(self, state: dict[str, Any], arrays: Arrays) -> None:
-        """Only the first worker needs the arrays."""
+    def load_state_dict(self, state: dict[str, Any], rows: dict[str, Snapshot]) -> None:
+        """Only the first worker is given the rows."""
         self.history, self.initial = state["history"], state["initial"]
         self.schedule.load_state_dict(state["schedule"])
         self.policy.load_state_dict(state["policy"])
         self.timer.carry_over(state["seconds"])
-        nothing = np.empty(0, np.float32)
         for side, table in self.tables.items():
-            table.promote(np.flatnonzero(state["promoted"][side]).tolist())
-            self.exchange.scatter(side, table, arrays.get(side, nothing))
-            if self.settings.train.patience:
-                self._best[side] = arrays.get(f"best.{side}", nothing)
+            self.budget.tiers[side] = list(state["tiers"][side])
+            table.allocate(state["tiers"][side])
+            self.exchange.scatter(side, table, rows.get(side))
+        self._best = {x: deepcopy(rows[f"best.{x}"]) for x in self.tables if f"best.{x}" in rows}

@@ -26,7 +26,7 @@ def test_a_step_in_each_pair_of_pools(backend, pools, k):
 
 
 @pytest.mark.parametrize("conflicts", ["add", "overwrite"])
-@pytest.mark.parametrize("precision", ["fp16", "fp16_sr", "bf16", "bf16_sr"])
+@pytest.mark.parametrize("precision", ["fp16", "fp16_sr", "bf16", "bf16_sr", "int8"])
 @pytest.mark.parametrize("k", [16, 24], ids=["whole_vectors", "half_vectors"])
 def test_a_step_at_each_precision(backend, precision, conflicts, k):
     rig = Rig(backend, one_each(RAGGED), k, ("mixed", "mixed"), precision, conflicts=conflicts)
@@ -46,13 +46,44 @@ def test_biases_can_be_held_still(backend):
     assert rig.matches(rig.expected(biases=False)[0])
 
 
-@pytest.mark.parametrize("k", [33, 128])
-def test_a_run_holds_its_user_in_fp32_and_padding_moves_nothing(backend, k):
+@pytest.mark.parametrize("lookup", ["cache", "search", "direct"])
+@pytest.mark.parametrize("pools", ["narrow", "mixed"])
+def test_int8_rows_are_found_trained_and_scored(backend, pools, lookup):
+    rig = Rig(backend, one_each(RAGGED), 13, (pools, pools), "int8", lookup=lookup)
+    statistics = rig.train(sample_every=1)
+    expected, steps = rig.expected()
+    assert rig.matches(expected) and not rig.matches(rig.before)
+    assert statistics.gradients["item"][:, -1].sum() == pytest.approx(sum(g @ g for *_, g in steps))
+    assert all(not pool[:, 13:16].any() for t in rig.tables for pool in t.pools)
+    p, q = rig.rows()
+    scores = (p * q)[:, :-1].sum(1) + p[:, -1] + q[:, -1]
+    found = rig.evaluate(range(RAGGED), range(RAGGED), np.zeros(RAGGED))[0]
+    assert found == pytest.approx(np.square(scores).sum(), rel=1e-5)
+
+
+def test_int8_rows_are_rounded_without_bias(backend):
+    row = np.append(np.linspace(-1, 0.9, 16), 0)
+    rig = Rig(
+        backend,
+        [(n, n, 0.25) for n in range(1000)],
+        16,
+        ("narrow",) * 2,
+        "int8",
+        [np.tile(x, (1000, 1)) for x in (row, row[::-1] * 0.1)],
+    )
+    rig.train(key=3)
+    for found, wanted in zip(rig.rows(), rig.expected()[0], strict=True):
+        errors = (found - wanted)[:, :-1] / (np.abs(wanted[:, :-1]).max() / 127)
+        assert errors.std() > 0.2 and np.abs(errors.mean(axis=0)).max() < 4 * 0.5 / 1000**0.5
+
+
+@pytest.mark.parametrize(("k", "precision"), [(33, "fp16"), (128, "fp16"), (16, "int8")])
+def test_a_run_holds_its_user_in_fp32_and_padding_moves_nothing(backend, k, precision):
     lengths, items = [3] * 12 + [2, 2, 1], itertools.count()
     runs = [
         [(user, next(items), 0.5 * step - 1) for step in range(n)] for user, n in enumerate(lengths)
     ]
-    rig = Rig(backend, sum(runs, []), k, ("mixed", "mixed"), run_length=3)
+    rig = Rig(backend, sum(runs, []), k, ("mixed", "mixed"), precision, run_length=3)
     assert rig.backend.details["run_length"] == 3
     rig.train()
     for user, run in enumerate(runs):  # The order within a run is the back end's own.

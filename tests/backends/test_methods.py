@@ -36,7 +36,7 @@ OWN_METRICS = {
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="races need a real GPU")
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", [x for x in PRECISIONS if x != "int8"])
 @pytest.mark.parametrize("method", METHODS)
 def test_it_learns_and_reports_its_own_metrics(backend, method, precision):
     eager = {"first_check": 1, "interval": 1, "threshold": 0, "sample": 1, "groups": 3, "window": 2}
@@ -55,6 +55,43 @@ def test_it_learns_and_reports_its_own_metrics(backend, method, precision):
         not starts_narrow,
         method != "mem_quant",
     ]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_trains_with_int8(backend, method):
+    eager = {"first_check": 1, "interval": 1, "threshold": 0, "sample": 1, "groups": 3}
+    eager |= {"noise_threshold": 1e-9, "budget_bytes": 1e6}
+    model = MatrixFactorization(
+        method, precision="int8", backend=backend, factors=16, epochs=4, method_options=eager
+    )
+    history = (
+        model.set_params(lr=0.1, train_options={"init_scale": 0.2})
+        .fit(planted(20, 12, 120))
+        .history_
+    )
+    assert history[3]["train_rmse"] < 0.97 * history[0]["train_rmse"]
+    widths = {
+        "mascot": [32, 32, 64],
+        "mascot_naive": [32, 32, 64],
+        "mem_quant": [20] * 3,
+        "switching": [32, 64, 64],
+    }
+    assert [epoch["factor_bytes"] / 31 for epoch in history[:3]] == widths.get(method, [64] * 3)
+
+
+@pytest.mark.parametrize("name", ["ml-latest-small", "movietweetings", "jester"])
+@pytest.mark.parametrize(
+    ("where", "margin"),
+    [("cpu", 0.001), pytest.param("triton", 0.005, marks=[pytest.mark.gpu, needs_gpu])],
+)
+def test_int8_has_fp32s_accuracy_in_under_a_third_of_its_bytes(real_files, where, margin, name):
+    train, test = map(read_ratings, real_files(name))
+    wide, narrow = (
+        MatrixFactorization(method, precision="int8", backend=where, threads=2).fit(train)
+        for method in ("fp32", "mascot")
+    )
+    assert narrow.score(test) == pytest.approx(wide.score(test), rel=margin)
+    assert narrow.history_[-1]["factor_bytes"] <= 0.32 * wide.history_[-1]["factor_bytes"]
 
 
 @pytest.mark.gpu

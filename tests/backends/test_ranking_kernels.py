@@ -10,13 +10,12 @@ from mf_triton.kernels.contract import Shard, Span, Step
 from mf_triton.objective.losses import RankingLoss
 from mf_triton.objective.optimisers import Adagrad
 from mf_triton.settings import Settings, TrainSettings
-from mf_triton.storage.formats import Precision
 from mf_triton.storage.groups import Rows
-from mf_triton.storage.tables import SIDES, Table
+from mf_triton.storage.tables import SIDES
 from mf_triton.training.backends import choose_backend, make_backend
 from tests import reference
 from tests.helpers import clicks
-from tests.rig import POOLS
+from tests.rig import formats_of, table_of
 
 LR, TEMPERATURE, NEGATIVES, PAIRS = 0.5, 0.25, 64, 13
 # The error in a slope, relative to it. Tensor cores take fp16, which moves a score by about 2^-11.
@@ -37,9 +36,7 @@ class Tile:
             SIDES, (self.users, self.items), (self.users[-1] + 1, size), strict=True
         ):
             ends = [n // 7, n // 2, n // 2 + 1, n]
-            table = Table(
-                ends, POOLS[pools], k, Precision.parse(precision), device, Adagrad.columns
-            )
+            table = table_of(ends, pools, k, precision, device, Adagrad.columns)
             lengths = random.uniform(0.8, 1.25, (n, 1))
             start = reference.unit(random.normal(size=(n, k))) * lengths
             start = np.column_stack([start, random.uniform(0.5, 2, n)])
@@ -79,8 +76,10 @@ class Tile:
             self.tables.values(), self.before, self.rows(), expected, strict=True
         ):
             moved = np.linalg.norm(wanted[:, :-1] - reference.unit(old[:, :-1]), axis=1)
-            narrow = table.row_tiers.cpu().numpy() == 0
-            rounding = 2 * reference.spacing(1.0, self.precision) * narrow
+            gaps = {"fp32": 0, "int8": np.abs(wanted[:, :-1]).max() / 127 * table.factors**0.5}
+            rounding = np.array(
+                [gaps[x] if x in gaps else 2 * reference.spacing(1.0, x) for x in formats_of(table)]
+            )
             missed = np.linalg.norm(reference.unit(new[:, :-1]) - wanted[:, :-1], axis=1)
             assert (missed <= error * moved + rounding + 1e-6).all() and moved.max() > 0.05
             gained = wanted[:, -1] - old[:, -1]
@@ -95,6 +94,7 @@ class Tile:
         (13, "narrow", "fp16_sr"),
         (33, "mixed", "bf16"),
         (128, "mixed", "fp16"),
+        (16, "mixed", "int8"),
     ],
 )
 def test_a_tile(backend, loss, k, pools, precision):
@@ -102,7 +102,9 @@ def test_a_tile(backend, loss, k, pools, precision):
     statistics, (total, expected, _) = tile.train(), tile.expected()
     tile.assert_matches(expected)
     assert statistics.totals["loss"] == pytest.approx(total, rel=SLOPE_ERROR[backend])
-    assert all(not pool[:, k:].any() for table in tile.tables.values() for pool in table.pools)
+    assert all(
+        not pool[:, k : table.width].any() for table in tile.tables.values() for pool in table.pools
+    )
 
 
 def test_statistics_add_up_each_groups_gradients(backend):

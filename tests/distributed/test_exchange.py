@@ -97,7 +97,7 @@ def test_a_stalled_worker_does_not_hold_up_the_others(run):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_trains_with_one_rate_and_agreeing_replicas(run, mode, method):
-    precision = PRECISIONS[(METHODS.index(method) + MODES.index(mode)) % 4]
+    precision = PRECISIONS[(METHODS.index(method) + 2 * MODES.index(mode)) % len(PRECISIONS)]
     settings = {
         "method": MethodSettings(
             method, groups=4, first_check=1, interval=1, threshold=1.2, sample=0.5

@@ -5,10 +5,9 @@ import signal
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
+from mf_triton import MatrixFactorization
 from mf_triton.experiment.job import Job
 from mf_triton.settings import METHODS
 from tests.helpers import (
@@ -25,15 +24,17 @@ from tests.helpers import (
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_run_killed_at_any_moment_resumes_to_the_same_bits(train, method):
+@pytest.mark.parametrize(
+    ("method", "precision"), [(x, "fp16_sr") for x in METHODS] + [("mascot", "int8")]
+)
+def test_a_run_killed_at_any_moment_resumes_to_the_same_bits(train, method, precision):
     write_ratings(users=1500, items=400, count=200_000)  # enough for two threads
     settings = [
         *UNTRACKED,
         f"method={method}",
         "backend=cpu",
         "threads=2",
-        "precision=fp16_sr",
+        f"precision={precision}",
         "train.epochs=30",
     ]
     settings += [
@@ -110,11 +111,11 @@ def test_a_change_that_matters_is_refused_by_name(train):
     assert "the data has changed" in train("resume=run", status=1)
 
 
-def test_a_checkpoint_of_format_version_1_still_resumes(train):
-    shutil.copytree(FIXTURES / "v1", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_checkpoint_of_each_format_version_still_resumes(train, version):
+    shutil.copytree(FIXTURES / version, ".", dirs_exist_ok=True)
     train("resume=.", "hydra.run.dir=again")
-    wanted, found = load_file("model.safetensors"), load_file("again/model.safetensors")
-    assert wanted.keys() == found.keys() and all(
-        np.array_equal(wanted[name], found[name]) for name in wanted
-    )
+    wanted, found = (MatrixFactorization.load(folder) for folder in (".", "again"))
+    assert wanted.user_factors() == found.user_factors()
+    assert wanted.item_factors() == found.item_factors()
     assert "Resuming after epoch 8" in train("resume=.", "train.epochs=10")

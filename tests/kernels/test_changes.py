@@ -14,6 +14,7 @@ from mf_triton.storage.formats import Precision
 from mf_triton.storage.tables import Packed, Table
 from mf_triton.training.backends import choose_backend
 from tests import reference
+from tests.rig import formats_of
 
 ROWS, FACTORS, WIDTH = torch.arange(40), 13, 16
 
@@ -38,8 +39,9 @@ def term(rows, change, weights):
 
 
 def mixed_table(precision, seed=0):
-    """Rows 10 to 19 are fp32."""
-    shape = [10, 20, 40], [False, True, False], FACTORS
+    """Rows 10 to 19 are fp32, and the last ten in the tier below."""
+    top = len(Precision.parse(precision).tiers) - 1
+    shape = [10, 20, 30, 40], [0, top, 0, top - 1], FACTORS
     table = Table(*shape, Precision.parse(precision), ROWS.device)
     table.write(ROWS, normal(40, seed))
     return table
@@ -98,6 +100,21 @@ def test_moved_rows_count_by_their_difference(precision):
     rounding = reference.spacing(wanted.cpu().numpy(), precision) / 2
     rounding[10:20] = rounding[:, -1] = 0
     assert ((table.read(ROWS) - wanted).abs().cpu().numpy() <= rounding + 2.0**-20).all()
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_three_tiers_are_sent_subtracted_and_added(moved):
+    table, other, weights = mixed_table("int8"), mixed_table("int8", 1), torch.full((40,), 0.25)
+    start, end = table.read(ROWS), other.read(ROWS)
+    message = Message.of(ROWS, ROWS, other, ROWS)
+    if not moved:
+        message = Message.blank(ROWS, ROWS, other, [0, 0, 40])
+        subtract(other, ROWS, table, ROWS, message.packed)
+    packed = Message.read(message.words.clone(), table).packed
+    add(table, [Term(ROWS, packed, weights)], torch.Generator(), moved=moved)
+    wanted = (0.75 * start + 0.25 * end).double().cpu().numpy()[:, :-1]
+    errors = np.abs(table.read(ROWS).cpu().numpy()[:, :-1] - wanted)
+    assert (errors <= reference.spacings(wanted, formats_of(table)) + 2.0**-20).all()
 
 
 def test_rows_travel_bit_for_bit():

@@ -117,4 +117,5 @@ def test_the_ranking_kernel_compiles_for_tensor_cores(compiled, case, capability
     kernel = compiled(case, capability)["ranking"]
     assert kernel["tensor_products"] > 0 and kernel["shared_bytes"] <= 2**16
     # Stochastic rounding, and before sm_90 two pools, take a few more registers than there are.
-    assert kernel["spill_bytes"] <= (0 if (case.precision, capability) == ("fp16", 90) else 64)
+    most = 96 if case.precision == "int8" else 64
+    assert kernel["spill_bytes"] <= (0 if (case.precision, capability) == ("fp16", 90) else most)

@@ -7,16 +7,24 @@ import pytest
 import torch
 
 from mf_triton.kernels.contract import Statistics
+from mf_triton.methods.budget import Budget
 from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.objective.arithmetics import FixedPoint, Plain
 from mf_triton.settings import METHODS, MethodSettings, Settings
+from mf_triton.storage.formats import Precision
 from mf_triton.storage.groups import group_ends, sort_by_count
 from mf_triton.storage.tables import SIDES
 
 
-def policy_of(name, epochs=20, **settings):
-    method = DEFINITIONS[name]
-    return method.policy(method.complete(Settings(MethodSettings(name, **settings))), epochs)
+def policy_of(name, epochs=20, groups=(1, 1), precision="fp16", limit=np.inf, **settings):
+    """Its groups have ten rows of width 8, and the nth is rated and written 10^n times a row."""
+    method, sizes = DEFINITIONS[name], dict(zip(SIDES, groups, strict=True))
+    rows, tiers = ({side: [x] * n for side, n in sizes.items()} for x in (10, 0))
+    counts = {side: [10**at for at in range(n)] for side, n in sizes.items()}
+    budget = Budget(Precision.parse(precision).tiers, 8, rows, counts, counts, tiers, limit)
+    return method.policy(
+        method.complete(Settings(MethodSettings(name, **settings))), epochs, budget
+    )
 
 
 def with_errors(users, items=(0,)):
@@ -39,7 +47,7 @@ def test_checks_keep_their_interval_and_skip_the_last_epoch(name, checks):
 
 
 def test_mascot_promotes_once_past_the_threshold_over_each_baseline():
-    policy = policy_of("mascot")
+    policy = policy_of("mascot", groups=(4, 1))
     first = policy.decide(5, with_errors([1, 4, None, 1], [1]), 1)
     second = policy.decide(7, with_errors([5.1, 19, 100, 0], [6]), 1)
     third = policy.decide(9, with_errors([50, 21, 100, 4], [60]), 1)
@@ -53,6 +61,28 @@ def test_mascot_promotes_once_past_the_threshold_over_each_baseline():
     )
     assert second.metrics["group_ratio/user/002"] == 1
     assert [third.metrics[f"group_bits/user/00{group}"] for group in range(4)] == [32, 32, 16, 16]
+
+
+def test_a_budget_goes_to_the_most_need_for_each_byte():
+    policy = policy_of("mascot", groups=(3, 1), limit=4 * 160 + 2 * 160 + 159)
+    policy.decide(5, with_errors([1, 1, 1], [1]), 1)
+    decision = policy.decide(7, with_errors([900, 6, 6], [50]), 1)
+    assert decision.promote == {"user": [0, 2], "item": []} and policy.budget.spent() == 6 * 160
+    assert policy.decide(9, with_errors([1, 1e9, 1], [1e9]), 1).promote == {"user": [], "item": []}
+    switching = policy_of("switching", limit=3 * 160)
+    assert not any(switching.decide(n, with_errors([100**n]), 1).promote for n in (5, 9))
+
+
+def test_int8_groups_climb_by_noise_and_then_by_stalling():
+    policy, bits = policy_of("mascot", groups=(3, 1), precision="int8"), []
+    policy.start()
+    assert policy.budget.tiers == {"user": [0, 0, 1], "item": [0]}
+    for epoch, noise, error in ((5, 0.9, 1), (7, 1.1, 9), (9, 0, 9), (11, 0, 50)):
+        statistics = with_errors([error, error, 1], [1])
+        statistics.rounding = {"user": np.array([0, noise / 0.05, 0]), "item": np.zeros(1)}
+        metrics = policy.decide(epoch, statistics, 1).metrics
+        bits.append([metrics[f"group_bits/user/00{group}"] for group in range(3)])
+    assert bits == [[8, 8, 16], [8, 16, 16], [8, 16, 16], [8, 32, 16]]
 
 
 def test_switching_fires_once_for_the_whole_model():

@@ -8,11 +8,12 @@ from mf_triton.errors import DataWarning, UserError
 from mf_triton.kernels import top_n
 from mf_triton.model import ranking
 from mf_triton.model.factors import Factors, Side
+from mf_triton.storage.matrices import Matrix
 
 
 def model_of(p, q, b_u, b_i, rated):
     sides = (
-        Side(pa.array(np.arange(len(f))), np.float32(f), np.float32(b))
+        Side(pa.array(np.arange(len(f))), Matrix.of(f), np.float32(b))
         for f, b in ((p, b_u), (q, b_i))
     )
     offsets = np.cumsum([0, *map(len, rated)])

@@ -43,9 +43,14 @@ def test_the_objective_is_errors_plus_regulariser():
     assert model.history_[1]["lr"] == pytest.approx(0.0042)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_diverging_run_stops_and_names_the_rate(method):
-    model, epochs = MatrixFactorization(method, factors=16, lr=5.0, backend="cpu"), []
+@pytest.mark.parametrize(
+    ("method", "precision"), [(x, "fp16") for x in METHODS] + [("mem_quant", "int8")]
+)
+def test_a_diverging_run_stops_and_names_the_rate(method, precision):
+    model, epochs = (
+        MatrixFactorization(method, precision=precision, factors=16, lr=5.0, backend="cpu"),
+        [],
+    )
     with pytest.raises(DivergedError, match=r"epoch 1\b.*train\.lr"):
         model.fit(DATA, callback=epochs.append)
     assert not epochs and not model.__sklearn_is_fitted__()

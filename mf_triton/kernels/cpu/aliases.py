@@ -16,7 +16,7 @@ Flags: TypeAlias = NDArray[np.bool_]
 # Inside a kernel, where NumPy's rules for scalars, which a type checker would apply, do not hold.
 Float: TypeAlias = Any  # an fp32 number
 Position: TypeAlias = Any  # in an array; unsigned, so that Numba does not test for a negative one
-Address: TypeAlias = Any  # of a row: an int64, with `rows.NARROW` set if the row has 16 bits
+Address: TypeAlias = Any  # of a row: an int64, whose low bits are `index.TAGS`
 Key: TypeAlias = Any  # a uint32 of rounding noise
 Record: TypeAlias = Any  # an `index.RECORD`
 Records: TypeAlias = Any  # an array of them

@@ -11,10 +11,10 @@ from mf_triton.kernels.cpu.aliases import Kind
 from mf_triton.kernels.cpu.evaluate import evaluate_kernel
 from mf_triton.kernels.cpu.fixed_point import Fitted
 from mf_triton.kernels.cpu.index import Index, storage_of_tables
-from mf_triton.kernels.cpu.layout import LANES, Layout, assign, count_items, count_users, lay_out
+from mf_triton.kernels.cpu.layout import Layout, assign, count_items, count_users, lay_out
 from mf_triton.kernels.cpu.lazy import LARGEST_DECAY, lazy
 from mf_triton.kernels.cpu.loss_scaled import InBf16, InFp16
-from mf_triton.kernels.cpu.pipeline import Work, sgd_kernel
+from mf_triton.kernels.cpu.pipeline import SPARE_ROWS, Work, sgd_kernel
 from mf_triton.kernels.cpu.schedule import Scheduler, Task, plan
 from mf_triton.kernels.cpu.threads import Threaded, private
 from mf_triton.objective.arithmetics import Adaptive, FixedPoint, LossScaled, Plain
@@ -58,7 +58,7 @@ class CpuBackend(Threaded):
         for side in step.counted:
             COUNTERS[side](work.layout, no_chunks, rows)
         pairs = rows.view(np.uint32), rows.view(np.uint32), values[:0], *values
-        self._evaluate_kernel()(pairs, work.users, work.items, np.zeros(2))
+        self._evaluate_kernel()(pairs, work.users, work.items, np.zeros(2), work.spare)
 
     def train(self, step: Step, span: Span) -> Statistics:
         sides, kernel = self._sides, self._sgd_kernel()
@@ -92,7 +92,8 @@ class CpuBackend(Threaded):
             part = Span(thread, self.threads).of(len(pairs.ratings))
             users, items, ratings = (column.numpy()[part] for column in pairs[:3])
             rows = users.view(np.uint32), items.view(np.uint32)  # which spares Numba a test
-            kernel((*rows, ratings, *map(np.float32, pairs[3:])), *records, sums[thread])
+            own = *rows, ratings, *map(np.float32, pairs[3:])
+            kernel(own, *records, sums[thread], private(SPARE_ROWS, self._width))
 
         self._on_each_thread(score)
         errors, norms = sums.sum(axis=0).tolist()
@@ -114,7 +115,7 @@ class CpuBackend(Threaded):
             user_sums=private(len(users.table.ends), self._width + 1),
             item_sums=private(len(items.table.ends), self._width + 1),
             totals=private(len(TOTALS), dtype=np.float64),
-            spare=private(LANES, self._width),
+            spare=private(SPARE_ROWS, self._width),
             arithmetic=self._arithmetic(step, span, ratings=layout.tiles[-1, 1]),
             lr=np.float32(step.optimiser.lr),
             bias_lr=np.float32(step.optimiser.bias_lr),

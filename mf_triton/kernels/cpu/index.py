@@ -7,17 +7,17 @@ import numpy as np
 import torch
 
 from mf_triton.kernels.cpu.aliases import Ints, Records
-from mf_triton.kernels.cpu.rows import FP32, NARROW
+from mf_triton.kernels.cpu.rows import BYTES, FP32, NARROW
 from mf_triton.storage.tables import BIAS, Table
 
-# The address has NARROW set for a 16-bit row.
+TAGS = {1: NARROW + BYTES, 2: NARROW, 4: 0}  # of an address, by the bytes of a value
 RECORD = np.dtype([("address", np.int64), ("bias", np.float32), ("group", np.uint32)], align=True)
 PAGE = 4096
 GAP = PAGE // RECORD.itemsize
 
 
 def addresses_in(pools: list[torch.Tensor], tiers: Ints, indices: Ints) -> Ints:
-    starts = np.array([pool.data_ptr() + NARROW * (pool.itemsize == 2) for pool in pools])
+    starts = np.array([pool.data_ptr() + TAGS[pool.itemsize] for pool in pools])
     strides = np.array([pool.shape[1] * pool.itemsize for pool in pools])
     return starts[tiers] + strides[tiers] * indices
 
@@ -29,7 +29,7 @@ def addresses_of(table: Table, rows: Ints | slice) -> Ints:
 def storage_of_tables(tables: Collection[Table]) -> tuple[int, int, int]:
     """The arguments of `rows.storage_of` for the kernel that trains these tables as they are."""
     table = next(iter(tables))
-    if not any(len(each.pools[0]) for each in tables):
+    if not any(len(pool) for each in tables for pool in each.pools[:-1]):
         return table.width, FP32, 0
     return table.width, int(table.precision.format), int(table.precision.stochastic)
 

@@ -50,3 +50,13 @@ def by_kind(default: Any) -> Any:
 
     default.register = lambda kind: lambda function: kinds.setdefault(kind, function)
     return default
+
+
+def specialised(choose: Callable[[Any], Callable[..., Any]]) -> Any:
+    """An inlined function whose code is chosen by the type of its first argument."""
+
+    def function(*_: Any) -> None:
+        """Stands for the code that is chosen."""
+
+    overload(function, jit_options=_INLINED, strict=False)(lambda first, *_: choose(first))
+    return function

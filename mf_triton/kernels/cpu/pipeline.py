@@ -14,6 +14,7 @@ from numba import uint64
 from mf_triton.kernels.contract import LOSS
 from mf_triton.kernels.cpu import sgd
 from mf_triton.kernels.cpu.aliases import (
+    Address,
     Flags,
     Float,
     Floats,
@@ -24,6 +25,7 @@ from mf_triton.kernels.cpu.aliases import (
     Records,
     Rule,
 )
+from mf_triton.kernels.cpu.int8 import close, opened, staged
 from mf_triton.kernels.cpu.jit import SOURCE_HASH, inlined, kernel, rarely
 from mf_triton.kernels.cpu.layout import Layout
 from mf_triton.kernels.cpu.prefetch import prefetch_part, prefetch_record, prefetch_rest
@@ -35,6 +37,7 @@ from mf_triton.kernels.cpu.rows import (
     put,
     size_of,
     storage_of,
+    wide,
     zeros,
 )
 from mf_triton.kernels.cpu.sgd import Terms, error
@@ -43,6 +46,8 @@ from mf_triton.kernels.cpu.vectors import Vector, here, partial_sums, pin
 # How many ratings, or for a user runs, before their use a row and its record are fetched.
 ROW_AHEAD, RECORD_AHEAD = np.uint64(6), np.uint64(16)
 ONE = np.uint64(1)
+# Narrow user rows stay in the first two spare rows during their runs. int8 items open in these.
+ITEM, NEXT_ITEM, SPARE_ROWS = 2, 3, 4
 
 
 class Work(NamedTuple):
@@ -54,7 +59,7 @@ class Work(NamedTuple):
     user_sums: Floats  # (groups, width + 1) fp32
     item_sums: Floats
     totals: Floats  # (len(TOTALS),) float64
-    spare: Floats  # (LANES, width) fp32, where 16-bit user rows stay during their runs
+    spare: Floats  # (SPARE_ROWS, width) fp32
     arithmetic: Kind
     lr: Float
     bias_lr: Float
@@ -76,6 +81,17 @@ class Lane(NamedTuple):
     user: Position  # a slot of `Work.users`
     p: Row  # the user's row in fp32, as the arithmetic holds it
     terms: Terms  # of the error of its next rating
+
+
+@inlined
+def spare_row(storage: Row, work: Work, n: int) -> Row:
+    return wide(storage, work.spare[n].ctypes.data)
+
+
+@inlined
+def item_at(storage: Row, work: Work, at: Position, spare: int) -> Address:
+    address = work.items[work.layout.items[at]].address
+    return opened(storage, address, spare_row(storage, work, spare))
 
 
 @inlined
@@ -180,9 +196,14 @@ def step(
         sgd.gather_statistics(rule, lane.p, q, *sums)
     then = at + tile.lanes
     if then < tile.end:
-        q_next = work.items[work.layout.items[then]].address
-        return step_onward(storage, q_next, work, rule, lane, due, q, at, then)
-    return step_last(storage, user.address, work, rule, lane, due, q, at)
+        q_next = item_at(storage, work, then, NEXT_ITEM)
+        result = step_onward(storage, q_next, work, rule, lane, due, q, at, then)
+    else:
+        home = staged(storage, user.address, lane.p)
+        result = step_last(storage, home, work, rule, lane, due, q, at)
+        close(storage, user.address, lane.p, mix(work.key, ~at))
+    close(storage, item.address, spare_row(storage, work, ITEM), key)
+    return result
 
 
 @either_pool
@@ -191,29 +212,30 @@ def start_run(
 ) -> Lane:
     """Start the run whose first rating is `at`."""
     prefetch_record(work.users[work.layout.users[run + RECORD_AHEAD]])
-    q = work.items[work.layout.items[at]].address
+    q = item_at(storage, work, at, NEXT_ITEM)
     return load_user(storage, q, work, work.layout.users[run], home, in_fp32(home, spare), run, at)
 
 
 @inlined
 def train_tile(storage: Row, work: Work, index: Position, sampled: bool) -> None:
-    tiles, users, items = work.layout.tiles, work.layout.users, work.layout.items
+    tiles, users = work.layout.tiles, work.layout.users
     run, start = uint64(tiles[index, 0]), uint64(tiles[index, 1])
     tile = Tile(uint64(tiles[index + ONE, 0]) - run, uint64(tiles[index + ONE, 1]), sampled)
-    a = b = start_run(storage, work.users[users[run]].address, work, run, start, work.spare[0])
+    home = opened(storage, work.users[users[run]].address, spare_row(storage, work, 0))
+    a = b = start_run(storage, home, work, run, start, work.spare[0])
     if tile.lanes == 2:
-        home = work.users[users[run + ONE]].address
+        home = opened(storage, work.users[users[run + ONE]].address, spare_row(storage, work, 1))
         b = start_run(storage, home, work, run + ONE, start + ONE, work.spare[1])
     # The step is written out for each lane, as swapping the two costs a twentieth of the speed.
     squared_error, e, nth = np.float32(0), error(a.terms), uint64(0)
     for at in range(start, tile.end, tile.lanes):
         squared_error += e * e
-        a, e = step(storage, work.items[items[at]].address, work, tile, a, b.terms, e, at, nth)
+        a, e = step(storage, item_at(storage, work, at, ITEM), work, tile, a, b.terms, e, at, nth)
         if rarely(tile.lanes == 1):  # b is then a stand-in
             e = error(a.terms)
         else:
             squared_error += e * e
-            q = work.items[items[at + ONE]].address
+            q = item_at(storage, work, at + ONE, ITEM)
             b, e = step(storage, q, work, tile, b, a.terms, e, at + ONE, nth)
         nth += ONE
     work.totals[LOSS] += squared_error

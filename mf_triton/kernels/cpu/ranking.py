@@ -12,6 +12,7 @@ import numpy as np
 
 from mf_triton.kernels.cpu.aliases import Flags, Float, Floats, Ints, Key, Position, Record, Records
 from mf_triton.kernels.cpu.exponentials import LN2, exp2, log
+from mf_triton.kernels.cpu.int8 import close, opened
 from mf_triton.kernels.cpu.jit import SOURCE_HASH, called, inlined, kernel
 from mf_triton.kernels.cpu.matrices import WIDEST, load, multiply, store, zeros_of
 from mf_triton.kernels.cpu.prefetch import prefetch_record, prefetch_row
@@ -83,7 +84,8 @@ def _read_rows(storage: Row, side: Side, rows: Ints, matrix: Floats) -> None:
     for n, row in enumerate(rows):
         prefetch_record(side.records[rows[min(n + 2 * AHEAD, len(rows) - 1)]])
         prefetch_row(storage, side.records[rows[min(n + AHEAD, len(rows) - 1)]].address)
-        _read(storage, side.records[row].address, _row(storage, matrix, n))
+        unit = _row(storage, matrix, n)
+        _read(storage, opened(storage, side.records[row].address, unit), unit)
 
 
 @either_pool
@@ -104,11 +106,14 @@ def _adagrad(storage: Row, x: Row, g: Row, record: Record, lr: Float, key: Key) 
 
 @called
 def _step_rows(
-    storage: Row, side: Side, rows: Ints, gradients: Floats, lr: Float, key: Key, sampled: bool
+    storage: Row, side: Side, rows: Ints, gradients: Floats, work: Work, key: Key, sampled: bool
 ) -> None:
+    spare = _row(storage, work.scratch.j, 0)  # which is done with
     for n, row in enumerate(rows):
         g, record = _row(storage, gradients, n), side.records[row]
-        square = _adagrad(storage, record.address, g, record, lr, mix(key, n))
+        x = opened(storage, record.address, spare)
+        square = _adagrad(storage, x, g, record, work.lr, mix(key, n))
+        close(storage, record.address, spare, mix(key, n))
         record.steps += 1
         if sampled:
             sums = _row(storage, side.sums, record.group)
@@ -166,9 +171,9 @@ def _train_tile(
             put(gradient, c, gradient[c] - pulls[n] * item[c], 0)
             put(item, c, -pulls[n] * user[c], 0)  # its gradient, from here on
 
-    _step_rows(storage, work.users, pairs["user"], g_u, work.lr, mix(key, 0), sampled)
-    _step_rows(storage, work.items, pairs["item"], i, work.lr, mix(key, 1), sampled)
-    _step_rows(storage, work.items, negatives, g_j, work.lr, mix(key, 2), sampled)
+    _step_rows(storage, work.users, pairs["user"], g_u, work, mix(key, 0), sampled)
+    _step_rows(storage, work.items, pairs["item"], i, work, mix(key, 1), sampled)
+    _step_rows(storage, work.items, negatives, g_j, work, mix(key, 2), sampled)
     return loss
 
 

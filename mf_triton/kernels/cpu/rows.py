@@ -30,17 +30,19 @@ from mf_triton.kernels.cpu.vectors import F32, I32, Vector, broadcast, constant,
 from mf_triton.storage.formats import NOISE_PERIOD, NOISE_STRIDE, Format
 
 FP32 = int(Format.FP32)
-NARROW = 1  # The low bit of a row's address is set if the row has 16 bits.
+NARROW = 1  # The low bit of a row's address is set unless the row is fp32.
+BYTES = 2  # So is the next if the row is int8, which `int8.opened` makes into an fp32 one.
 TINY = np.float32(1e-30)  # which keeps a row of zeros from being divided by its length
 I64 = ir.IntType(64)
 
 
 class Row(types.Type):
     def __init__(self, width: int, format: int, stochastic: int) -> None:
-        self.width, self.format, self.stochastic = width, Format(format), bool(stochastic)
+        self.width, self.stochastic, self.has_int8 = width, bool(stochastic), format == Format.INT8
+        self.format = Format.FP16 if self.has_int8 else Format(format)
         self.size = width * (4 if format == FP32 else 2)  # bytes
         self.vector = Vector(8 if width % 16 else 16)
-        super().__init__(f"Row({width}, {self.format.name}, {self.stochastic})")
+        super().__init__(f"Row({width}, {Format(format).name}, {self.stochastic})")
 
     def pointer(self, builder: Builder, address: Value, index: Value) -> Value:
         stored = ir.VectorType(F32 if self.format == FP32 else I16, self.vector.lanes)
@@ -59,7 +61,7 @@ def storage_of(
 ) -> Lowering:
     """A null row, whose type carries these constants to the functions that it is passed to.
 
-    The format is that of the 16-bit pool, or FP32 if no row has 16 bits.
+    The format is the precision's, or FP32 if no row is narrower. INT8 stands for fp16 rows too.
     """
     row = Row(width.literal_value, format.literal_value, stochastic.literal_value)
     return row(width, format, stochastic), lambda *_: I64(0)

@@ -13,7 +13,15 @@ from mf_triton.kernels.triton.evaluate import evaluate_kernel
 from mf_triton.kernels.triton.launch import plan_launch, register_limit
 from mf_triton.kernels.triton.layout import Order, choose_run_length, lay_out
 from mf_triton.kernels.triton.sgd import sgd_kernel
-from mf_triton.kernels.triton.variant import DIRECT, INTERPRETED, LOOKUPS, NARROW, WIDE, Variant
+from mf_triton.kernels.triton.variant import (
+    DIRECT,
+    INTERPRETED,
+    LOOKUPS,
+    NARROW,
+    WIDE,
+    Variant,
+    pools_in_use,
+)
 from mf_triton.kernels.triton.viewer import Viewer, group_slots
 from mf_triton.machine import usable_cores
 from mf_triton.objective.arithmetics import Adaptive
@@ -121,10 +129,9 @@ class TritonBackend:
 
     def _variant(self, step: Step) -> Variant:
         """The kernel for a step on the tables as they are now."""
-        narrow, wide = (any(len(t.pools[n]) for t in self._tables.values()) for n in (0, 1))
-        pools = LOOKUPS[self._lookup]  # `search` searches even one pool, as it was published.
-        if not narrow or not (wide or self._lookup == "search"):
-            pools = NARROW.value if narrow else WIDE.value
+        pools = pools_in_use(self._tables.values(), LOOKUPS[self._lookup])
+        if pools == NARROW.value and self._lookup == "search":  # even one pool, as it was published
+            pools = LOOKUPS[self._lookup]
         return replace(self._base, pools=pools, arithmetic=type(step.arithmetic).__name__)
 
     def _compile(self, variants: list[Variant], step: Step) -> None:
@@ -147,6 +154,7 @@ class TritonBackend:
         warps, adaptive = self._launch.warps, variant.arithmetic == Adaptive.__name__
         # Left to choose, the assembler spills from the larger kernels to fit in more warps.
         large = variant.statistics or adaptive or not variant.vector_atomics
+        large |= variant.int8 and variant.overwrite
         registers = register_limit(warps) if large else None
         return {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}
 

@@ -9,7 +9,7 @@ from mf_triton.kernels.changes import Term
 from mf_triton.kernels.triton.rounding import mix, stochastic
 from mf_triton.kernels.triton.tiles import by_lane, columns
 from mf_triton.kernels.triton.variant import Variant
-from mf_triton.storage.tables import Table
+from mf_triton.storage.tables import Table, widen
 
 TILE_VALUES = 2048
 
@@ -25,7 +25,7 @@ def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: boo
     for term in terms:
         change, its_tiers = sums.new_empty(len(term.rows), k), term.tiers(tiers)
         for tier, pool in enumerate(term.values.pools):
-            change[its_tiers == tier] = pool[:, :k].float()
+            change[its_tiers == tier] = widen(pool)[:, :k]
         if origins is not None:
             change -= origins[term.rows, :k]
         sums[:, :k].index_add_(0, term.rows, change * term.weights[:, None])
@@ -37,7 +37,7 @@ def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: boo
         launch = _round_kernel[(max(1, triton.cdiv(len(rows), V.lanes)),)]
         with torch.cuda.device_of(sums):  # A server's thread has a current device of its own.
             launch(sums, sums.stride(0), tiers, len(rows), key >> 1, V, enable_fp_fusion=True)
-    table.write(rows, sums)
+    table.write(rows, sums, torch.Generator(table.device).manual_seed(key))
 
 
 @triton.jit(do_not_specialize=["count", "key"])

@@ -1,24 +1,35 @@
 """Finding a row's group and place in the table of group boundaries.
 
 The table is (2, slots) int32: each group's end, then twice its shift plus 1 if it is in the wide
-pool. A row's index in its pool is row + shift, and its place is that index, inverted if wide.
+pool. A row's place (see `rows`) is row + shift, inverted if wide.
 """
 
 import torch
 import triton
 import triton.language as tl
 
+from mf_triton.kernels.triton.int8 import FIRST_PLACE
 from mf_triton.kernels.triton.rows import TableView
 from mf_triton.kernels.triton.tiles import pick
 from mf_triton.kernels.triton.variant import CACHED, DIRECT, NARROW, SEARCHED, WIDE
+from mf_triton.storage.formats import Format
 from mf_triton.storage.tables import Table
 
 
 def group_table(table: Table, slots: int) -> torch.Tensor:
-    groups = zip(table.ends, table.shifts, table.tiers, strict=True)
-    entries = [(end, 2 * shift + tier) for end, shift, tier in groups]
+    formats = (table.precision.tiers[tier] for tier in table.tiers)
+    entries = [
+        (end, 2 * (shift + FIRST_PLACE.value * (format == Format.INT8)) + (format == Format.FP32))
+        for end, shift, format in zip(table.ends, table.shifts, formats, strict=True)
+    ]
     entries += [(2**31 - 1, 0)] * (slots - len(entries))
     return torch.tensor(entries, dtype=torch.int32, device=table.device).T.contiguous()
+
+
+def places_of(table: Table, groups: torch.Tensor) -> torch.Tensor:
+    """Every row's place, from the table of its groups."""
+    entries = table.per_row(groups[1, : len(table.ends)].tolist())
+    return (torch.arange(len(table), device=table.device).int() + (entries >> 1)) ^ -(entries & 1)
 
 
 @triton.jit

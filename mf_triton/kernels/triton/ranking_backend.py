@@ -12,7 +12,12 @@ from mf_triton.kernels.triton.device import active_gpu
 from mf_triton.kernels.triton.launch import plan_ranking_launch, register_limit
 from mf_triton.kernels.triton.layout import Order, lay_out
 from mf_triton.kernels.triton.ranking import MARGIN, ranking_kernel
-from mf_triton.kernels.triton.variant import DIRECT, INTERPRETED, NARROW, WIDE, Variant
+from mf_triton.kernels.triton.variant import (
+    DIRECT,
+    INTERPRETED,
+    Variant,
+    pools_in_use,
+)
 from mf_triton.kernels.triton.viewer import Viewer, group_slots
 from mf_triton.objective.losses import RankingLoss
 from mf_triton.objective.optimisers import SQUARES
@@ -105,9 +110,7 @@ class TritonRankingBackend:
         return self._drawn[1]
 
     def _variant(self) -> Variant:
-        narrow, wide = (any(len(t.pools[n]) for t in self._tables.values()) for n in (0, 1))
-        pools = DIRECT if narrow and wide else NARROW if narrow else WIDE
-        return replace(self._base, pools=pools.value)
+        return replace(self._base, pools=pools_in_use(self._tables.values(), DIRECT.value))
 
     def _options(self) -> dict[str, Any]:
         warps = self._launch.warps

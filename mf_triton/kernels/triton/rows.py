@@ -1,6 +1,7 @@
 """Reading and changing tiles of rows, in whichever pool they live.
 
 A row is addressed by its place, an int32: its index in the 16-bit pool, or ~index in the fp32 pool.
+That of an int8 row is its index plus `int8.FIRST_PLACE`, which a model of those alone leaves out.
 """
 
 from typing import NamedTuple
@@ -9,8 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
+from mf_triton.kernels.triton.int8 import is_int8, load_int8, store_int8
 from mf_triton.kernels.triton.rounding import narrow, stochastic, widen
-from mf_triton.kernels.triton.tiles import by_lane, columns, row_sum
+from mf_triton.kernels.triton.tiles import by_lane, columns, in_first_thread, inside, row_sum
 from mf_triton.kernels.triton.variant import INTERPRETED, NARROW, WIDE
 
 # Sorting by count puts the hottest rows side by side, so in a column each has a 32-byte sector to
@@ -23,6 +25,7 @@ SUMS_MARGIN = tl.constexpr(8)  # columns after a group's gradient sum; the first
 class TableView(NamedTuple):
     """One table as the kernels see it."""
 
+    int8: torch.Tensor  # (its rows, width + 4), or empty
     narrow: torch.Tensor  # (its rows, width) in 16 bits
     wide: torch.Tensor  # (its rows, width) fp32
     places: torch.Tensor  # (rows,) int32
@@ -38,28 +41,29 @@ def _pointers(pool: tl.tensor, indices: tl.tensor, V: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _inside(mask: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    if V.width < V.columns:
-        return mask & (columns(V) < V.width)
-    else:
-        return mask
+def _load(pool: tl.tensor, indices: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    # L1 is not coherent between multiprocessors, so rows are cached in L2 alone.
+    return tl.load(_pointers(pool, indices, V), inside(mask, V), 0.0, cache_modifier=".cg")
 
 
 @triton.jit
-def _load(pool: tl.tensor, indices: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    # L1 is not coherent between multiprocessors, so rows are cached in L2 alone.
-    return tl.load(_pointers(pool, indices, V), _inside(mask, V), 0.0, cache_modifier=".cg")
+def _has_16_bits(places: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return (places >= 0) & ~is_int8(places, V) if V.int8 else places >= 0
 
 
 @triton.jit
 def load_rows(pools: TableView, places: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """The live lanes' rows as fp32, with zeros in the other lanes and past the rows' width."""
-    if V.pools == NARROW:
+    if V.pools == NARROW and V.int8:
+        return load_int8(pools.int8, places, live, V)
+    elif V.pools == NARROW:
         return widen(_load(pools.narrow, places, live, V), V)
     elif V.pools == WIDE:
         return _load(pools.wide, ~places, live, V)
     else:
-        rows = widen(_load(pools.narrow, places, live & (places >= 0), V), V)
+        rows = widen(_load(pools.narrow, places, live & _has_16_bits(places, V), V), V)
+        if V.int8:
+            rows += load_int8(pools.int8, places, live, V)
         return rows + _load(pools.wide, ~places, live & (places < 0), V)
 
 
@@ -87,13 +91,18 @@ def change_rows(
 ) -> None:
     """Add a change to the live lanes' rows, which were read as `rows`."""
     if V.pools != NARROW:
-        pointers, mask = _pointers(side.wide, ~places, V), _inside(live & (places < 0), V)
+        pointers, mask = _pointers(side.wide, ~places, V), inside(live & (places < 0), V)
         if V.overwrite:
             tl.store(pointers, rows + change, mask)
         else:
             tl.atomic_add(pointers, change, mask, sem="relaxed")
-    if V.pools != WIDE:
-        pointers, mask = _pointers(side.narrow, places, V), _inside(live & (places >= 0), V)
+    if V.pools != WIDE and V.int8:
+        store_int8(side.int8, places, rows + change, live, keys, V)
+    if V.pools != WIDE and not (V.int8 and V.pools == NARROW):
+        pointers, mask = (
+            _pointers(side.narrow, places, V),
+            inside(live & _has_16_bits(places, V), V),
+        )
         if V.stochastic:
             change = stochastic(rows + change, keys, V) - rows
         if V.overwrite:
@@ -113,17 +122,6 @@ def load_bias(side: TableView, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _in_first_thread(pointers: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """One address a lane and its mask, spread over the threads that share the lane's row.
-
-    Written as one value a lane, a store gets a layout of its own, and the compiler reaches that
-    through shared memory or by doing the step's scalar work a second time.
-    """
-    threads = tl.arange(0, V.piece // V.vector)[None, None, :]
-    return pointers + threads, live & (threads == 0)
-
-
-@triton.jit
 def change_bias(
     side: TableView,
     rows: tl.tensor,
@@ -132,7 +130,7 @@ def change_bias(
     live: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    pointers, mask = _in_first_thread(column_of(side, rows), live, V)
+    pointers, mask = in_first_thread(column_of(side, rows), live, V)
     if V.overwrite:
         tl.store(pointers, bias + change, mask)
     else:
@@ -146,7 +144,7 @@ def gather_sums(
     """Add gradients to their groups' sums. Returns where their squared norms are to be added."""
     stripe = tl.program_id(0) % STRIPES
     sums = side.sums + (stripe * V.slots + groups) * (V.width + SUMS_MARGIN)
-    tl.atomic_add(sums + columns(V), gradients, _inside(live, V), sem="relaxed")
+    tl.atomic_add(sums + columns(V), gradients, inside(live, V), sem="relaxed")
     return sums + V.width
 
 
@@ -155,5 +153,5 @@ def gather_statistics(
     side: TableView, groups: tl.tensor, gradients: tl.tensor, live: tl.tensor, V: tl.constexpr
 ) -> None:
     """Add gradients, and their squared norms, to their groups' sums."""
-    pointers, mask = _in_first_thread(gather_sums(side, groups, gradients, live, V), live, V)
+    pointers, mask = in_first_thread(gather_sums(side, groups, gradients, live, V), live, V)
     tl.atomic_add(pointers, row_sum(gradients * gradients), mask, sem="relaxed")

@@ -8,6 +8,7 @@ from mf_triton.kernels.triton.adaptive import adaptive, count_8bit, fresh_quanti
 from mf_triton.kernels.triton.damping import damping
 from mf_triton.kernels.triton.fixed_point import fixed_point
 from mf_triton.kernels.triton.index import load_cache, locate, look_up
+from mf_triton.kernels.triton.int8 import unless_int8
 from mf_triton.kernels.triton.layout import Layout
 from mf_triton.kernels.triton.loss_scaled import loss_scaled
 from mf_triton.kernels.triton.rounding import mix
@@ -123,14 +124,16 @@ def sgd_kernel(
                 p += tl.where(live, lr, 0.0) * g_p
                 b_u += tl.where(live, bias_lr, 0.0) * (e - reg * b_u)
                 damped = pick(item_dampings, slot, V)
-                change_rows(items, place, q, damped * lr * g_q, live, keys, V)
-                change = damped * bias_lr * (e - reg * b_i)
-                change_bias(items, item, b_i, change, live & (bias_lr > 0), V)
+                change = unless_int8(damped, place, V) * lr * g_q
+                change_rows(items, place, q, change, live, keys, V)
+                bias_change = damped * bias_lr * (e - reg * b_i)
+                change_bias(items, item, b_i, bias_change, live & (bias_lr > 0), V)
                 squared_error += tl.where(live, e * e, 0.0)
                 slot += V.lanes
 
             damped, keys = pick(user_dampings, run, V), mix(key, ~(first_run + run + lanes))
-            change_rows(users, user_place, p_read, damped * (p - p_read), busy, keys, V)
+            moved = unless_int8(damped, user_place, V) * (p - p_read)
+            change_rows(users, user_place, p_read, moved, busy, keys, V)
             change_bias(users, user, b_read, damped * (b_u - b_read), busy & (bias_lr > 0), V)
             run += V.lanes
 

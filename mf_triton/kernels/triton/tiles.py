@@ -51,3 +51,22 @@ def row_sum(tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def row_max(tile: tl.tensor) -> tl.tensor:
     return tl.max(tl.max(tile, PIECE_AXIS, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit
+def inside(mask: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.width < V.columns:
+        return mask & (columns(V) < V.width)
+    else:
+        return mask
+
+
+@triton.jit
+def in_first_thread(pointers: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """One address a lane and its mask, spread over the threads that share the lane's row.
+
+    Written as one value a lane, a store gets a layout of its own, and the compiler reaches that
+    through shared memory or by doing the step's scalar work a second time.
+    """
+    threads = tl.arange(0, V.piece // V.vector)[None, None, :]
+    return pointers + threads, live & (threads == 0)

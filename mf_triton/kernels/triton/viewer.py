@@ -5,7 +5,7 @@ import torch
 import triton
 
 from mf_triton.kernels.contract import Sums
-from mf_triton.kernels.triton.index import group_table
+from mf_triton.kernels.triton.index import group_table, places_of
 from mf_triton.kernels.triton.rows import COLUMN_STRIDE, STRIPES, SUMS_MARGIN, TableView
 from mf_triton.storage.tables import Table
 
@@ -29,11 +29,11 @@ class Viewer:
         self._view: TableView | None = None
 
     def view(self) -> TableView:
-        table, (narrow, wide) = self._table, self._table.pools
+        table, (*int8, narrow, wide) = self._table, self._table.pools
         if self._view is None or self._view.wide is not wide:  # as after a promotion
-            places = torch.where(table.row_tiers == 0, table.indices, ~table.indices)
             groups = group_table(table, self._slots)
-            self._view = TableView(narrow, wide, places, groups, *self._own)
+            pools = int8[0] if int8 else wide.new_empty(0, dtype=torch.int8), narrow, wide
+            self._view = TableView(*pools, places_of(table, groups), groups, *self._own)
         return self._view
 
     def load(self) -> None:

@@ -1,0 +1,140 @@
+"""Factors at rest, each row in its own format. Needs neither PyTorch nor Numba."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mf_triton.storage.formats import INT8_TOP, Format
+
+Floats = NDArray[np.float32]
+BATCH = 2**21  # values at a time, where a copy of them all would be large
+SCALES = "scales"
+KINDS = {"fp32": np.float32, "fp16": np.float16, "bf16": np.uint16, "int8": np.int8}
+
+
+class Matrix:
+    """Indexing by a slice or by positions gives those rows in fp32.
+
+    Attributes:
+        formats: (rows,) uint8, each a `Format`.
+        pools: by the name of each format, (its rows, k) in their order; bf16 as its bits. And
+            under `SCALES`, (int8 rows,) fp32.
+    """
+
+    def __init__(self, formats: NDArray[np.uint8], pools: dict[str, Any]) -> None:
+        self.formats, self.pools = formats, pools
+        self.shape = len(formats), max(pools[x].shape[1] for x in pools.keys() - {SCALES})
+        self._places = np.full(len(formats), -1, np.int32)
+        for format in self._present():
+            places, name = np.flatnonzero(formats == format), format.name.lower()
+            if (pools[name].shape, pools[name].dtype) != (
+                (len(places), self.shape[1]),
+                KINDS[name],
+            ):
+                raise ValueError(f"its {name} rows do not fit their formats")
+            self._places[places] = np.arange(len(places))
+        if self._places.min(initial=0) < 0 or len(pools.get(SCALES, ())) != len(
+            pools.get("int8", ())
+        ):
+            raise ValueError("some of its rows are missing")
+
+    @classmethod
+    def of(cls, values: Any) -> "Matrix":
+        """An array as rows in fp32. A matrix stays as it is."""
+        if isinstance(values, Matrix):
+            return values
+        return cls(np.zeros(len(values), np.uint8), {"fp32": np.asarray(values, np.float32)})
+
+    @classmethod
+    def blank(cls, formats: NDArray[np.uint8], k: int) -> "Matrix":
+        counts = np.bincount(formats, minlength=len(Format))
+        names = {x.name.lower(): counts[x] for x in Format if counts[x]} or {"fp32": 0}
+        pools: dict[str, Any] = {name: np.empty((n, k), KINDS[name]) for name, n in names.items()}
+        if "int8" in pools:
+            pools[SCALES] = np.empty(names["int8"], np.float32)
+        return cls(formats, pools)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Matrix"]) -> "Matrix":
+        names = dict.fromkeys(name for part in parts for name in part.pools)
+        pools = {n: np.concatenate([x.pools[n] for x in parts if n in x.pools]) for n in names}
+        return cls(np.concatenate([part.formats for part in parts]), pools)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
+        return self[:].astype(dtype or np.float32, copy=False)
+
+    def __getitem__(self, rows: Any) -> Floats:
+        formats, places = self.formats[rows], self._places[rows]
+        values = np.empty((len(formats), self.shape[1]), np.float32)
+        for format in self._present():
+            chosen = formats == format
+            stored = self.pools[format.name.lower()][places[chosen]]
+            if format == Format.BF16:
+                stored = (stored.astype(np.uint32) << 16).view(np.float32)
+            elif format == Format.INT8:
+                stored = stored * self.pools[SCALES][places[chosen], None]
+            if len(stored) == len(values):
+                return stored.astype(np.float32, copy=False)
+            values[chosen] = stored
+        return values
+
+    def take(self, rows: Any) -> "Matrix":
+        """Some rows, bit for bit."""
+        formats, places = self.formats[rows], self._places[rows]
+        kinds = {name: Format[name.upper().replace("SCALES", "INT8")] for name in self.pools}
+        return Matrix(formats, {n: x[places[formats == kinds[n]]] for n, x in self.pools.items()})
+
+    def mapped(self, change: Callable[[Floats], Floats] | None = None, to: Any = None) -> "Matrix":
+        """After a change, rounded to nearest: `to` one format, to one each, or to their own."""
+        formats = np.broadcast_to(self.formats if to is None else to, len(self)).astype(np.uint8)
+        if change is None and np.array_equal(formats, self.formats):
+            return self
+        result = Matrix.blank(formats, self.shape[1])
+        for rows in self.batches():
+            result._write(rows, self[rows] if change is None else change(self[rows]))
+        return result
+
+    def batches(self) -> Iterator[slice]:
+        size = BATCH // max(self.shape[1], 1)
+        return (slice(first, first + size) for first in range(0, len(self), size))
+
+    def _write(self, rows: slice, values: Floats) -> None:
+        for format in self._present():
+            chosen = self.formats[rows] == format
+            places, stored = self._places[rows][chosen], values[chosen]
+            if format == Format.BF16:
+                bits = stored.view(np.uint32)
+                stored = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+            elif format == Format.INT8:
+                scales = self.pools[SCALES][places] = abs(stored).max(axis=1, initial=0) / INT8_TOP
+                stored = np.rint(stored / np.maximum(scales, np.finfo(np.float32).tiny)[:, None])
+            self.pools[format.name.lower()][places] = stored
+
+    def _present(self) -> list[Format]:
+        return [format for format in Format if format.name.lower() in self.pools]
+
+
+class Snapshot(NamedTuple):
+    """Rows of a table, away from its device."""
+
+    factors: Matrix
+    columns: Floats  # (rows, the table's columns)
+
+    def take(self, rows: Any) -> "Snapshot":
+        return Snapshot(self.factors.take(rows), self.columns[rows])
+
+
+def pack_matrix(name: str, matrix: Matrix) -> dict[str, Any]:
+    """As plain arrays, for a file."""
+    pools = {f"{name}.{key}": pool for key, pool in matrix.pools.items()}
+    return pools | {f"{name}.formats": matrix.formats}
+
+
+def unpack_matrix(name: str, arrays: dict[str, Any]) -> Matrix:
+    pools = {key: arrays[f"{name}.{key}"] for key in (*KINDS, SCALES) if f"{name}.{key}" in arrays}
+    return Matrix(arrays[f"{name}.formats"], pools)

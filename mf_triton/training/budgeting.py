@@ -1,0 +1,68 @@
+"""What a policy is told of the groups: their sizes, their traffic and their rounding noise."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_triton.errors import UserError
+from mf_triton.kernels.contract import Sums
+from mf_triton.methods.budget import Budget
+from mf_triton.methods.definitions import DEFINITIONS
+from mf_triton.objective.optimisers import Optimiser
+from mf_triton.settings import Settings, TrainSettings
+from mf_triton.storage.formats import Format, padded_width
+from mf_triton.storage.groups import Rows
+from mf_triton.storage.tables import Table, scales_of
+from mf_triton.training.exchange import Exchange
+
+INT8_HEADROOM = 1.24  # the usual budget over rows all in int8; at k = 128 that is 0.32 of fp32
+ROUNDING_VARIANCE = 1 / 6  # of stochastic rounding, in squared steps of the format
+
+
+def plan_budget(sides: dict[str, Rows], settings: Settings, exchange: Exchange) -> Budget:
+    """With every group in the method's first tier."""
+    method, limit = DEFINITIONS[settings.method.name], settings.method.budget_bytes
+    formats, width = (
+        method.precision(settings.precision).tiers,
+        padded_width(settings.train.factors),
+    )
+    budget = Budget(formats, width, {}, {}, {}, {})
+    for side, rows in sides.items():
+        sizes, writes = np.diff([0, *rows.ends]), _writes(side, rows, settings.train)
+        budget.rows[side] = sizes.tolist()
+        budget.ratings[side] = (exchange.all_reduce(_by_group(rows.counts, rows)) / sizes).tolist()
+        budget.writes[side] = (exchange.all_reduce(_by_group(writes, rows)) / sizes).tolist()
+        budget.tiers[side] = [method.first_tier % len(formats)] * len(sizes)
+    least = budget.spent()
+    budget.limit = limit or (INT8_HEADROOM * least if formats[0] == Format.INT8 else math.inf)
+    if least > budget.limit:
+        name = formats[method.first_tier].name.lower()
+        raise UserError(
+            f"method.budget_bytes={limit:.0f} is less than the {least} that the factors take in "
+            f"{name}. Raise it, lower train.factors, or choose a narrower precision."
+        )
+    return budget
+
+
+def rounding_noise(
+    side: str, rows: Rows, table: Table, by: Optimiser, train: TrainSettings
+) -> Sums:
+    """This worker's part of `Statistics.rounding`."""
+    spacings = torch.zeros(len(table), device=table.device)
+    spacings[table.row_tiers == 0] = scales_of(table.pools[0])[:, 0]
+    each = table.factors * ROUNDING_VARIANCE * (spacings / by.rates(table.columns)).square()
+    return _by_group(each * _writes(side, rows, train), rows)
+
+
+def _writes(side: str, rows: Rows, train: TrainSettings) -> Tensor:
+    """About how often an epoch writes each row. A run writes its user once."""
+    return (
+        -(-rows.counts // train.run_length) if side == "user" and not train.ranks else rows.counts
+    )
+
+
+def _by_group(values: Tensor, rows: Rows) -> Sums:
+    parts = values.tensor_split(rows.local_ends()[:-1])
+    return torch.stack([part.sum(dtype=torch.float64) for part in parts]).cpu().numpy()
