@@ -66,6 +66,7 @@ class TrainSettings:
     decay: float = _within(0.1, 0)
     reg: float = _within(0.04, 0)
     biases: bool = _one_of(True, False)
+    prior: float = _within(0.7, 0, 1)
     schedule: str = _one_of("decay", "constant", "bold_driver")
     run_length: int = _within(8, 1, 64)
     conflicts: str = _one_of("add", "overwrite")
@@ -90,7 +91,13 @@ class TrainSettings:
         return self.loss != "squared"
 
 
-_AS_PUBLISHED: dict[str, Any] = {"biases": False, "run_length": 1, "clip": False, "unseen": "skip"}
+_AS_PUBLISHED: dict[str, Any] = {
+    "biases": False,
+    "run_length": 1,
+    "clip": False,
+    "unseen": "skip",
+    "prior": 0.0,
+}
 RECIPES = {
     "default": TrainSettings(),
     "paper": TrainSettings(epochs=50, lr=0.01, reg=0.015, scale="published", **_AS_PUBLISHED),
@@ -105,10 +112,20 @@ RECIPES = {
         init_scale=0.5,
         **_AS_PUBLISHED,
     ),
-    "ranking": TrainSettings(loss="softmax", lr=1.5, decay=0.03, reg=0.0),
+    "ranking": TrainSettings(loss="softmax", lr=1.5, decay=0.03, reg=0.0, prior=0.0),
 }
 # The settings that one kind of loss alone reads.
-_FOR_RATINGS = ("reg", "biases", "run_length", "conflicts", "scale", "clip", "unseen", "init_scale")
+_FOR_RATINGS = (
+    "reg",
+    "biases",
+    "run_length",
+    "conflicts",
+    "scale",
+    "clip",
+    "unseen",
+    "init_scale",
+    "prior",
+)
 _FOR_RANKING = ("temperature", "negatives", "popularity", "weighting", "top_n")
 _QUANTISING = ("mpt", "muppet", "afp")
 
@@ -146,6 +163,8 @@ class DatasetSettings(ReadSettings):
     name: str = "synthetic"
     path: str | None = None
     test_path: str | None = None
+    user_features: str | None = None
+    item_features: str | None = None
     split: str = _one_of("random", "last", "time", "kfold")
     test_fraction: float = _within(0.1, 0, 1, "[)")
     valid_fraction: float = _within(0.0, 0, 1, "[)")
@@ -204,6 +223,7 @@ class Settings:
     threads: int | None = _within(None, 1, 1024)
     data_dir: str = "data"
     resume: str | None = None
+    warm_start: str | None = None
     save_held_out: bool = _one_of(False, True)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     tracking: TrackingSettings = field(default_factory=TrackingSettings)

@@ -68,9 +68,26 @@ def load_dataset(
         dataset.metadata.skipped += 0 if test is None else test.skipped
         return dataset
 
-    if settings.cache_dir is None:
-        return build()
-    decisive = asdict(settings) | {"seed": seed, "implicit": implicit, "cache_gb": None}
+    dataset = (
+        build() if settings.cache_dir is None else _cached(settings, origin, build, seed, implicit)
+    )
+    with recorded_warnings() as messages:
+        sources = {"user": settings.user_features, "item": settings.item_features}
+        dataset.describe(sources, settings.encoding)
+    dataset.metadata.warnings += messages
+    return dataset
+
+
+def _cached(
+    settings: DatasetSettings,
+    origin: Origin,
+    build: Callable[[], Dataset],
+    seed: int,
+    implicit: bool,
+) -> Dataset:
+    assert settings.cache_dir is not None
+    decisive = asdict(settings) | {"seed": seed, "implicit": implicit}
+    decisive |= dict.fromkeys(("cache_gb", "user_features", "item_features"))
     entry = (
         Path(settings.cache_dir).expanduser()
         / f"{settings.name}-{cache_key(origin.files, decisive)}"

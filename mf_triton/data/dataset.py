@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from mf_triton.data.features import Features, read_features
 from mf_triton.data.ids import alike, find
 from mf_triton.data.ordering import count, group_by, locate_pairs, offsets_of, order_by
 from mf_triton.data.ratings import Ratings
@@ -72,6 +73,17 @@ class Dataset(Split):
     item_ids: pa.Array
     metadata: Metadata
     unknown_ids: dict[str, pa.Array]  # by "test.users" and the like: the id of each -1, in order
+    features: dict[str, Features] = field(default_factory=dict)  # of the sides that have them
+
+    @property
+    def ids(self) -> dict[str, pa.Array]:
+        return {"user": self.user_ids, "item": self.item_ids}
+
+    def describe(self, sources: dict[str, Any], encoding: str = "utf-8") -> None:
+        """Read the features of the sides that have a source."""
+        for side, source in sources.items():
+            if source is not None:
+                self.features[side] = read_features(source, side, self.ids[side], encoding)
 
     def as_table(self, name: str) -> pa.Table:
         """A held-out part with its ids as they were written."""

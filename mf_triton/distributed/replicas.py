@@ -26,9 +26,13 @@ class Originals:
     """The shared rows that this worker owns, stored as the workers store them."""
 
     def __init__(self, table: Table, side: Ownership, rank: int) -> None:
-        local = (side.shared & (side.owners == rank)).nonzero()[:, 0]
+        self._local = local = (side.shared & (side.owners == rank)).nonzero()[:, 0]
         self.rows, self.copies = side.held[local], side.copies
         self.table, self.slots = table.subset(local), _Slots(self.rows)
+
+    def renew(self, table: Table) -> None:
+        """From this worker's own copies."""
+        self.table.unpack(self.slots(self.rows), table.pack(self._local))
 
     def held_by(self, worker: int) -> Tensor:
         return self.copies[worker] != ABSENT

@@ -73,6 +73,11 @@ class Sharded(Exchange, Generic[Held]):
         for side, originals in self.originals.items():
             self.publish(side, torch.ones_like(originals.rows, dtype=torch.bool))
 
+    def reconcile(self) -> None:
+        for side, originals in self.originals.items():
+            originals.renew(self.copies[side].table)
+        self.publish_all()
+
     def promote(self, side: str, groups: list[int]) -> None:
         """No push can be on its way: workers meet in `metrics` before the next epoch starts."""
         if side in self.originals:

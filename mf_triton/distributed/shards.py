@@ -89,7 +89,11 @@ class Partitioning:
         if whole.chances is not None:  # A row's draws are shared out as its pairs are.
             each = whole.chances.cpu() / whole.rows["item"].counts.cpu()
             chances = each[sides["item"].held] * rows["item"].counts
-        return Shard(ratings, rows, whole.loss, chances, None if worker else whole.sample), sides
+        predictors = {
+            side: x.take(sides[side].held.numpy()) for side, x in whole.predictors.items()
+        }
+        shard = Shard(ratings, rows, whole.loss, chances, whole.sample, predictors, whole.basis)
+        return replace(shard, sample=None, basis=None) if worker else shard, sides
 
     def _place(self, part: HeldOut, kind: str) -> tuple[HeldOut, Any]:
         """Give each held-out pair, as rows, to the owner of one; who then holds the other too."""

@@ -43,7 +43,7 @@ def train(arguments: list[str]) -> None:
         saved = read_checkpoint(folder, header_only=True)[0]["settings"]
         arguments = overrides.continuing(arguments, Path(folder).expanduser(), saved)
     else:
-        arguments = overrides.for_ranking(arguments)
+        arguments = overrides.for_warm_start(overrides.for_ranking(arguments))
     sys.argv[1:] = overrides.quote_text(
         sorted(arguments, key=lambda text: text not in ("-m", "--multirun"))
     )

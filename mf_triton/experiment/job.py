@@ -5,6 +5,7 @@ import shlex
 import signal
 import time
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from mf_triton.experiment.run import METRICS_FILE, Run, shown
 from mf_triton.experiment.signals import StopRequest
 from mf_triton.experiment.tracking import Tracker
 from mf_triton.kernels.contract import Shard
+from mf_triton.model.warm import doubts_of_earlier, kept_of_factors, load_earlier, warm_rows
 from mf_triton.storage.matrices import Snapshot
 from mf_triton.training import checkpoints
 from mf_triton.training.backends import choose_backend
@@ -93,8 +95,14 @@ class Job:
             checkpoints.check_settings(self._saved, settings)
         else:
             self._respect_earlier_run()
+        is_warm = settings.warm_start and not self._saved["trainer"]
+        self._earlier = load_earlier(settings.warm_start or "", settings.train) if is_warm else None
         dataset = self._load()
-        data = dataset.sizes() | {"fingerprint": dataset.metadata.fingerprint}
+        data: dict[str, Any] = dataset.sizes() | {"fingerprint": dataset.metadata.fingerprint}
+        if dataset.features:
+            data["features"] = {side: x.fingerprint() for side, x in dataset.features.items()}
+        if self._earlier:
+            dataset.metadata.warnings += doubts_of_earlier(self._earlier, dataset)
         if settings.resume:
             checkpoints.check_data(self._saved, settings, data)
         self.console.begin(self.run, dataset)
@@ -146,6 +154,14 @@ class Job:
             self.console.say(f"Resuming after epoch {len(trainer.history)}.")
             for record in trainer.history:
                 self.tracker.log(record)
+        elif self.settings.warm_start:
+            trainer.start_from(partial(self._warm_rows, trainer), kept_of_factors)
+            self._earlier = None
+
+    def _warm_rows(self, trainer: Trainer, side: str, fresh: Snapshot) -> Snapshot:
+        assert self._earlier
+        dataset = self._dataset or self._load()
+        return warm_rows(self._earlier, dataset, trainer.loss, side, self._rows[side], fresh)
 
     def _train(self, trainer: Trainer, stop: StopRequest) -> None:
         last_saved, logged_initial = time.monotonic(), False

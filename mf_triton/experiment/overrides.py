@@ -1,6 +1,7 @@
 """Mending the command line before Hydra sees it, and explaining what Hydra then refuses."""
 
 import json
+import math
 import re
 import shlex
 from dataclasses import asdict
@@ -14,11 +15,12 @@ from omegaconf import OmegaConf
 
 from mf_triton.errors import UserError, suggestion
 from mf_triton.experiment import passwords
-from mf_triton.settings import Settings, flatten, validate
+from mf_triton.objective.schedules import WARM_HASTE
+from mf_triton.settings import RECIPES, Settings, flatten, validate
 
 # Settings whose values are free text, which Hydra's grammar would choke on or turn into numbers.
 _TEXT = re.compile(
-    r".*(path|dir|_column|delimiter|test_from)|resume|tracking\.(uri|experiment|run_name)"
+    r".*(path|dir|_column|delimiter|test_from|_features)|resume|warm_start|tracking\.(uri|experiment|run_name)"
 )
 _KEYS = [*flatten(asdict(Settings())), "method", "dataset", "train", "distributed", "experiment"]
 _CHOICES = {"method": "method.name", "dataset": "dataset.name", "distributed": "distributed.mode"}
@@ -88,6 +90,19 @@ def for_ranking(arguments: list[str]) -> list[str]:
     if chosen.get("train") == "ranking":
         return ["experiment=tune_ranking" if x == "experiment=tune" else x for x in arguments]
     return arguments
+
+
+def for_warm_start(arguments: list[str]) -> list[str]:
+    """Its rate decays sooner, so it takes fewer epochs than its recipe, unless they are given."""
+    chosen = given(arguments)
+    recipe = RECIPES.get(chosen.get("train", "default"))
+    if (
+        chosen.get("warm_start", "null") == "null"
+        or not recipe
+        or {"train.epochs", "experiment"} & chosen.keys()
+    ):
+        return arguments
+    return [*arguments, f"train.epochs={math.ceil(recipe.epochs / WARM_HASTE)}"]
 
 
 def check_keys(arguments: list[str]) -> None:

@@ -5,10 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
-from mf_triton.data.dataset import Dataset
+from mf_triton.data.dataset import Dataset, HeldOut
+from mf_triton.data.ids import find
 from mf_triton.experiment.charts import heat_map
 from mf_triton.experiment.run import METRICS_FILE, Run
 from mf_triton.files import replacing, write_text
@@ -23,6 +25,7 @@ from mf_triton.model.ranking import Ranker
 from mf_triton.objective.quality import METRICS, baseline_key
 from mf_triton.settings import Settings
 from mf_triton.storage.matrices import Snapshot
+from mf_triton.storage.tables import SIDES
 from mf_triton.tensor_files import Arrays
 from mf_triton.training.backends import device_name
 from mf_triton.training.trainer import Trainer
@@ -42,9 +45,12 @@ def write_results(
     files = [run.folder / FILE_NAME, run.folder / METRICS_FILE]
     model = as_factors(dataset, trained, rows, trainer)
     save_model(files[0], model, params_of(run.settings))
-    if model.ranks:
-        with trainer.timer("evaluation"):
-            extra = _list_metrics(model, dataset, run.settings) | extra
+    with trainer.timer("evaluation"):
+        parts = _with_cold_rows(model, dataset) if dataset.features else dataset.held_out
+        if model.ranks:
+            extra = _list_metrics(model, parts, run.settings) | extra
+        elif dataset.features:
+            extra = {f"{x}_rmse": _rmse(model, part, trainer) for x, part in parts.items()} | extra
     for name in dataset.held_out if run.settings.save_held_out else ():
         _write_parquet(dataset.as_table(name), run.folder / f"{name}.parquet")
     metrics = _metrics(run, dataset, trainer) | extra | {"epochs": trainer.history}
@@ -62,7 +68,23 @@ def _write_parquet(table: pa.Table, path: Path) -> None:
         pq.write_table(table, temporary)
 
 
-def _list_metrics(model: Factors, dataset: Dataset, settings: Settings) -> dict[str, Any]:
+def _with_cold_rows(model: Factors, dataset: Dataset) -> dict[str, HeldOut]:
+    """The held-out parts, by position in a model that knows more ids than training did."""
+    parts = {}
+    for name, part in dataset.held_out.items():
+        table = dataset.as_table(name)
+        users, items = (find(table[x].combine_chunks(), model.side(x).ids) for x in SIDES)
+        parts[name] = HeldOut(users, items, part.values)
+    return parts
+
+
+def _rmse(model: Factors, part: HeldOut, trainer: Trainer) -> float | None:
+    part = part.select(part.seen | (trainer.settings.train.unseen != "skip"))
+    errors = (part.values - model.predict(*part[:2]).astype(np.float64)) / model.unit
+    return trainer.loss.measure(float(np.square(errors).sum()), len(errors))
+
+
+def _list_metrics(model: Factors, parts: dict[str, HeldOut], settings: Settings) -> dict[str, Any]:
     """A ranking model's closing metrics, over every user, as `evaluate` gives them."""
     n, ranker = (
         settings.train.top_n,
@@ -70,7 +92,7 @@ def _list_metrics(model: Factors, dataset: Dataset, settings: Settings) -> dict[
     )
     metrics: dict[str, Any] = {"top_n": n, "temperature": model.temperature}
     for name in ("test", "valid"):
-        part = dataset.held_out.get(name)
+        part = parts.get(name)
         found = evaluate(ranker, *part, n, None) if part else {}
         for metric in ("rmse", *METRICS):
             metrics[f"{name}_{metric}"] = found.get(metric)

@@ -54,3 +54,10 @@ def add(table: Table, terms: list[Term], random: torch.Generator, *, moved: bool
     key = int(torch.randint(2**32, (), generator=random, device=random.device))
     _kernels(table).add_rows(table, rows, terms, key, moved)
     return changed
+
+
+def add_to_rows(table: Table, rows: Tensor, change: Tensor, key: int) -> None:
+    """Add (rows, width) fp32 to the factors of distinct rows. `key` decides any rounding noise."""
+    values = Packed([pool[:0] for pool in table.pools[:-1]] + [change], [])
+    term = Term(torch.arange(len(rows), device=table.device), values, change.new_ones(len(rows)))
+    _kernels(table).add_rows(table, rows, [term], key, False)

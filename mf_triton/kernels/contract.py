@@ -13,6 +13,7 @@ from mf_triton.objective.arithmetics import Arithmetic, Plain
 from mf_triton.objective.losses import Loss, SquaredLoss
 from mf_triton.objective.optimisers import Optimiser
 from mf_triton.storage.groups import Rows
+from mf_triton.storage.matrices import Matrix
 from mf_triton.storage.tables import SIDES
 
 Sums = NDArray[np.float64]
@@ -30,6 +31,25 @@ class Sample(NamedTuple):
     item_counts: NDArray[np.int64]  # likewise
 
 
+class Predictors(NamedTuple):
+    """What the prior regresses one side's rows on. Each is by row."""
+
+    counts: NDArray[np.float32]  # of all its training ratings, on any worker
+    patterns: NDArray[np.float16]  # (rows, rank)
+    columns: NDArray[np.int16]  # (rows, entries), as in `Features`; there may be no entries
+    values: NDArray[np.float16]
+    width: int  # of the features
+
+    def take(self, rows: NDArray[np.integer]) -> "Predictors":
+        return Predictors(
+            self.counts[rows],
+            self.patterns[rows],
+            self.columns[rows],
+            self.values[rows],
+            self.width,
+        )
+
+
 @dataclass
 class Shard:
     """What one process trains on: all the ratings, or one worker's part."""
@@ -40,6 +60,9 @@ class Shard:
     # For a ranking loss:
     chances: Tensor | None = None  # (item rows,) float64: in proportion to which they are drawn
     sample: Sample | None = None  # on the first worker
+    # For the prior:
+    predictors: dict[str, Predictors] = field(default_factory=dict)
+    basis: Matrix | None = None  # `Patterns.basis`, on the first worker
 
 
 class Pairs(NamedTuple):

@@ -49,15 +49,23 @@ class MatrixFactorization(Parameters):
         ratings: Any = None,
         *,
         valid: Any = None,
+        user_features: Any = None,
+        item_features: Any = None,
         callback: Callback | None = None,
     ) -> Self:
-        """Train from scratch. `callback` gets each epoch's metrics, and returns False to stop."""
+        """Train from scratch. `callback` gets each epoch's metrics, and returns False to stop.
+
+        Features are a table or a file, with the ids in one column. An id that has features and no
+        rating is given factors too.
+        """
         from mf_triton.model.fitting import fit  # Only training needs PyTorch.
 
         settings = self._settings()
         given = as_ratings(data, y, ratings, implicit=settings.train.ranks)
         valid = None if valid is None else as_ratings(valid, implicit=settings.train.ranks)
-        self._factors, self.history_ = fit(given, valid, settings, callback)
+        self._factors, self.history_ = fit(
+            given, valid, settings, callback, user=user_features, item=item_features
+        )
         return self
 
     def partial_fit(

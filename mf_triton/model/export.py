@@ -21,7 +21,7 @@ def as_table(model: Factors, name: str) -> pa.Table:
 
     The offset, the mean and the clipping range are in the schema's metadata.
     """
-    side = model.users if name == "user" else model.items
+    side = model.side(name)
     factors, biases = _in_units(model, side)
     lists = pa.FixedSizeListArray.from_arrays(factors.ravel(), model.k)
     metadata = {key: repr(getattr(model, key)) for key in ("offset", "mean", "low", "high")}

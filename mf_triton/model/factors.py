@@ -26,6 +26,18 @@ class Side:
 
 
 @dataclass(frozen=True, eq=False)
+class UserPrior:
+    """What a user's choice of items alone predicts of their factors."""
+
+    basis: Matrix  # (the first so many items, rank)
+    weights: NDArray[np.float32]  # (rank, k)
+
+    def of(self, items: NDArray[np.int32]) -> NDArray[np.float32]:
+        pattern = self.basis[items[items < len(self.basis)]].sum(axis=0) / max(len(items), 1) ** 0.5
+        return pattern @ self.weights
+
+
+@dataclass(frozen=True, eq=False)
 class Factors:
     """A known pair scores offset + unit (p.q + b_u + b_i), clipped to low..high.
 
@@ -42,6 +54,8 @@ class Factors:
     low: float
     high: float
     temperature: float | None = None  # of a ranking model, whose rows have unit length
+    prior: UserPrior | None = None
+    folded: bool = False  # whether its users are others than its items were trained with
 
     def predict(self, users: NDArray[np.int32], items: NDArray[np.int32]) -> NDArray[np.float32]:
         """Scores for pairs of positions among the ids, where -1 is an unknown id."""
@@ -67,6 +81,13 @@ class Factors:
         return owners, self.rated_items[
             np.arange(len(owners)) + (starts - counts.cumsum() + counts)[owners]
         ]
+
+    def side(self, name: str) -> Side:
+        return self.users if name == "user" else self.items
+
+    def counts(self, side: str) -> NDArray[np.int64]:
+        """Each id's number of training ratings."""
+        return np.diff(self.rated_offsets) if side == "user" else self.item_counts()
 
     def item_counts(self) -> NDArray[np.int64]:
         return np.bincount(self.rated_items, minlength=len(self.items.ids))

@@ -1,6 +1,7 @@
 """The model file. `docs/model.md` describes the format."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from mf_triton.data.ids import pack_ids, unpack_ids
 from mf_triton.errors import UserError
-from mf_triton.model.factors import Factors, Side
+from mf_triton.model.factors import Factors, Side, UserPrior
 from mf_triton.settings import check_choice
 from mf_triton.storage.formats import Format
 from mf_triton.storage.matrices import Matrix, pack_matrix, unpack_matrix
@@ -28,6 +29,10 @@ def save_model(
         arrays |= pack_ids(f"{name}.ids", side.ids)
         arrays |= pack_matrix(f"{name}.factors", _converted(side.factors, precision))
         arrays[f"{name}.biases"] = side.biases
+    if model.prior:
+        arrays |= pack_matrix("prior.basis", model.prior.basis) | {
+            "prior.weights": model.prior.weights
+        }
     clip = [model.low, model.high] if math.isfinite(model.low) else None
     header = {
         "params": params,
@@ -35,6 +40,7 @@ def save_model(
         "unit": model.unit,
         "mean": model.mean,
         "clip": clip,
+        "folded": model.folded,
     }
     if model.ranks:
         header["temperature"] = model.temperature
@@ -57,7 +63,12 @@ def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
         rated = arrays["rated.offsets"], arrays["rated.items"]
         low, high = header["clip"] or (-math.inf, math.inf)
         scale = header["offset"], header["unit"], header["mean"], low, high
-        model = Factors(users, items, *rated, *scale, header.get("temperature"))
+        weights = arrays.get("prior.weights")
+        prior = (
+            None if weights is None else UserPrior(unpack_matrix("prior.basis", arrays), weights)
+        )
+        model = Factors(users, items, *rated, *scale, header.get("temperature"), prior)
+        model = replace(model, folded=header.get("folded", False))
         _check_shapes(model)
         return model, dict(header["params"])
     except (KeyError, ValueError, TypeError, IndexError) as error:

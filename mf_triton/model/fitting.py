@@ -2,6 +2,7 @@
 
 import math
 import os
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from mf_triton.data.ordering import count
 from mf_triton.data.ratings import Ratings
 from mf_triton.errors import warn
 from mf_triton.kernels.contract import Shard
-from mf_triton.model.factors import Factors, Side
+from mf_triton.model.cold import with_cold_rows
+from mf_triton.model.factors import Factors, Side, UserPrior
 from mf_triton.model.params import Callback
 from mf_triton.objective.losses import SquaredLoss, unit_length
 from mf_triton.settings import Settings
@@ -26,9 +28,15 @@ _IMPORTED_BY = os.getpid()
 
 
 def fit(
-    ratings: Ratings, valid: Ratings | None, settings: Settings, callback: Callback | None
+    ratings: Ratings,
+    valid: Ratings | None,
+    settings: Settings,
+    callback: Callback | None,
+    **features: Any,
 ) -> tuple[Factors, list[Record]]:
+    """`features` are tables or files, by side."""
     dataset = assemble(ratings, valid=valid)
+    dataset.describe(features)
     for message in dataset.metadata.warnings:
         warn(message)
     shard, timer = prepared(dataset, settings)
@@ -69,8 +77,18 @@ def as_factors(
         for side, ids in (("user", dataset.user_ids), ("item", dataset.item_ids))
     )
     if isinstance(loss, SquaredLoss):
-        return Factors(users, items, *rated, loss.offset, loss.unit, loss.mean, loss.low, loss.high)
+        scale = loss.offset, loss.unit, loss.mean, loss.low, loss.high
+        model = Factors(users, items, *rated, *scale, prior=_user_prior(trainer))
+        return with_cold_rows(model, dataset.features)
     biases = loss.biases(count(dataset.items, len(items.ids)))
     users = Side(users.ids, users.factors.mapped(unit_length), np.zeros_like(users.biases))
     items = Side(items.ids, items.factors.mapped(unit_length), biases)
-    return Factors(users, items, *rated, 0.0, 1.0, 0.0, -math.inf, math.inf, loss.temperature)
+    model = Factors(users, items, *rated, 0.0, 1.0, 0.0, -math.inf, math.inf, loss.temperature)
+    return with_cold_rows(model, dataset.features)
+
+
+def _user_prior(trainer: Trainer) -> UserPrior | None:
+    if trainer.basis is None or not (prior := trainer.priors["user"]).rank:
+        return None
+    weights = prior.weights[: prior.rank, : trainer.settings.train.factors]
+    return UserPrior(trainer.basis, weights.cpu().numpy().copy())

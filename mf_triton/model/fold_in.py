@@ -40,7 +40,9 @@ def fold_in(model: Factors, ratings: Ratings, train: TrainSettings) -> Factors:
     # What a user had rated before is still rated.
     owners, earlier = model.rated_by(find(users.ids, model.users.ids))
     owners = np.concatenate([np.repeat(np.arange(len(counts)), counts), owners])
-    return with_rated(replace(model, users=users), owners, np.concatenate([items, earlier]))
+    return with_rated(
+        replace(model, users=users, folded=True), owners, np.concatenate([items, earlier])
+    )
 
 
 def _by_ridge(model: Factors, offsets: Any, items: Any, values: Any, train: TrainSettings) -> Any:
@@ -52,12 +54,16 @@ def _by_ridge(model: Factors, offsets: Any, items: Any, values: Any, train: Trai
             [model.items.factors[items[first:end]], np.full(end - first, float(train.biases))]
         )
         penalty, wanted = train.reg * (end - first) + PRIOR, targets[first:end]
+        start = (
+            np.append(model.prior.of(items[first:end]), 0) if model.prior else np.zeros(model.k + 1)
+        )
+        wanted = wanted - design @ start
         if end - first <= model.k:  # the same ridge solution from the smaller system
-            solved[user] = design.T @ np.linalg.solve(
+            solved[user] = start + design.T @ np.linalg.solve(
                 design @ design.T + penalty * np.eye(end - first), wanted
             )
         else:
-            solved[user] = np.linalg.solve(
+            solved[user] = start + np.linalg.solve(
                 design.T @ design + penalty * np.eye(model.k + 1), design.T @ wanted
             )
     return solved

@@ -41,12 +41,16 @@ def evaluate(
     return metrics
 
 
-def doubt_overlap(model: Factors, users: Any, items: Any) -> None:
-    """Warn of pairs that the model was trained on."""
+def overlap(model: Factors, users: Any, items: Any) -> int:
+    """How many of the pairs the model was trained on."""
     known, width = (users >= 0) & (items >= 0), len(model.items.ids)
     asked, owners = np.unique(users[known], return_inverse=True)
     trained, rated = model.rated_by(asked)
-    if count := np.isin(owners * width + items[known], trained * width + rated).sum():
+    return int(np.isin(owners * width + items[known], trained * width + rated).sum())
+
+
+def doubt_overlap(model: Factors, users: Any, items: Any) -> None:
+    if count := overlap(model, users, items):
         effect = "" if model.ranks else "flatters the RMSE, and "
         warn(
             f"{count:,} of the {len(users):,} pairs are also in training, which {effect}makes them "

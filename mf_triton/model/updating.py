@@ -15,15 +15,16 @@ from mf_triton.model.factors import Factors, Side, with_rated
 from mf_triton.model.fitting import prepared, run
 from mf_triton.model.params import Callback
 from mf_triton.model.replay import replay
+from mf_triton.model.warm import SQUARES_PER_PAIR, rescaled, with_known_rows
 from mf_triton.objective.losses import TILT, RankingLoss, SquaredLoss
 from mf_triton.settings import Settings
-from mf_triton.storage.matrices import BATCH, Matrix
+from mf_triton.storage.matrices import Matrix, Snapshot
 from mf_triton.storage.tables import SIDES
 from mf_triton.training.trainer import Record, Trainer
 
 MOST_DEVIATION = 2  # of new ratings as trained; past this the usual rate is too high
-# The model keeps no Adagrad sums. This is about what training leaves in one, for each of its pairs.
-SQUARES_PER_PAIR = 4.0
+# How much a rating says of its row along an average direction, where it says 1 of the bias.
+CURVATURE = 0.5
 HELD_STILL = 1e20  # as a row's sum
 
 
@@ -38,21 +39,58 @@ def _with_ratings(
     model: Factors, ratings: Ratings, settings: Settings, callback: Callback | None
 ) -> tuple[Factors, list[Record]]:
     dataset = assemble(ratings)
+    settings = replace(
+        settings, train=replace(settings.train, prior=0.0)
+    )  # It needs all the pairs.
     shard, timer = prepared(dataset, settings)
     assert isinstance(shard.loss, SquaredLoss)
     model = _rescaled(model, dataset) if settings.train.scale == "standard" else model
     shard.loss = _continued(shard.loss, model, dataset.metadata)
     trainer = Trainer(shard, settings, timer)
-    _copy_known_rows(trainer, dataset, model, (model.users.biases, model.items.biases))
-    trained, history = run(trainer, dataset, callback)
+    _copy_known_rows(trainer, dataset, model, {side: model.side(side).biases for side in SIDES})
+    anchors = [_Anchor(trainer, dataset, model, side) for side in SIDES]
+
+    def after_epoch(record: Record) -> object:
+        for anchor in anchors:
+            anchor.pull(record["lr"])
+        return callback and callback(record)
+
+    trained, history = run(trainer, dataset, after_epoch)
     return _merge(model, trained), history
+
+
+class _Anchor:
+    """Stands in for the ratings that rows had before, by pulling them back after each epoch.
+
+    An epoch of n new ratings takes a row f = 1 - exp(-lr n) of the way to what they alone say.
+    Keeping 1 / (1 + f m / n) of its change, it settles at n / (n + m) of the way, where m is its
+    number of earlier ratings.
+    """
+
+    def __init__(self, trainer: Trainer, dataset: Dataset, model: Factors, side: str) -> None:
+        self._table, rows = trainer.tables[side], trainer.rows[side]
+        self._start, self._new = (
+            self._table.subset(torch.arange(len(self._table), device=self._table.device)),
+            rows.counts.float(),
+        )
+        earlier = np.append(model.counts(side), 0)[find(dataset.ids[side], model.side(side).ids)]
+        self._earlier = torch.empty_like(self._new)
+        self._earlier[rows.of_code] = self._new.new_tensor(earlier)
+
+    def pull(self, lr: float) -> None:
+        table = self._table
+        paces = self._new.new_tensor([CURVATURE] * table.factors + [1]) * lr
+        for rows in table.batches():
+            new, earlier = self._new[rows, None], self._earlier[rows, None]
+            kept = 1 / (1 - torch.expm1(-paces * new) * earlier / new)
+            table.write(rows, torch.lerp(self._start.read(rows), table.read(rows), kept))
 
 
 def _with_pairs(
     model: Factors, pairs: Ratings, settings: Settings, callback: Callback | None
 ) -> tuple[Factors, list[Record]]:
     assert model.temperature
-    if not model.item_counts().all():
+    if model.folded:
         raise UserError(
             "A folded-in model lacks the pairs that its items were trained on. Call partial_fit on "
             "the model that it came from."
@@ -67,13 +105,12 @@ def _with_pairs(
     chances = shard.chances.new_tensor(estimates[present] * counts[present] ** (TILT - 1))
     shard.chances[shard.rows["item"].of_code] = chances
     trainer = Trainer(shard, settings, timer)
-    squares = [
-        np.where(find(side.ids, fresh) < 0, HELD_STILL, SQUARES_PER_PAIR * own)
-        for side, fresh, own in (
-            (model.users, new.user_ids, np.diff(model.rated_offsets)),
-            (model.items, new.item_ids, model.item_counts()),
+    squares = {
+        side: np.where(
+            find(model.side(side).ids, ids) < 0, HELD_STILL, SQUARES_PER_PAIR * model.counts(side)
         )
-    ]
+        for side, ids in new.ids.items()
+    }
     _copy_known_rows(trainer, dataset, model, squares)
     trained, history = run(trainer, dataset, callback)
     users, items = _only(trained.users, new.user_ids), _only(trained.items, new.item_ids)
@@ -93,14 +130,12 @@ def _rescaled(model: Factors, dataset: Dataset) -> Factors:
     mean, deviation = dataset.metadata.mean, dataset.metadata.deviation
     if deviation < MOST_DEVIATION * model.unit:
         return model
-    ratio, shift = deviation / model.unit, (model.offset - mean) / deviation
-    users, items = (
-        Side(
-            side.ids, side.factors.mapped(lambda x: x / ratio**0.5), side.biases / ratio + shift / 2
-        )
-        for side in (model.users, model.items)
+    users, items = (rescaled(model.side(side), model, mean, deviation) for side in SIDES)
+    shrink = (model.unit / deviation) ** 0.5
+    prior = model.prior and replace(model.prior, weights=model.prior.weights * shrink)
+    return replace(
+        model, users=users, items=items, offset=mean, unit=deviation, mean=mean, prior=prior
     )
-    return replace(model, users=users, items=items, offset=mean, unit=deviation, mean=mean)
 
 
 def _continued(fresh: SquaredLoss, model: Factors, new: Metadata) -> SquaredLoss:
@@ -112,14 +147,17 @@ def _continued(fresh: SquaredLoss, model: Factors, new: Metadata) -> SquaredLoss
 
 def _copy_known_rows(trainer: Trainer, dataset: Dataset, model: Factors, columns: Any) -> None:
     """Start the model's rows from its factors, and from a column for each side of it."""
-    sides = (dataset.user_ids, model.users), (dataset.item_ids, model.items)
-    for name, (ids, side), column in zip(SIDES, sides, columns, strict=True):
-        table, positions = trainer.tables[name], find(ids, side.ids)
-        known, size = np.flatnonzero(positions >= 0), BATCH // table.width
-        for part in np.split(known, range(size, len(known), size)):
-            learnt = np.column_stack([side.factors[positions[part]], column[positions[part]]])
-            values = torch.tensor(learnt, dtype=torch.float32, device=table.device)
-            table.write(trainer.rows[name].of_code[part], values)
+
+    def known(side: str, fresh: Snapshot) -> Snapshot:
+        own, rows = model.side(side), trainer.rows[side].of_code.cpu().numpy()
+        positions = find(dataset.ids[side], own.ids)
+        used, places = (
+            positions[positions >= 0],
+            np.where(positions < 0, -1, (positions >= 0).cumsum() - 1),
+        )
+        return with_known_rows(fresh, rows, places, own.factors.take(used), columns[side][used])
+
+    trainer.start_from(known)
 
 
 def _merge(old: Factors, new: Factors) -> Factors:
@@ -131,7 +169,9 @@ def _merge(old: Factors, new: Factors) -> Factors:
     old_users = np.repeat(np.arange(len(old.users.ids)), np.diff(old.rated_offsets))
     new_users = np.repeat(user_at, np.diff(new.rated_offsets))
     rated = np.append(old_users, new_users), np.append(old.rated_items, item_at[new.rated_items])
-    return with_rated(replace(new, users=users, items=items), *rated)
+    return with_rated(
+        replace(new, users=users, items=items, prior=old.prior, folded=old.folded), *rated
+    )
 
 
 def _merge_side(old: Side, new: Side) -> tuple[Side, Any]:

@@ -5,11 +5,13 @@ from typing import Any
 from mf_triton.settings import TrainSettings
 
 BOLD_RAISE, BOLD_CUT = 1.05, 0.5
+WARM_HASTE = 3  # After a warm start, the rate decays so many times as fast.
 
 
 class Schedule:
-    def __init__(self, settings: TrainSettings) -> None:
+    def __init__(self, settings: TrainSettings, *, warm: bool = False) -> None:
         self._kind, self._decay, self._lr = settings.schedule, settings.decay, settings.lr
+        self._decay *= WARM_HASTE**1.5 if warm else 1
         self._objective: float | None = None
         self.needs_objective = self._kind == "bold_driver"
 

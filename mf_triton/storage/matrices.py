@@ -99,6 +99,13 @@ class Matrix:
             result._write(rows, self[rows] if change is None else change(self[rows]))
         return result
 
+    def scaled(self, by: Any) -> "Matrix":
+        """Times a number, or one for each row, rounded to nearest."""
+        result, by = Matrix.blank(self.formats, self.shape[1]), np.broadcast_to(by, len(self))
+        for rows in self.batches():
+            result._write(rows, self[rows] * by[rows, None].astype(np.float32))
+        return result
+
     def batches(self) -> Iterator[slice]:
         size = BATCH // max(self.shape[1], 1)
         return (slice(first, first + size) for first in range(0, len(self), size))

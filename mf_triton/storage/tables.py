@@ -133,11 +133,10 @@ class Table:
         formats = np.array(self.precision.tiers, np.uint8)[self.row_tiers.cpu().numpy()]
         stored = snapshot.factors.mapped(to=formats).pools
         for format, pool in zip(self.precision.tiers, self.pools, strict=True):
-            for name, array in (
-                self._arrays(format, host := pool.cpu()).items() if len(pool) else ()
-            ):
-                array[:] = stored[name]
-            pool.copy_(host)
+            if len(pool):
+                for name, array in self._arrays(format, host := pool.cpu()).items():
+                    array[:] = stored[name]
+                pool.copy_(host)
         for column, values in zip(self.columns.values(), snapshot.columns.T, strict=True):
             column.copy_(torch.tensor(values))
 

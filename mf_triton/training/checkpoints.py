@@ -13,7 +13,7 @@ FILE_NAME = "checkpoint.safetensors"
 FORMAT_VERSION = 2
 
 # A change to these would make the rest of the run another experiment. The data has a fingerprint.
-_DECISIVE = ("method.", "precision", "train.", "seed", "distributed.mode")
+_DECISIVE = ("method.", "precision", "train.", "seed", "distributed.mode", "warm_start")
 _FREE = ("train.epochs", "train.lanes", "train.warps", "method.lookup")
 
 
@@ -34,6 +34,7 @@ def read_checkpoint(
         )
         raise UserError(f"Cannot resume: there is no {FILE_NAME} in {folder}.{finished}")
     header, arrays = read_tensors(path, "checkpoint", FORMAT_VERSION, header_only=header_only)
+    header["settings"]["train"].setdefault("prior", 0.0)  # as it was before there was one
     if "promoted" in (state := header["trainer"] or {}):
         # Version 1 has two tiers, and every row in fp32, followed by its one column.
         state["tiers"] = {side: list(map(int, x)) for side, x in state.pop("promoted").items()}
@@ -65,10 +66,12 @@ def check_settings(header: dict[str, Any], settings: Settings) -> None:
 
 def check_data(header: dict[str, Any], settings: Settings, data: dict[str, Any]) -> None:
     """Compare a data set's sizes and fingerprint with those that the run started on."""
-    if header["data"]["fingerprint"] == data["fingerprint"]:
+    if all(header["data"].get(key) == data.get(key) for key in ("fingerprint", "features")):
         return
-    before = header["data"] | flatten(header["settings"]["dataset"], "dataset.")
-    now = data | flatten(asdict(settings.dataset), "dataset.")
+    before = (
+        {"features": None} | header["data"] | flatten(header["settings"]["dataset"], "dataset.")
+    )
+    now = {"features": None} | data | flatten(asdict(settings.dataset), "dataset.")
     changes = [
         f"{key} was {value} and is now {now[key]}"
         for key, value in before.items()

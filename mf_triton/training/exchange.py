@@ -39,6 +39,9 @@ class Exchange:
     def after_span(self, step: Step, span: Span, steps: dict[str, torch.Tensor]) -> None:
         """Share the progress made in a span. After an epoch's last, all copies of a row agree."""
 
+    def reconcile(self) -> None:
+        """After each worker has changed its rows between epochs, let the owners' values hold."""
+
     def promote(self, side: str, groups: list[int]) -> None:
         """Follow a promotion in any copies of rows that are kept here."""
 

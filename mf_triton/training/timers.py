@@ -14,6 +14,7 @@ PHASES = (
     "setup",
     "compile",
     "update",
+    "prior",
     "error",
     "promotion",
     "evaluation",

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any, cast
 
@@ -21,6 +21,7 @@ from mf_triton.training.backends import make_backend
 from mf_triton.training.budgeting import plan_budget, rounding_noise
 from mf_triton.training.evaluation import Evaluator
 from mf_triton.training.exchange import Exchange
+from mf_triton.training.prior import INTERVAL, Prior
 from mf_triton.training.ranking_evaluation import RankingEvaluator
 from mf_triton.training.start import check_memory, derive_seed, random_table
 from mf_triton.training.timers import Timer
@@ -40,7 +41,7 @@ class Trainer:
     ) -> None:
         self.rows, self.loss, self.settings, self.timer = shard.rows, shard.loss, settings, timer
         self.exchange = exchange = exchange or Exchange()
-        self.schedule = Schedule(settings.train)
+        self.schedule = Schedule(settings.train, warm=bool(settings.warm_start))
         method = DEFINITIONS[settings.method.name]
         self.budget = plan_budget(self.rows, settings, exchange)
         self.policy = method.policy(method.complete(settings), settings.train.epochs, self.budget)
@@ -64,6 +65,34 @@ class Trainer:
             self.backend = make_backend(self.tables, shard, settings, seed)
             self.evaluator = self._evaluator(shard)
             self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
+        with timer("prior"):
+            self.basis, self.priors = (
+                shard.basis,
+                {
+                    side: Prior(
+                        self.tables[side],
+                        self.rows[side],
+                        predictors,
+                        settings.train.prior,
+                        exchange,
+                    )
+                    for side, predictors in shard.predictors.items()
+                },
+            )
+
+    def start_from(self, known: Callable[[str, Snapshot], Snapshot], kept: Any = None) -> None:
+        """Replace each side's rows, which the first worker is given, before any epoch.
+
+        `kept` tells from their counts what share of the factors those rows have. Any prior
+        supplies the rest.
+        """
+        with self.timer("setup"):
+            for side, table in self.tables.items():
+                rows = self.exchange.gather(side, table)
+                self.exchange.scatter(side, table, rows and known(side, rows))
+        with self.timer("prior"):
+            for prior in self.priors.values():
+                prior.fill(kept, derive_seed(self.settings.seed, _INIT))
 
     def _evaluator(self, shard: Shard) -> Evaluator | RankingEvaluator:
         if self.settings.train.ranks:
@@ -77,6 +106,8 @@ class Trainer:
             self.exchange.attach(self.tables)
         with self.timer("compile"):
             self.exchange.compile()
+            for prior in self.priors.values():
+                prior.compile()
         while len(self.history) < self.settings.train.epochs and not self._out_of_patience():
             self.history.append(self._run_epoch(len(self.history)))
             if self.settings.train.patience and self.kept() is self.history[-1]:
@@ -93,6 +124,12 @@ class Trainer:
         if epoch == 0 and self.evaluator.measures_objective:
             self.initial = {"epoch": 0, **self._evaluate()}
 
+        if self.priors and epoch % INTERVAL == (not self.settings.warm_start):
+            rates = sum(map(self.schedule.rate, range(epoch, epoch + INTERVAL)))
+            with timer("prior"):
+                for prior in self.priors.values():
+                    prior.pull(rates * self.settings.train.reg, step.key)
+                exchange.reconcile()
         statistics = self._train(step)
         measured = self.loss.measure(statistics.totals["loss"], self.ratings)
         record: Record = {"epoch": epoch + 1, "lr": step.optimiser.lr}
@@ -203,6 +240,7 @@ class Trainer:
             "schedule": self.schedule.state_dict(),
             "policy": self.policy.state_dict(),
             "tiers": {side: table.tiers for side, table in self.tables.items()},
+            "prior": {side: prior.weights.tolist() for side, prior in self.priors.items()},
             "seconds": self.timer.state_dict(),
         }
         return state, self._gather() | {f"best.{side}": rows for side, rows in self._best.items()}
@@ -217,4 +255,8 @@ class Trainer:
             self.budget.tiers[side] = list(state["tiers"][side])
             table.allocate(state["tiers"][side])
             self.exchange.scatter(side, table, rows.get(side))
+        for side, prior in self.priors.items():
+            prior.weights.copy_(
+                prior.weights.new_tensor(state["prior"][side]).view_as(prior.weights)
+            )
         self._best = {x: deepcopy(rows[f"best.{x}"]) for x in self.tables if f"best.{x}" in rows}

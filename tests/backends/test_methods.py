@@ -113,7 +113,7 @@ def test_full_concurrency_is_as_accurate_as_the_cpu(method, shape):
 
 @pytest.mark.parametrize("method", ["fp32", "mem_quant", "mascot"])
 @pytest.mark.parametrize(
-    ("name", "most"), [("ml-latest-small", 0.838), ("movietweetings", 1.542), ("jester", 3.99)]
+    ("name", "most"), [("ml-latest-small", 0.824), ("movietweetings", 1.537), ("jester", 3.985)]
 )
 @pytest.mark.parametrize(
     "where", ["cpu", pytest.param("triton", marks=[pytest.mark.gpu, needs_gpu])]
@@ -144,6 +144,7 @@ def last_epoch(real_files):
     @functools.cache
     def run(method, precision, recipe):
         model = MatrixFactorization(method, precision=precision, recipe=recipe, backend="cpu")
+        model.set_params(train_options={"prior": 0})  # which the prototype lacked
         return model.fit(train, valid=test).history_[-1]
 
     return run

@@ -1,0 +1,41 @@
+"""Multiplying a narrow matrix by the 0/1 matrix of pairs, and then by its transpose."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from mf_triton.kernels.cpu.aliases import Float, Floats, Ints
+from mf_triton.kernels.cpu.jit import SOURCE_HASH, inlined, kernel
+from mf_triton.kernels.cpu.rows import FP32, Row, put, storage_of, wide
+
+
+@inlined
+def _add(total: Row, scale: Float, row: Row) -> None:
+    for c in range(len(row)):
+        put(total, c, total[c] + scale * row[c], 0)
+
+
+@cache
+def projection_kernel(width: int) -> Callable[..., int]:
+    source_hash = SOURCE_HASH
+
+    def project(offsets: Ints, items: Ints, basis: Floats, users: Floats, sums: Floats) -> int:
+        """Add to each of (users, width) its items' rows of the basis, and then itself to their sums.
+
+        Both are divided by the root of the user's number of items.
+        """
+        storage = storage_of(width, FP32, 0)
+        for user in range(len(users)):
+            own, row = (
+                items[offsets[user] : offsets[user + 1]],
+                wide(storage, users[user].ctypes.data),
+            )
+            scale = np.float32(1 / np.sqrt(len(own)))
+            for item in own:
+                _add(row, scale, wide(storage, basis[np.uint32(item)].ctypes.data))
+            for item in own:
+                _add(wide(storage, sums[np.uint32(item)].ctypes.data), scale, row)
+        return source_hash
+
+    return kernel(project)

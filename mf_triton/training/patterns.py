@@ -1,0 +1,81 @@
+"""What the pattern of who rated what says of each row, in a few numbers.
+
+With A the 0/1 matrix of pairs and c a row's count, U S V' is a truncated SVD of
+diag(c_u^-0.5) A diag(c_i^-0.25). A user's pattern is their row of U S, and an item's is its row of
+diag(c_i^-0.25) V S.
+"""
+
+import warnings
+from threading import Lock
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mf_triton.data.dataset import Split
+from mf_triton.data.ordering import offsets_of
+from mf_triton.kernels.cpu.projection import projection_kernel
+
+RANK, SPARE_RANK = 32, 8
+ROWS_TO_A_RANK = 3  # on the smaller side; with fewer, a regression would only repeat the rows
+SAMPLED_PAIRS, SAMPLED_PER_ITEM = 2**18, 8  # The SVD is of a sample of users with about so many.
+FEWEST_SAMPLED, BATCH = 2**11, 2**16  # users
+_GLOBAL_SEED = Lock()
+
+
+class Patterns(NamedTuple):
+    """By id code."""
+
+    users: Any  # (users, rank) float16
+    items: Any
+    basis: Any  # (items, rank) fp32: a user's pattern is the sum of their items' over sqrt(c_u)
+
+
+def find_patterns(split: Split, item_counts: Any) -> Patterns:
+    """The same for every seed, so that a resumed run finds them again."""
+    users, scales = len(split.offsets) - 1, item_counts.astype(np.float32)[:, None] ** -0.25
+    rank = min(RANK, min(users, len(item_counts)) // ROWS_TO_A_RANK)
+    basis = scales * _right_vectors(split, scales[:, 0], rank)
+    own, sums = np.empty((users, RANK), np.float16), np.zeros_like(basis)
+    for first in range(0, users, BATCH):
+        offsets = split.offsets[first : first + BATCH + 1]
+        projection_kernel(RANK)(
+            offsets,
+            split.items,
+            basis,
+            block := np.zeros((len(offsets) - 1, RANK), np.float32),
+            sums,
+        )
+        torch.from_numpy(own[first : first + BATCH]).copy_(torch.from_numpy(block))
+    items = scales**2 * sums  # from all the users, and not only the sample
+    items /= np.maximum(np.abs(items).max(axis=0), 1e-30)
+    return Patterns(own[:, :rank], items[:, :rank].astype(np.float16), basis[:, :rank])
+
+
+def compile_patterns() -> None:
+    nothing = np.zeros((0, RANK), np.float32)
+    projection_kernel(RANK)(np.zeros(1, np.int64), np.zeros(0, np.int32), nothing, nothing, nothing)
+
+
+def _right_vectors(split: Split, scales: Any, rank: int) -> Any:
+    """V, with zeros up to RANK columns."""
+    vectors, counts = np.zeros((len(scales), RANK), np.float32), np.diff(split.offsets)
+    if not rank:
+        return vectors
+    share = max(SAMPLED_PAIRS, SAMPLED_PER_ITEM * len(scales)) / len(split.items)
+    size = min(len(counts), max(round(share * len(counts)), FEWEST_SAMPLED))
+    users = np.sort(np.random.default_rng(0).choice(len(counts), size, replace=False))
+    counts, offsets = counts[users], offsets_of(counts[users])
+    items = split.items[
+        np.arange(offsets[-1]) + (split.offsets[users] - offsets[:-1]).repeat(counts)
+    ]
+    values = (counts.astype(np.float32) ** -0.5).repeat(counts) * scales[items]
+    starts, items, values = map(torch.from_numpy, (offsets.astype(np.int32), items, values))
+    with _GLOBAL_SEED, torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+        torch.default_generator.manual_seed(0)
+        matrix = torch.sparse_csr_tensor(starts, items, values, (size, len(scales)))
+        found = torch.svd_lowrank(matrix, min(rank + SPARE_RANK, *matrix.shape))[2][
+            :, :rank
+        ].numpy()
+    vectors[:, :rank] = found * np.sign(np.sum(found**3, axis=0))  # Libraries differ in the signs.
+    return vectors

@@ -1,0 +1,141 @@
+"""The prior: between epochs, rows are pulled towards what their patterns and features predict.
+
+SGD decays a row towards zero. Making up for that decay on the predicted part M = X W has it decay
+towards M instead. And when W changes, a row with few ratings, which is mostly M, moves with it.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_triton.data.dataset import Dataset
+from mf_triton.data.features import tested_rows
+from mf_triton.kernels.changes import add_to_rows
+from mf_triton.kernels.contract import Predictors, Sums
+from mf_triton.storage.formats import Format
+from mf_triton.storage.groups import Rows
+from mf_triton.storage.matrices import Matrix
+from mf_triton.storage.tables import Table
+from mf_triton.training.exchange import Exchange
+from mf_triton.training.patterns import find_patterns
+
+INTERVAL = 2  # epochs
+FOLLOWING = 0.005  # A row with c ratings moves by exp(-c times this) of a change in M.
+ROWS_TO_A_COLUMN = 128  # in the sample that W is fitted to
+FEATURE_PENALTY = 10.0  # in rows of the average weight
+BATCH = 2**19  # values; they stay in cache from their product to their use
+
+Share = Callable[[Tensor], Tensor]  # of each row, from its count
+
+
+def predictors_of(
+    dataset: Dataset, sides: dict[str, Rows], item_counts: Any
+) -> tuple[dict[str, Predictors], Matrix]:
+    """Each side's, and the basis of users' patterns."""
+    *patterns, basis = find_patterns(dataset, item_counts)
+    predictors = {}
+    for (side, rows), own in zip(sides.items(), patterns, strict=True):
+        codes = np.empty(len(own), np.int32)
+        codes[rows.of_code.cpu().numpy()] = np.arange(len(own))
+        features: Any = np.zeros((len(own), 0), np.int16), np.zeros((len(own), 0), np.float16), 0
+        if side in dataset.features:
+            described = dataset.features[side].of(dataset.ids[side])
+            tested, weights = tested_rows(rows.counts[rows.of_code].cpu().numpy())
+            target = own[tested].astype(np.float32)
+            described = described.only(
+                described.telling(tested, weights, target / (target.std(0) + 1e-30))
+            )
+            features = described.columns[codes], described.values[codes], described.width
+        predictors[side] = Predictors(rows.counts.float().cpu().numpy(), own[codes], *features)
+    return predictors, Matrix.of(basis).mapped(to=Format.INT8)
+
+
+class Prior:
+    """Of one side. `weights` is W, (columns of X, the table's width)."""
+
+    def __init__(
+        self, table: Table, rows: Rows, predictors: Predictors, strength: float, exchange: Exchange
+    ) -> None:
+        self._table, self._strength, self._exchange = table, strength, exchange
+        self._counts, self._patterns, self._columns, self._values = (
+            torch.from_numpy(x).to(table.device) for x in predictors[:4]
+        )
+        self.rank, self._width = self._patterns.shape[1], predictors.width
+        size = self.rank + self._width
+        self.weights = torch.zeros(size, table.width, device=table.device)
+        # Each worker weighs a row by its own ratings of it, so that the sums count it once.
+        own, everything = rows.counts.float(), torch.arange(len(table), device=table.device)
+        ratings = exchange.all_reduce(np.array([rows.counts.sum().item()], float))[0]
+        self._penalties = np.repeat(
+            [0, FEATURE_PENALTY * ratings / rows.ends[-1]], [self.rank, self._width]
+        )
+        self._use(everything, own)
+        # A sample must not miss the few rows that decide some direction, so go by their leverage.
+        inverse = own.new_tensor(self._inverse)
+        blocks = (self._predictors(rows) for rows, _ in self._sample)
+        leverages = own * torch.cat([((x @ inverse) * x).sum(1) for x in blocks])
+        chances = (ROWS_TO_A_COLUMN * leverages).clamp(0, 1).double()
+        chosen = chances.cumsum(0).floor().diff(prepend=chances.new_zeros(1)) > 0
+        self._use(everything[chosen], (own / chances).float()[chosen])
+
+    def compile(self) -> None:
+        add_to_rows(self._table, self._sample[0][0][:0], self.weights[:0], 0)
+
+    def pull(self, decay: float, key: int) -> None:
+        """Refit W, move the rows with it, and make up for a coming decay of so much a rating."""
+        before, self.weights = self.weights, self._fitted()
+        terms = {
+            (lambda counts: torch.exp(-FOLLOWING * counts)): self.weights - before,
+            (lambda counts: -torch.expm1(-decay * counts)): self.weights,
+        }
+        self._add(terms, key)
+
+    def fill(self, kept: Share, key: int) -> None:
+        """Fit W to rows that hold a share of what they were, and give them M for the rest."""
+        self.weights = self._fitted()
+        self._add({(lambda counts: 1 - kept(counts)): self.weights}, key)
+
+    def _fitted(self) -> Tensor:
+        table, weights = self._table, torch.zeros_like(self.weights)
+        products = self._summed(lambda rows: table.read(rows)[:, : table.factors])
+        weights[:, : table.factors] = torch.from_numpy(self._strength * self._inverse @ products)
+        return weights
+
+    def _add(self, terms: dict[Share, Tensor], key: int) -> None:
+        """To each row, for each term: its share of X times those weights."""
+        table, weights, size = self._table, torch.cat([*terms.values()]), BATCH // self._table.width
+        shares = torch.stack([share(self._counts) for share in terms], 1)[:, :, None]
+        for first in range(0, len(table), size):
+            rows = slice(first, min(first + size, len(table)))
+            x = (shares[rows] * self._predictors(rows)[:, None]).flatten(1)
+            add_to_rows(
+                table, torch.arange(first, rows.stop, device=x.device), x @ weights, key ^ first
+            )
+
+    def _predictors(self, rows: Tensor | slice) -> Tensor:
+        x = self._patterns[rows].float()
+        if not self._width:
+            return x
+        features = x.new_zeros(len(x), self._width)
+        features.scatter_add_(1, self._columns[rows].long(), self._values[rows].float())
+        return torch.cat([x, features], 1)
+
+    def _use(self, rows: Tensor, weights: Tensor) -> None:
+        """Fit W to these rows from now on."""
+        size = BATCH // self._table.width
+        self._sample = list(zip(rows.split(size), weights[:, None].split(size), strict=True))
+        gram = self._summed(self._predictors)
+        self._inverse = np.linalg.inv(
+            gram + np.diag(self._penalties + 1e-5 * np.diag(gram) + 1e-20)
+        )
+
+    def _summed(self, values: Callable[[Tensor], Tensor]) -> Sums:
+        """X' diag(weights) values, over the sample."""
+        parts = (
+            ((self._predictors(x) * weights).T @ values(x)).double() for x, weights in self._sample
+        )
+        return self._exchange.all_reduce(reduce(torch.add, parts).cpu().numpy())
