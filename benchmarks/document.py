@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import RESULTS, Result, spread
-from mf_triton.experiment.charts import bar_chart
+from mf_triton.experiment.charts import bar_chart, line_chart
 from mf_triton.model.metrics import BASELINE
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -294,10 +294,78 @@ def distributed(results: Result) -> str:
     return f"{table(header, rows)}\n\n{setting(results)}"
 
 
+def precision(results: Result) -> str:
+    names = {
+        "ml-latest-small": "latest-small",
+        "movietweetings": "MovieTweetings",
+        "jester": "Jester",
+        "gowalla": "Gowalla, recall@20",
+    }
+    found: dict[tuple[str, str, int], dict[str, Result]] = {}
+    for trial in results["trials"]:
+        found.setdefault((trial["method"], trial["precision"], trial["k"]), {})[trial["data"]] = (
+            trial
+        )
+    full, rated = next(iter(found.values())), list(names)[:3]
+    rows = []
+    points: dict[str, list[tuple[float, float]]] = {}
+    for (method, format, k), trials in found.items():
+        name = method if method == "fp32" else f"{method} {format}"
+        values = (f"{trials[x]['value']:.4f}" if x in trials else "" for x in names)
+        rows.append([f"`{name}`", k, f"{max(x['share'] for x in trials.values()):.3f}", *values])
+        share = statistics.mean(trials[x]["share"] for x in rated)
+        excess = statistics.mean(trials[x]["value"] / full[x]["value"] - 1 for x in rated)
+        points.setdefault(name.replace("fp32", "fp32, k = 128 to 32"), []).append(
+            (share, 100 * excess)
+        )
+    labels = "bytes, as a share of fp32's at k = 128", "% more RMSE, mean of three sets"
+    (DOCS / "precision.svg").write_text(
+        line_chart("Error against bytes", *labels, points), encoding="utf-8"
+    )
+    speeds = (
+        [
+            f"`{name}`",
+            *(
+                f"{ranged(x[name]['speed'], 0)}; {x[name]['ratio']['median']:.2f}"
+                for x in results["speed"].values()
+            ),
+        ]
+        for name in next(iter(results["speed"].values()))
+    )
+    sizes = (
+        [
+            f"`{name.removesuffix(' fp16') if name.startswith('fp32') else name}`",
+            f"{x['peak_bytes'] / 1e9:.2f}",
+            f"{x['file_bytes'] / 1e9:.2f}",
+            f"{x['seconds']:.0f}",
+        ]
+        for name, x in results["memory"].items()
+    )
+    parts = [
+        "![Error against bytes for every format](precision.svg)",
+        table(["test RMSE", "k", "share of bytes, at most", *names.values()], rows),
+        table(
+            ["million updates/s; over the first", *map(TITLES.__getitem__, results["speed"])],
+            speeds,
+        ),
+        table(
+            [
+                "5 million users, 500,000 items, 30 million synthetic ratings",
+                "peak GB, file to model",
+                "model GB",
+                "seconds",
+            ],
+            sizes,
+        ),
+    ]
+    return "\n\n".join([*parts, setting(results)])
+
+
 SECTIONS: list[Callable[[Result], str]] = [
     cpu,
     costs,
     ranking,
+    precision,
     gpu,
     kernels,
     start,

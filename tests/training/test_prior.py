@@ -126,7 +126,8 @@ def test_useless_features_change_nothing(model):
 def test_the_forms_of_features_agree():
     known = pa.array(["1", "2", "3"], pa.large_string())
     Path("f.csv").write_text(
-        '\ufefftitle;Movie ID;tags;year\r\n"A;b";1;x|y;1990\r\nB;2; x ;NA\r\nC;3;y;1990\r\nD;4;;2000\r\n;;;\r\n'
+        '\ufefftitle;Movie ID;tags;year\r\n"A;b";1;x|y;1990\r\n'
+        "B;2; x ;NA\r\nC;3;y;1990\r\nD;4;;2000\r\n;;;\r\n"
     )
     lists = {
         "item": [1, 2, 3, 4],

@@ -21,7 +21,7 @@ def projection_kernel(width: int) -> Callable[..., int]:
     source_hash = SOURCE_HASH
 
     def project(offsets: Ints, items: Ints, basis: Floats, users: Floats, sums: Floats) -> int:
-        """Add to each of (users, width) its items' rows of the basis, and then itself to their sums.
+        """Add to each of (users, width) its items' rows of the basis, then itself to their sums.
 
         Both are divided by the root of the user's number of items.
         """
