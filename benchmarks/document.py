@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks.common import RESULTS, Result, spread
-from mf_triton.experiment.charts import bar_chart, line_chart
+from mf_triton.experiment.figures import Series, as_svg, bars, scatter
 from mf_triton.model.metrics import BASELINE
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -103,12 +105,12 @@ def cpu(results: Result) -> str:
         c: trials.speed(data=data[0], contender=c)["median"]
         for c in trials.each("contender", data=data[0])
     }
-    bars = {
+    stacks = {
         name: {"peer" if name in ("libmf", "cornac", "surprise") else "mf_triton": speeds[name]}
         for name in sorted(speeds, key=lambda name: -speeds[name])
     }
     title = f"{TITLES[data[0]]}, k = {trials.k}, {trials.threads} threads"
-    (DOCS / "cpu-speed.svg").write_text(bar_chart(title, "million updates a second", bars))
+    (DOCS / "cpu-speed.svg").write_text(as_svg(bars(title, "million updates a second", stacks)))
     parts = [setting(results), "![Updates a second on the CPU](cpu-speed.svg)"]
     return "\n\n".join([*parts, *map(trials.section, data), trials.statistics_cost(data[0])])
 
@@ -308,19 +310,20 @@ def precision(results: Result) -> str:
         )
     full, rated = next(iter(found.values())), list(names)[:3]
     rows = []
-    points: dict[str, list[tuple[float, float]]] = {}
+    points = []
     for (method, format, k), trials in found.items():
         name = method if method == "fp32" else f"{method} {format}"
         values = (f"{trials[x]['value']:.4f}" if x in trials else "" for x in names)
         rows.append([f"`{name}`", k, f"{max(x['share'] for x in trials.values()):.3f}", *values])
-        share = statistics.mean(trials[x]["share"] for x in rated)
-        excess = statistics.mean(trials[x]["value"] / full[x]["value"] - 1 for x in rated)
-        points.setdefault(name.replace("fp32", "fp32, k = 128 to 32"), []).append(
-            (share, 100 * excess)
+        shares = np.array([trials[x]["share"] for x in rated])
+        excess = np.array([trials[x]["value"] / full[x]["value"] - 1 for x in rated])
+        label = f"fp32, k = {k}" if method == "fp32" else name
+        points.append(
+            Series(label, method, shares.mean(keepdims=True), 100 * excess.mean(keepdims=True))
         )
-    labels = "bytes, as a share of fp32's at k = 128", "% more RMSE, mean of three sets"
+    labels = "bytes over fp32's at k = 128", "% more RMSE, mean of three sets"
     (DOCS / "precision.svg").write_text(
-        line_chart("Error against bytes", *labels, points), encoding="utf-8"
+        as_svg(scatter("Error against bytes", *labels, points)), encoding="utf-8"
     )
     speeds = (
         [

@@ -5,10 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mf_triton.data.readers import read_ratings
+    from mf_triton.methods.custom import Policy
     from mf_triton.model.estimator import MatrixFactorization
 
-__all__ = ["MatrixFactorization", "read_ratings"]
-_MODULES = {"MatrixFactorization": "model.estimator", "read_ratings": "data.readers"}
+__all__ = ["MatrixFactorization", "Policy", "read_ratings"]
+_MODULES = {
+    "MatrixFactorization": "model.estimator",
+    "Policy": "methods.custom",
+    "read_ratings": "data.readers",
+}
 
 
 def __getattr__(name: str) -> Any:

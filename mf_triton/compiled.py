@@ -1,5 +1,6 @@
 """Compiling with Numba: once for all processes, and cached on disk where that is possible."""
 
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -11,6 +12,10 @@ from numba import njit
 from numba.core.compiler_lock import global_compiler_lock
 
 from mf_triton.errors import DataWarning
+
+
+class Clock:
+    seconds = 0.0  # that this process has spent compiling, or loading what was compiled
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
@@ -32,9 +37,12 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
 
     def in_turn(signature: Any) -> Any:
         with global_compiler_lock, ExitStack() as stack:  # in this order, as in a nested call
+            before, began = Clock.seconds, time.perf_counter()
             with suppress(OSError):  # Some file systems have no locks.
                 stack.enter_context(FileLock(lock))
-            return load_or_compile(signature)
+            found = load_or_compile(signature)
+            Clock.seconds = before + time.perf_counter() - began
+            return found
 
     dispatcher.compile = in_turn
     return dispatcher

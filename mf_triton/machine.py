@@ -38,11 +38,16 @@ def peak_memory() -> int:
     """The most bytes that this process has had resident."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    if sys.platform == "linux":  # Unlike `getrusage`, this can be reset.
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def reset_peak_memory() -> None:
+    with suppress(OSError):  # Only Linux can.
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def available_memory() -> int:

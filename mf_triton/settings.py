@@ -30,6 +30,7 @@ class MethodSettings:
     """A method reads the settings that concern it, so that one sweep can mix methods."""
 
     name: str = _one_of(*METHODS)
+    policy: str | None = None  # package.module.Class, which takes the place of mascot's own
     sample: float = _within(0.05, 0, 1, "(]")
     budget_bytes: float | None = _within(None, 0, ends="(]")  # for the factors
     # mascot and switching

@@ -1,5 +1,5 @@
 # @package _global_
-# MASCOT's sensitivity to its sample share, interval and threshold.
+# MASCOT's sensitivity to its sample share and interval.
 defaults:
   - override /train: paper
 
@@ -7,6 +7,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      method.sample: 0.01,0.05,0.2
-      method.interval: 1,2,4
-      method.threshold: 2,5,20
+      method.sample: 0.01,0.05,0.1,0.2,0.5,1.0
+      method.interval: 1,2,4,8

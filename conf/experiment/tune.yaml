@@ -12,6 +12,7 @@ hydra:
   mode: MULTIRUN
   sweeper:
     direction: minimize
+    study_name: rmse
     n_trials: 20
     n_jobs: 1
     sampler:

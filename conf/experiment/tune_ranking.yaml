@@ -13,6 +13,7 @@ hydra:
   mode: MULTIRUN
   sweeper:
     direction: maximize
+    study_name: ndcg
     n_trials: 20
     n_jobs: 1
     sampler:

@@ -10,7 +10,7 @@ from typing import Any
 
 from mf_triton.errors import UserError
 
-NAMES = ("predict", "recommend", "similar", "evaluate", "export", "report", "ui")
+NAMES = ("predict", "recommend", "similar", "evaluate", "export", "groups", "report", "ui")
 READ_OPTIONS = ("encoding", "delimiter", "user_column", "item_column", "rating_column", "bad_rows")
 ROWS_AT_ONCE = 2**16
 
@@ -76,6 +76,13 @@ def _parser() -> ArgumentParser:
     sub.add_argument("out", metavar="OUT", help="a folder for parquet, or else a file")
     sub.add_argument("--format", choices=("parquet", "libmf", "model"), default="parquet")
     sub.add_argument("--precision", help="for a model: int8, fp16 or fp32 (default: as trained)")
+
+    sub = add(groups, model=False)
+    sub.add_argument("model", metavar="RUN", help="a run's folder")
+    for side in ("user", "item"):
+        sub.add_argument(
+            f"--{side}", action="append", metavar="ID", help="find its group; repeatable"
+        )
 
     sub = add(report, model=False)
     sub.add_argument(
@@ -149,6 +156,25 @@ def export(args: Namespace) -> None:
     """Write a model as Parquet tables, as a LIBMF model, or in another precision."""
     for path in _model(args).export(args.out, args.format, precision=args.precision):
         print(f"Wrote {path}", file=sys.stderr)
+
+
+def groups(args: Namespace) -> None:
+    """List a run's groups, or those of some ids."""
+    from mf_triton.data.ids import as_ids, find
+    from mf_triton.experiment.groups import group_of, read_groups
+
+    header, *table = read_groups(Path(args.model))
+    asked = {side: ids for side in ("user", "item") if (ids := getattr(args, side))}
+    if not asked:
+        return _print_rows([header, *table])
+    model, rows = _model(args)._model, [["id", "ratings", *header]]
+    for side, ids in asked.items():
+        for id, at in zip(ids, find(as_ids(ids, side), model.side(side).ids), strict=True):
+            if at < 0:
+                raise UserError(f"The {side} {id!r} is unknown to the model.")
+            count = model.counts(side)[at]
+            rows.append([id, count, *group_of(table, side, count)])
+    _print_rows(rows)
 
 
 def report(args: Namespace) -> None:

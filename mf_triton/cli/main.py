@@ -35,7 +35,7 @@ Use a model, or look at runs (each has its own --help):
   mf-triton predict MODEL PAIRS                   mf-triton export MODEL OUT --format libmf
   mf-triton recommend MODEL [--user ID]           mf-triton report [RUN_FOLDER ...]
   mf-triton similar MODEL --item ID               mf-triton ui
-  mf-triton evaluate MODEL RATINGS"""
+  mf-triton evaluate MODEL RATINGS                mf-triton groups RUN_FOLDER [--item ID]"""
 
 
 def program() -> NoReturn:

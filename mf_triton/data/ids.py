@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from mf_triton.errors import UserError
 
 TEXT = pa.large_string()
+FEW_IDS = 4  # Looking for each of so many is quicker than hashing all the others.
 EXACT_FLOAT_BITS = {16: 11, 32: 24, 64: 53}
 
 
@@ -87,6 +88,8 @@ def lengths(text: pa.Array) -> NDArray[np.int64]:
 def find(ids: pa.Array, among: pa.Array) -> NDArray[np.int32]:
     """Each id's position among others, or -1."""
     ids, among = alike(ids, among)
+    if len(ids) <= FEW_IDS:
+        return np.array([pc.index(among, id).as_py() for id in ids], np.int32)
     return pc.index_in(ids, among).fill_null(-1).to_numpy()
 
 

@@ -16,9 +16,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mf_triton.errors import Interrupted, UserError, warn
-from mf_triton.experiment import overrides, passwords, sweep, torchrun
+from mf_triton.errors import UserError, warn
+from mf_triton.experiment import isolation, overrides, passwords, sweep, torchrun
 from mf_triton.experiment.run import Run
+from mf_triton.experiment.signals import terminate
+from mf_triton.methods.custom import find_policy
 from mf_triton.settings import RECIPES, Settings, check_loss, validate
 from mf_triton.training.checkpoints import read_checkpoint
 
@@ -43,12 +45,14 @@ def train(arguments: list[str]) -> None:
         saved = read_checkpoint(folder, header_only=True)[0]["settings"]
         arguments = overrides.continuing(arguments, Path(folder).expanduser(), saved)
     else:
-        arguments = overrides.for_warm_start(overrides.for_ranking(arguments))
+        arguments = overrides.for_studies(
+            overrides.for_warm_start(overrides.for_ranking(arguments))
+        )
     sys.argv[1:] = overrides.quote_text(
         sorted(arguments, key=lambda text: text not in ("-m", "--multirun"))
     )
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Errors are raised to us, to be put in plain words.
-    signal.signal(signal.SIGTERM, _terminate)
+    signal.signal(signal.SIGTERM, terminate)
     try:
         overrides.check_sweep(sys.argv[1:])
         hydra.main(str(CONF), "config", version_base="1.3")(_job)()
@@ -59,12 +63,7 @@ def train(arguments: list[str]) -> None:
         if isinstance(error, HydraException | OmegaConfBaseException):
             raise overrides.explain(error) from error
         raise
-    sweep.close()
-
-
-def _terminate(number: int, _: object) -> None:
-    """Outside the epoch loop there is nothing to save, but a tracked run must not stay RUNNING."""
-    raise Interrupted("Terminated.", 128 + number)
+    sweep.close(arguments=arguments)
 
 
 def _job(config: DictConfig) -> float:
@@ -77,7 +76,10 @@ def _job(config: DictConfig) -> float:
     run = Run(settings, Path(context.runtime.output_dir))
     if context.mode != RunMode.MULTIRUN:
         try:
-            return _execute(run)
+            cost = _execute(run)
+            if settings.resume:
+                sweep.refresh(run)
+            return cost
         except (UserError, OSError, MemoryError) as error:
             raise _Refusal(error) from error
     if "BasicSweeper" not in context.sweeper._target_ and not settings.dataset.valid_fraction:
@@ -89,16 +91,25 @@ def _job(config: DictConfig) -> float:
     run = sweep.as_child(run, context)
     maximises = settings.train.ranks and "maximize" in str(context.sweeper.get("direction"))
     try:
-        cost = _execute(run)
+        check(run.settings)
+        is_alone = settings.distributed.mode == "none" and not torchrun.is_worker()
+        cost = isolation.apart(_execute, run) if is_alone else _execute(run)
+        sweep.record_finish(run)
     except UserError as error:
         sweep.record_failure(run, error)
         cost = math.inf
     return -cost if maximises else cost
 
 
+def check(settings: Settings) -> None:
+    validate(settings)
+    check_loss(settings)
+    if settings.method.policy:
+        find_policy(settings.method.policy)
+
+
 def _execute(run: Run) -> float:
-    validate(run.settings)
-    check_loss(run.settings)
+    check(run.settings)
     if run.settings.distributed.mode != "none" or torchrun.is_worker():
         from mf_triton.experiment.workers import run_distributed
 

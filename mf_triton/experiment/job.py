@@ -20,6 +20,7 @@ from mf_triton.experiment.run import METRICS_FILE, Run, shown
 from mf_triton.experiment.signals import StopRequest
 from mf_triton.experiment.tracking import Tracker
 from mf_triton.kernels.contract import Shard
+from mf_triton.machine import reset_peak_memory
 from mf_triton.model.warm import doubts_of_earlier, kept_of_factors, load_earlier, warm_rows
 from mf_triton.storage.matrices import Snapshot
 from mf_triton.training import checkpoints
@@ -98,6 +99,8 @@ class Job:
         is_warm = settings.warm_start and not self._saved["trainer"]
         self._earlier = load_earlier(settings.warm_start or "", settings.train) if is_warm else None
         dataset = self._load()
+        if self.run.varied:  # In a sweep, one job reads the files for all.
+            reset_peak_memory()
         data: dict[str, Any] = dataset.sizes() | {"fingerprint": dataset.metadata.fingerprint}
         if dataset.features:
             data["features"] = {side: x.fingerprint() for side, x in dataset.features.items()}

@@ -23,6 +23,7 @@ _TEXT = re.compile(
     r".*(path|dir|_column|delimiter|test_from|_features)|resume|warm_start|tracking\.(uri|experiment|run_name)"
 )
 _KEYS = [*flatten(asdict(Settings())), "method", "dataset", "train", "distributed", "experiment"]
+STUDIES = ("methods", "ablation", "lookup", "sensitivity")
 _CHOICES = {"method": "method.name", "dataset": "dataset.name", "distributed": "distributed.mode"}
 
 
@@ -105,6 +106,20 @@ def for_warm_start(arguments: list[str]) -> list[str]:
     return [*arguments, f"train.epochs={math.ceil(recipe.epochs / WARM_HASTE)}"]
 
 
+def for_studies(arguments: list[str]) -> list[str]:
+    """The paper cross-validates MovieLens on five folds. A split that is given stays."""
+    chosen = given(arguments)
+    splits = {f"dataset.{key}" for key in ("split", "fold", "folds", "test_fraction", "test_from")}
+    datasets = chosen.get("dataset", "").split(",")
+    if (
+        chosen.get("experiment") in STUDIES
+        and all(x.startswith("ml") for x in datasets)
+        and not splits & chosen.keys()
+    ):
+        return [*arguments, "dataset.fold=0,1,2,3,4"]
+    return arguments
+
+
 def check_keys(arguments: list[str]) -> None:
     for key in given(arguments):
         if key not in _KEYS and not key.startswith(("hydra", "-", "~")):
@@ -143,5 +158,9 @@ def explain(error: BaseException) -> UserError:
         return UserError(f"Cannot parse {error.override}. Quote it: {mended}")
     if str(error).startswith("Ambiguous value"):
         return UserError(f"{str(error).splitlines()[0]}. To sweep over several values, add -m.")
-    causes = [str(part).strip().partition("\n")[0] for part in (error, error.__cause__) if part]
-    return UserError(": ".join(causes))
+    causes = []
+    for part in filter(None, (error, error.__cause__)):
+        lines = [line.strip() for line in str(part).splitlines() if line.strip()]
+        causes += lines[: 2 if lines and lines[0].endswith(":") else 1]
+        causes += [f"the key is {x[10:]}" for x in lines if x.startswith("full_key: ")]
+    return UserError(": ".join(dict.fromkeys(cause.rstrip(":") for cause in causes)))

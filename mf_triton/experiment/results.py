@@ -1,7 +1,7 @@
 """The files that a finished run leaves in its folder."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import torch
 
 from mf_triton.data.dataset import Dataset, HeldOut
 from mf_triton.data.ids import find
-from mf_triton.experiment.charts import heat_map
-from mf_triton.experiment.run import METRICS_FILE, Run
-from mf_triton.files import replacing, write_text
+from mf_triton.experiment.groups import group_table
+from mf_triton.experiment.run import GROUPS_FILE, METRICS_FILE, Run, training_seconds
+from mf_triton.files import replacing, write_csv, write_text
 from mf_triton.machine import peak_memory, usable_cores, versions
 from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.model.factors import Factors
@@ -41,7 +41,7 @@ def write_results(
     rows: Arrays,
     extra: dict[str, Any],
 ) -> tuple[dict[str, Any], list[Path]]:
-    """Write the model, the metrics and any heat map. Returns the metrics and the files."""
+    """Write the model, the metrics and the groups. Returns the metrics and the files."""
     files = [run.folder / FILE_NAME, run.folder / METRICS_FILE]
     model = as_factors(dataset, trained, rows, trainer)
     save_model(files[0], model, params_of(run.settings))
@@ -55,9 +55,13 @@ def write_results(
         _write_parquet(dataset.as_table(name), run.folder / f"{name}.parquet")
     metrics = _metrics(run, dataset, trainer) | extra | {"epochs": trainer.history}
     write_text(files[1], json.dumps(metrics, indent=1, allow_nan=False) + "\n")
-    if chart := heat_map(trainer.history):
+    files.append(run.folder / GROUPS_FILE)
+    write_csv(files[-1], group_table(trainer, {side: model.counts(side) for side in SIDES}))
+    if any("group_bits/user/000" in record for record in trainer.history):
+        from mf_triton.experiment.figures import as_svg, heat_map
+
         files.append(run.folder / "groups.svg")
-        write_text(files[-1], chart)
+        write_text(files[-1], as_svg(heat_map(trainer.history, "Groups")))
     return metrics, files
 
 
@@ -126,7 +130,8 @@ def _metrics(run: Run, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:
         else None,
         "data": dataset.sizes(),
         "seconds": seconds,
-        "settings": asdict(settings),
+        "training_seconds": training_seconds(seconds),
+        "settings": asdict(replace(settings, method=method.complete(settings))),
         "versions": versions(),
         "initial": trainer.initial,
     }

@@ -6,7 +6,19 @@ from typing import Any
 
 from mf_triton.settings import Settings
 
-METRICS_FILE = "metrics.json"
+METRICS_FILE, GROUPS_FILE = "metrics.json", "groups.csv"
+NOT_TRAINING = ("load", "compile", "evaluation", "total")
+
+
+def training_seconds(seconds: dict[str, float]) -> float:
+    """The MASCOT paper's total, from a run's seconds by phase."""
+    return sum(spent for phase, spent in seconds.items() if phase not in NOT_TRAINING)
+
+
+def short_name(varied: dict[str, Any]) -> str:
+    return " ".join(
+        str(v) if k in ("method", "precision") else f"{k}={v}" for k, v in varied.items()
+    )
 
 
 @dataclass(frozen=True)
@@ -19,11 +31,11 @@ class Run:
     @property
     def name(self) -> str:
         settings = self.settings
-        varied = " ".join(f"{key}={value}" for key, value in self.varied.items())
+        method = (settings.method.policy or settings.method.name).rpartition(".")[2]
         return (
             settings.tracking.run_name
-            or varied
-            or f"{settings.method.name} {settings.dataset.name}"
+            or short_name(self.varied)
+            or f"{method} {settings.dataset.name}"
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import mlflow.pyfunc
 import pandas as pd
+from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType
@@ -46,8 +47,9 @@ SIGNATURE = ModelSignature(
 )
 
 
-def log_model(client: mlflow.MlflowClient, run_id: str, model: Path) -> None:
-    """Log the model file in the run's `model` folder, beside MLflow's description of it."""
+def log_model(client: mlflow.MlflowClient, experiment: str, run_id: str, model: Path) -> None:
+    """Log the model file, beside MLflow's description of it, as the run's model called `model`."""
+    logged = client.create_logged_model(experiment, ARTIFACT, run_id).model_id
     # Or MLflow would upload the pyproject.toml and uv.lock of whichever folder this is run in.
     os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
@@ -55,12 +57,14 @@ def log_model(client: mlflow.MlflowClient, run_id: str, model: Path) -> None:
         mlflow.pyfunc.save_model(
             folder,
             loader_module=__name__,
-            mlflow_model=Model(ARTIFACT, run_id),
+            mlflow_model=Model(ARTIFACT, run_id, model_id=logged),
             signature=SIGNATURE,
             pip_requirements=[f"mlflow=={mlflow.__version__}", _own_requirement()],
         )
-        client.log_artifact(run_id, str(model), ARTIFACT)
-        client.log_artifacts(run_id, folder, ARTIFACT)
+        client.log_model_artifact(logged, str(model))
+        client.log_model_artifacts(logged, folder)
+    client.finalize_logged_model(logged, "READY")
+    client.log_outputs(run_id, [LoggedModelOutput(logged, 0)])
 
 
 def _own_requirement() -> str:

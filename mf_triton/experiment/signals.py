@@ -5,6 +5,8 @@ import signal
 import threading
 from typing import Any, Self
 
+from mf_triton.errors import Interrupted
+
 
 class StopRequest:
     """A second Ctrl-C stops at once, unless `patient`: a launcher repeats signals to workers."""
@@ -32,3 +34,8 @@ class StopRequest:
         elif not self._patient and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = number
+
+
+def terminate(number: int, _: object) -> None:
+    """Outside the epoch loop there is nothing to save, but a tracked run must not stay RUNNING."""
+    raise Interrupted("Terminated.", 128 + number)

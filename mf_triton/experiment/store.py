@@ -2,7 +2,9 @@
 
 import os
 import socket
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ from filelock import FileLock
 from mf_triton.errors import UserError
 from mf_triton.experiment import passwords
 
-OUTPUTS = Path("outputs")
+OUTPUTS, ARTIFACTS = Path("outputs"), "mlartifacts"
+MOST_RUNS = 50_000  # MLflow's limit on a search
 LOOPBACK = "127.0.0.1"
 
 # MLflow reads these when it is imported. Left alone, it retries a dead server for minutes.
@@ -23,29 +26,52 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
 
 def tracking_uri(chosen: str | None = None) -> str:
+    from sqlalchemy import URL
+
     return (
         (chosen and passwords.reveal(chosen))
         or os.environ.get("MLFLOW_TRACKING_URI")
-        or f"sqlite:///{OUTPUTS.absolute() / 'mlflow.db'}"
+        or str(URL.create("sqlite", database=str(OUTPUTS.absolute() / "mlflow.db")))
     )
 
 
 def database_of(uri: str) -> Path | None:
-    return (
-        Path(uri.removeprefix("sqlite:///").partition("?")[0]).absolute()
-        if uri.startswith("sqlite:///")
-        else None
-    )
+    from sqlalchemy import make_url
+
+    return Path(make_url(uri).database or "").absolute() if uri.startswith("sqlite:///") else None
+
+
+def _follow_store(database: Path) -> None:
+    """MLflow records whole paths, so mend those of our artifacts if their folder has moved."""
+    here = (database.parent / ARTIFACTS).as_uri()
+    places = {
+        "experiments": "artifact_location",
+        "runs": "artifact_uri",
+        "logged_models": "artifact_location",
+    }
+    with closing(sqlite3.connect(database)) as store, store:
+        query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location GLOB ?"
+        for (old,) in store.execute(query, [f"file:*/{ARTIFACTS}"]).fetchall():
+            for table, column in places.items() if old != here else ():
+                store.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [old, here])
 
 
 def open_experiment(uri: str, name: str) -> tuple[Any, str]:
     """A client, and the id of an experiment, which is made if need be."""
     from mlflow import MlflowClient
+    from mlflow.entities import ViewType
     from mlflow.exceptions import MlflowException
 
     def find_or_create(artifacts: str | None) -> tuple[Any, str]:
         client = MlflowClient(uri)
         if found := client.get_experiment_by_name(name):
+            if found.lifecycle_stage == "deleted":  # which keeps its name until it is purged
+                runs = client.search_runs(
+                    [found.experiment_id], "", ViewType.DELETED_ONLY, MOST_RUNS
+                )
+                client.restore_experiment(found.experiment_id)
+                for run in runs:
+                    client.delete_run(run.info.run_id)
             return client, found.experiment_id
         try:
             return client, client.create_experiment(name, artifacts)
@@ -58,7 +84,20 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
         return find_or_create(None)
     database.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{database}.lock"):  # Two processes that create one store both crash.
-        return find_or_create((database.parent / "mlartifacts").as_uri())
+        found = find_or_create((database.parent / ARTIFACTS).as_uri())
+        _follow_store(database)
+        return found
+
+
+def _latest_runs(database: Path) -> str:
+    """The page of the experiment that was used last. The UI's front page is about traces."""
+    _follow_store(database)
+    with closing(sqlite3.connect(database)) as store:
+        query = (
+            "SELECT experiment_id FROM runs WHERE lifecycle_stage = 'active' ORDER BY start_time"
+        )
+        latest = store.execute(query + " DESC").fetchone()
+    return f"/#/experiments/{latest[0]}/runs?workflowType=machine_learning" if latest else ""
 
 
 def serve_ui(port: int) -> None:
@@ -76,7 +115,8 @@ def serve_ui(port: int) -> None:
         socket.create_server((LOOPBACK, port)).close()
     except (OSError, OverflowError) as error:
         raise UserError(f"Cannot use port {port}: {error}. Choose another with --port.") from error
-    print(f"The MLflow UI is starting at http://{LOOPBACK}:{port}", file=sys.stderr, flush=True)
+    address = f"http://{LOOPBACK}:{port}{_latest_runs(database) if database else ''}"
+    print(f"The MLflow UI is starting at {address}", file=sys.stderr, flush=True)
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     options = [
         "--backend-store-uri",

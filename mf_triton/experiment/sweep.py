@@ -4,23 +4,35 @@ Jobs may run in other processes, so they and the parent talk through files in th
 """
 
 import json
+import os
+import secrets
+import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from mf_triton.errors import DivergedError, UserError
+from mf_triton.experiment.finding import (
+    FAILURE_FILE,
+    JOB_FILE,
+    SWEEP_FILE,
+    group_runs,
+    read_jobs,
+    read_json,
+)
 from mf_triton.experiment.overrides import given
-from mf_triton.experiment.report import FAILURE_FILE, SWEEP_FILE, write_sweep_report
 from mf_triton.experiment.run import Run, shown
 from mf_triton.experiment.tracking import Tracker
 from mf_triton.files import write_text
 from mf_triton.settings import TrackingSettings
 
+TABLE_FILE, TUNED_FILE = "children.json", "optimization_results.yaml"
 _open: list["SweepCallback"] = []  # Hydra makes the callback, and this is how we find it again.
 
 
@@ -39,14 +51,25 @@ class SweepCallback(Callback):
             for key in {**chosen, **parsed}
             if key not in parsed or parsed[key].is_sweep_override()
         ]
+        # What a tuning preset sets, which the winner's command must repeat.
+        self.base = [
+            f"train={config.hydra.runtime.choices.train}",
+            f"train.patience={json.dumps(config.train.patience)}",
+            f"dataset.valid_fraction={config.dataset.valid_fraction}",
+        ]
         settings = TrackingSettings(**config.tracking)
         self.folder = Path(config.hydra.sweep.dir).absolute()
         self.tracker = Tracker(settings, lambda text: _say(f"Warning: {text}"))
         name = settings.run_name or f"sweep over {', '.join(keys) or 'one job'}"
         self.tracker.open(name, {"folder": str(self.folder)}, {"overrides": " ".join(typed)})
-        write_text(
-            self.folder / SWEEP_FILE, json.dumps({"run_id": self.tracker.run_id, "keys": keys})
-        )
+        sweep = {"id": secrets.token_hex(8), "run_id": self.tracker.run_id, "keys": keys}
+        write_text(self.folder / SWEEP_FILE, json.dumps(sweep))
+        (self.folder / TUNED_FILE).unlink(missing_ok=True)
+        if storage := config.hydra.sweeper.get("storage"):
+            from optuna.storages import RDBStorage
+
+            # Optuna 2 leaves a new database's version uncommitted under SQLAlchemy 2.
+            RDBStorage(storage, engine_kwargs={"isolation_level": "AUTOCOMMIT"})
         _open.append(self)
 
 
@@ -58,7 +81,17 @@ def as_child(run: Run, context: Any) -> Run:
     # If the store failed the parent, each child would only wait for it in vain.
     enabled = run.settings.tracking.enabled and sweep["run_id"] is not None
     tracking = replace(run.settings.tracking, run_name=None, enabled=enabled)
-    return Run(replace(run.settings, tracking=tracking), run.folder, varied, sweep["run_id"])
+    child = Run(replace(run.settings, tracking=tracking), run.folder, varied, sweep["run_id"])
+    job = {"sweep": sweep["id"], "name": child.name, "varied": varied, "finished": False}
+    write_text(run.folder / JOB_FILE, json.dumps(job))
+    (run.folder / FAILURE_FILE).unlink(missing_ok=True)
+    return child
+
+
+def record_finish(run: Run) -> None:
+    write_text(
+        run.folder / JOB_FILE, json.dumps(read_json(run.folder / JOB_FILE) | {"finished": True})
+    )
 
 
 def record_failure(run: Run, error: UserError) -> None:
@@ -67,19 +100,57 @@ def record_failure(run: Run, error: UserError) -> None:
     write_text(run.folder / FAILURE_FILE, json.dumps(failure))
 
 
-def close(*, aborted: str | None = None) -> None:
+def close(*, aborted: str | None = None, arguments: Sequence[str] = ()) -> None:
     """End the sweep, if there is one. A divergence is a finding; any other failure is an error."""
     if not _open:
         return
     sweep = _open.pop()
-    files, failures = write_sweep_report(sweep.folder)
-    if files:
-        sweep.tracker.upload(files)
+    failures = _report(sweep.folder, sweep.tracker, aborted)
+    if failures and not aborted:
+        raise UserError(f"{failures} of the sweep's jobs failed, for the reasons above.")
+    if not aborted and (sweep.folder / TUNED_FILE).exists():
+        _announce_winner(OmegaConf.load(sweep.folder / TUNED_FILE), arguments, sweep.base)
+
+
+def refresh(run: Run) -> None:
+    """After a sweep's job was resumed and has finished, bring the sweep up to date."""
+    job, sweep = read_json(run.folder / JOB_FILE), read_json(run.folder.parent / SWEEP_FILE)
+    if job and job["sweep"] == sweep.get("id") and os.environ.get("RANK", "0") == "0":
+        record_finish(run)
+        tracker = Tracker(run.settings.tracking, lambda text: _say(f"Warning: {text}"))
+        if sweep["run_id"]:
+            tracker.open("sweep", {"folder": str(run.folder.parent)}, {}, sweep["run_id"])
+        _report(run.folder.parent, tracker, None)
+
+
+def _report(folder: Path, tracker: Tracker, aborted: str | None) -> int:
+    """Write and track the report, and end the parent run. Returns how many failures are errors."""
+    from mf_triton.experiment import report, tables
+
+    jobs = read_jobs([folder])
+    if jobs.finished:
+        groups = group_runs(jobs.finished)
+        header, *rows = tables.summary(groups)
+        write_text(folder / TABLE_FILE, json.dumps({"columns": header, "data": rows}, indent=1))
+        files = report.write_files(jobs, folder / report.PAGE, folder)
+        tracker.log_sweep(tables.headlines(groups, jobs), files, folder / TABLE_FILE)
         _say(f"\nReport: {shown(files[0])}")
-    failed = not files or any(not failure["diverged"] for failure in failures)
-    sweep.tracker.end(aborted or ("FAILED" if failed else "FINISHED"))
-    if failed and not aborted:
-        raise UserError(f"{len(failures)} of the sweep's jobs failed, for the reasons above.")
+    failed = [x for x in jobs.unfinished if x["status"] == "failed"]
+    errors = sum(not (x["diverged"] and jobs.finished) for x in failed)
+    is_stopped = len(failed) < len(jobs.unfinished)
+    tracker.end(aborted or ("FAILED" if errors else "KILLED" if is_stopped else "FINISHED"))
+    return errors
+
+
+def _announce_winner(tuned: Any, arguments: Sequence[str], base: list[str]) -> None:
+    best = [f"{key}={value}" for key, value in tuned.best_params.items()]
+    others = ("experiment", "hydra", "-m", "--multirun", *(f"{key}=" for key in tuned.best_params))
+    kept = [text for text in arguments if not text.lstrip("+").startswith(others)]
+    kept = [text for text in base if text.partition("=")[0] not in given(kept)] + kept
+    _say(
+        f"Best: {' '.join(best)}, with a validation metric of {abs(tuned.best_value):.4f}. "
+        f"To train it again:\n  mf-triton {shlex.join([*kept, *best])}"
+    )
 
 
 def _say(text: str) -> None:

@@ -1,5 +1,6 @@
 """Logging to MLflow, in such a way that its troubles never cost the training."""
 
+import json
 import threading
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 SERVER_LIMIT, OPENING_LIMIT, CALL_LIMIT, UPLOAD_LIMIT = 8, 45, 20, 600
 FLUSH_SECONDS = 5.0
 BATCH = 1000  # metrics; MLflow's limit
-FINAL = ("updates_per_second", "peak_memory_bytes", "kept_epoch")
+FINAL = ("updates_per_second", "peak_memory_bytes", "kept_epoch", "training_seconds")
 
 
 class Tracker:
@@ -32,7 +33,6 @@ class Tracker:
         self.is_live = False
         self._waiting: list[Any] = []
         self._logged_until, self._flushed = -1, time.monotonic()
-        self._bits: dict[str, int] = {}
 
     def start(self, run: Run, device: "torch.device", run_id: str | None) -> None:
         """Open a job's run, or reopen that of the job being resumed."""
@@ -64,6 +64,7 @@ class Tracker:
         if not self._settings.enabled:
             return
         from mlflow.entities import Param
+        from mlflow.exceptions import MlflowException
 
         uri = tracking_uri(self._settings.uri)
 
@@ -79,6 +80,15 @@ class Tracker:
             )
 
         def reopen() -> None:
+            try:
+                stage = self._client.get_run(run_id).info.lifecycle_stage
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                self._warn(f"The store has no run {run_id}, so this is tracked as a new one.")
+                return create()
+            if stage == "deleted":
+                self._client.restore_run(run_id)
             self._client.update_run(run_id, "RUNNING")
             history = self._client.get_metric_history(run_id, "lr")
             self.run_id, self._logged_until = run_id, max((m.step for m in history), default=-1)
@@ -90,10 +100,9 @@ class Tracker:
     def log(self, record: dict[str, Any]) -> None:
         """Log an epoch's metrics, in batches, since each call to the store is slow."""
         if record["epoch"] > self._logged_until:
-            self._queue(
-                {key: value for key, value in record.items() if self._is_news(key, value)},
-                record["epoch"],
-            )
+            # A group's ratio follows from its errors.
+            kept = (key for key in record if key != "epoch" and not key.startswith("group_ratio/"))
+            self._queue({key: record[key] for key in kept}, record["epoch"])
         if time.monotonic() - self._flushed > FLUSH_SECONDS:
             self._flush()
 
@@ -107,6 +116,12 @@ class Tracker:
         self._flush()
         self.upload(files[1:], model=files[0])
 
+    def log_sweep(self, metrics: dict[str, float], files: list[Path], table: Path) -> None:
+        self._queue(metrics, int(metrics["jobs/finished"]))
+        self.upload([*files, table])
+        tables = json.dumps([{"path": table.name, "type": "table"}])  # so the UI draws it as one
+        self._attempt(lambda: self._client.set_tag(self.run_id, "mlflow.loggedArtifacts", tables))
+
     def upload(self, files: list[Path], model: Path | None = None) -> None:
         def send() -> None:
             for file in files:
@@ -114,7 +129,7 @@ class Tracker:
             if model:
                 from mf_triton.experiment.serving import log_model
 
-                log_model(self._client, str(self.run_id), model)
+                log_model(self._client, self._experiment, str(self.run_id), model)
 
         if self.is_live and (failure := _within(UPLOAD_LIMIT, send)):
             self._warn(
@@ -126,13 +141,6 @@ class Tracker:
         if reason:
             self._attempt(lambda: self._client.set_tag(self.run_id, "failure", reason[:1000]))
         self._attempt(lambda: self._client.set_terminated(self.run_id, status))
-
-    def _is_news(self, key: str, value: Any) -> bool:
-        """A group's precision is logged when it changes, and its ratio follows from its errors."""
-        if key.startswith("group_bits/"):
-            before, self._bits[key] = self._bits.get(key), value
-            return before != value
-        return key != "epoch" and not key.startswith("group_ratio/")
 
     def _queue(self, metrics: dict[str, Any], step: int) -> None:
         if self.is_live:

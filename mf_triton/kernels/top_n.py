@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from threading import Lock
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 CPU_BLOCK, GPU_BLOCK = 2**23, 2**28  # scores at a time, for each thread or for the GPU
 MOST_QUERIES = 512  # in a block
@@ -63,6 +64,13 @@ def top_n(
     return Lists(*best)
 
 
+def best_of_one(scores: Any, n: int) -> Any:
+    """The columns of one query's list, where -inf marks an exclusion."""
+    nth = len(scores) - min(n, len(scores))
+    (close,) = np.nonzero(scores >= max(np.partition(scores, nth)[nth], _Candidates.LOWEST))
+    return close[np.argsort(-scores[close], kind="stable")[:n]]
+
+
 def _best(n: int, *entries: Any) -> tuple[Any, ...]:
     """Of (queries, columns, scores), the fields of `Lists`."""
     rows, found, scores = entries
@@ -96,8 +104,11 @@ def _top_of_held(
 @contextmanager
 def _one_blas_thread() -> Iterator[None]:
     """The limit is the whole process's, so callers take turns, or one would restore another's."""
-    with _BLAS_LOCK, threadpool_limits(1, "blas"):
+    with _BLAS_LOCK, _thread_pools().limit(limits=1, user_api="blas"):
         yield
+
+
+_thread_pools = cache(ThreadpoolController)  # Making one scans every loaded library.
 
 
 class _Candidates:
@@ -108,15 +119,15 @@ class _Candidates:
     def __init__(self, columns: Any, n: int, device: Any = None) -> None:
         self.count, self.n = len(columns), min(n, len(columns))
         self.slices = max(1, min(SLICES, self.count // (8 * n)))
-        if device is None:
-            self.columns: Any = np.pad(columns, ((0, -self.count % self.slices), (0, 0)))
-        else:
+        self.columns: Any = columns
+        if device is not None:
             import torch
 
             self.columns = torch.tensor(columns, device=device)
 
     def on_cpu(self, queries: Any, excluded: tuple[Any, Any]) -> tuple[Any, Any, Any]:
-        scores = queries @ self.columns.T
+        scores = np.empty((len(queries), self.count + -self.count % self.slices), np.float32)
+        np.matmul(queries, self.columns.T, out=scores[:, : self.count])
         scores[:, self.count :] = scores[excluded] = -np.inf
         # The n-th best of the maxima over the slices is at most the row's n-th best.
         sliced = scores.reshape(len(scores), self.slices, -1)

@@ -1,9 +1,10 @@
 """Which tier each group is in, and which may climb within the bytes that the factors may take."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mf_triton.storage.formats import Format
+from mf_triton.storage.formats import Format, padded_width
 
 Group = tuple[str, int]  # a side and a number
 
@@ -19,12 +20,16 @@ class Budget:
     """
 
     formats: tuple[Format, ...]
-    width: int
+    factors: int
     rows: dict[str, list[int]]
     ratings: dict[str, list[float]]
     writes: dict[str, list[float]]
     tiers: dict[str, list[int]]
     limit: float = math.inf
+
+    @property
+    def width(self) -> int:
+        return padded_width(self.factors)
 
     def format(self, group: Group) -> Format:
         return self.formats[self.tiers[group[0]][group[1]]]
@@ -53,9 +58,12 @@ class Budget:
             ratings = self.ratings[group[0]][group[1]] * self.rows[group[0]][group[1]]
             return needs[group] * ratings / self.cost(group)
 
+        return self.grant_in_order(sorted(needs, key=worth, reverse=True), share)
+
+    def grant_in_order(self, groups: Iterable[Group], share: float = 1.0) -> dict[str, list[int]]:
         left = share * (self.limit - self.spent())
         granted: dict[str, list[int]] = {side: [] for side in self.rows}
-        for side, n in sorted(needs, key=worth, reverse=True):
+        for side, n in groups:
             if (cost := self.cost((side, n))) <= left:
                 left -= cost
                 self.tiers[side][n] += 1

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from mf_triton.methods.policies import Afp, Mascot, Mpt, Muppet, Policy, Switching
+from mf_triton.methods.budget import Budget
+from mf_triton.methods.policies import Afp, Custom, Mascot, Mpt, Muppet, Policy, Switching
 from mf_triton.settings import MethodSettings, Settings
 from mf_triton.storage.formats import Format, Precision
 
@@ -23,12 +24,17 @@ class Method:
         given = settings.method
         return replace(
             given,
+            policy=given.policy if self.grouped else None,
             item_groups=given.item_groups or given.groups,
             interval=given.interval or self.interval,
             threshold=self.threshold if given.threshold is None else given.threshold,
             start_bits=given.start_bits or settings.dataset.published.start_bits,
             lookup=given.lookup or self.lookup,
         )
+
+    def make_policy(self, settings: Settings, budget: Budget) -> Policy:
+        policy = Custom if settings.method.policy and self.grouped else self.policy
+        return policy(self.complete(settings), settings.train.epochs, budget)
 
     def precision(self, name: str) -> Precision:
         """A `precision` setting, with the default for any half that the method does not use."""

@@ -4,13 +4,16 @@ Epochs count from 0. A policy's whole memory is the JSON-ready dictionary `state
 """
 
 import copy
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from mf_triton.errors import UserError
 from mf_triton.kernels.contract import Statistics, Sums
+from mf_triton.methods import custom
 from mf_triton.methods.budget import Budget
 from mf_triton.objective.arithmetics import Adaptive, Arithmetic, FixedPoint, LossScaled, Plain
 from mf_triton.settings import MethodSettings
@@ -74,6 +77,10 @@ class _Promoting(Policy):
         since = epoch + 1 - self.settings.first_check
         return since >= 0 and since % self.settings.interval == 0 and epoch < self.epochs - 1
 
+    def bits(self) -> dict[str, float]:
+        budget = self.budget
+        return {"group_bits/{}/{:03d}".format(*x): budget.format(x).bits for x in budget.groups()}
+
     def check(self, name: str, sums: Sums) -> tuple[float, float, float] | None:
         """Test one set of rows, unless it has no sample: its error, ratio and need.
 
@@ -115,8 +122,47 @@ class Mascot(_Promoting):
                     found
                 )
         promote = self.budget.grant({group: need for group, need in needs.items() if need > 1})
-        bits = {f"group_bits/{name}": self.budget.format(x).bits for x, name in names.items()}
-        return Decision(promote, metrics | bits)
+        return Decision(promote, metrics | self.bits())
+
+
+class Custom(_Promoting):
+    """Asks a `custom.Policy` at each of MASCOT's checks."""
+
+    def initial_state(self) -> dict[str, Any]:
+        self._own = custom.find_policy(self.settings.policy or "")()
+        return getattr(self._own, "state", {})
+
+    def decide(self, epoch: int, statistics: Statistics, ratings: int) -> Decision:
+        if not self.samples(epoch):
+            return Decision()
+        budget, own, groups = self.budget, self._own, []
+        for side, n in budget.groups():
+            if (bits := budget.format((side, n)).bits) < Format.FP32.bits:
+                sums, size = (
+                    statistics.gradients[side][n],
+                    (budget.rows[side][n], budget.ratings[side][n]),
+                )
+                groups.append(custom.Group(side, n, *size, bits, sums[: budget.factors], sums[-1]))
+        own.state, own.metrics = copy.deepcopy(self.state), {}
+        offered, answer = set(groups), list(own.promote(epoch + 1, groups) or ())
+        try:
+            chosen = [(x.side, x.number) if x in offered else None for x in answer]
+            self.state = json.loads(json.dumps(own.state, default=np.generic.item))
+            metrics = {f"policy/{name}": float(value) for name, value in own.metrics.items()}
+            if (
+                None in chosen
+                or self.state != own.state
+                or not np.isfinite([*metrics.values()]).all()
+            ):
+                raise ValueError("one is not so")
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"{self.settings.policy} must return some of the groups that it is given, keep a "
+                f"state that JSON holds unchanged, and record finite numbers: {error}."
+            ) from error
+        return Decision(
+            budget.grant_in_order(dict.fromkeys(filter(None, chosen))), metrics | self.bits()
+        )
 
 
 class Switching(_Promoting):

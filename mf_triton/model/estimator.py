@@ -222,7 +222,7 @@ class MatrixFactorization(Parameters):
         """Write a folder of Parquet tables, a LIBMF model, or as `save` does. Returns the files."""
         check_choice("format", format, (*export.FORMATS, "model"))
         if format == "model":
-            return [save_model(path, self._model, self.get_params(), precision)]
+            return [save_model(path, self._model, self._stored_params(), precision)]
         if precision is not None:
             raise UserError(f"The {format} format is always fp32; a precision needs format=model.")
         return export.FORMATS[format](self._model, Path(path))
@@ -235,6 +235,8 @@ class MatrixFactorization(Parameters):
     def load(cls, path: str | Path) -> Self:
         """Open a model file, or the one in a run's folder, on whatever devices this machine has."""
         factors, params = load_model(path)
+        if isinstance(options := params.get("method_options"), dict) and options.get("policy"):
+            del options["policy"]  # Or training on would import whatever the file names.
         model = cls().set_params(**params | {"backend": Settings.backend, "threads": None})
         model._factors = factors
         return model

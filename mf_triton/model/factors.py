@@ -1,6 +1,7 @@
 """A trained model as plain arrays, and its predictions. Needs neither PyTorch nor Numba."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,17 @@ class Factors:
         return owners, self.rated_items[
             np.arange(len(owners)) + (starts - counts.cumsum() + counts)[owners]
         ]
+
+    def item_rows(self, items: Any) -> NDArray[np.float32]:
+        """Each followed by its bias."""
+        return np.column_stack([self.items.factors[items], self.items.biases[items]])
+
+    @cached_property
+    def all_item_rows(self) -> NDArray[np.float32]:
+        return self.item_rows(slice(None))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def side(self, name: str) -> Side:
         return self.users if name == "user" else self.items

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from mf_triton.errors import UserError, suggestion, warn
+from mf_triton.methods.custom import Policy, name_of
 from mf_triton.settings import (
     RECIPES,
     MethodSettings,
@@ -40,7 +41,7 @@ class Parameters:
 
     def __init__(
         self,
-        method: str = MethodSettings.name,
+        method: str | type[Policy] = MethodSettings.name,
         *,
         precision: str = Settings.precision,
         recipe: str = "default",
@@ -89,11 +90,18 @@ class Parameters:
 
         return Tags("regressor", TargetTags(required=False), regressor_tags=RegressorTags())
 
+    def _stored_params(self) -> dict[str, Any]:
+        """With a policy's class as its name."""
+        if isinstance(self.method, str):
+            return self.get_params()
+        options = (self.method_options or {}) | {"policy": name_of(self.method)}
+        return self.get_params() | {"method": MethodSettings.name, "method_options": options}
+
     def _settings(self) -> Settings:
         check_choice("recipe", self.recipe, RECIPES)
-        params = _plain(self.get_params())
+        params = _plain(self._stored_params())
         given = {name: params[name] for name in _FROM_RECIPE if params[name] is not None}
-        method, train = _plain(self.method_options or {}), _plain(self.train_options or {})
+        method, train = _plain(params["method_options"] or {}), _plain(self.train_options or {})
         for name in given.keys() & train.keys():
             if given[name] != train[name]:
                 warn(f"{name}={given[name]} takes the place of the {train[name]} in train_options.")

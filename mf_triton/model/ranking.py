@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mf_triton.kernels.top_n import Lists, Made, top_n
+from mf_triton.kernels import top_n
+from mf_triton.kernels.top_n import Lists, Made
 from mf_triton.model.factors import Factors
 from mf_triton.model.filters import Filter
 from mf_triton.objective.losses import unit_length
@@ -29,6 +30,9 @@ class Ranker:
         exclude_rated: bool = True,
     ) -> Lists:
         """The best items for each user (-1 if unknown), ranked before scores are clipped."""
+        is_prepared = len(self.model.items.ids) <= top_n.MOST_COLUMNS and not allowed
+        if is_prepared and not banned and len(users) == 1 and users[0] >= 0:
+            return self._for_one(users, n, exclude_rated)
         model, known, everything = self.model, users >= 0, np.arange(len(self.model.items.ids))
         candidates = everything if allowed is None else np.unique(allowed.items)
         if banned and banned.owners is None:
@@ -55,14 +59,24 @@ class Ranker:
             factors = model.users.factors[users[part]] * known[part, None]
             return np.column_stack([factors, np.ones(len(factors), np.float32)])
 
-        def columns(part: slice) -> Any:
-            items = candidates[part]
-            return np.column_stack([model.items.factors[items], model.items.biases[items]])
-
-        lists = self._top(Made(len(users), queries), Made(len(candidates), columns), n, exclusions)
+        columns: Any = Made(len(candidates), lambda part: model.item_rows(candidates[part]))
+        if is_prepared and len(candidates) == len(everything):
+            columns = model.all_item_rows
+        lists = self._top(Made(len(users), queries), columns, n, exclusions)
         rest = np.where(known, model.users.biases[users], np.float32(model.fallback))
         scores = model.in_units(lists.scores + rest[lists.queries])
         return replace(lists, columns=candidates[lists.columns], scores=scores)
+
+    def _for_one(self, user: Any, n: int, exclude_rated: bool) -> Lists:
+        """The commonest request, in which setting up blocks would take most of the time."""
+        model = self.model
+        scores = model.all_item_rows @ np.append(model.users.factors[user], np.float32(1))
+        if exclude_rated:
+            start, end = model.rated_offsets[user[0] : user[0] + 2]
+            scores[model.rated_items[start:end]] = -np.inf
+        best = top_n.best_of_one(scores, n)
+        scores = model.in_units(scores[best] + model.users.biases[user])
+        return Lists(np.zeros(len(best), np.int64), best, scores, np.arange(1, len(best) + 1))
 
     def similar(self, items: Any, n: int) -> Lists:
         """The other items whose factors have the highest cosine with each item's."""
@@ -77,7 +91,7 @@ class Ranker:
 
     def _top(self, queries: Any, columns: Any, n: int, exclusions: Any) -> Lists:
         device = scoring_device(self.backend, len(queries) * len(columns))
-        return top_n(queries, columns, n, exclusions, self.threads, device)
+        return top_n.top_n(queries, columns, n, exclusions, self.threads, device)
 
 
 def _among(rows: Any, columns: Any) -> tuple[Any, Any]:

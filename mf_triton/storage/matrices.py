@@ -26,8 +26,9 @@ class Matrix:
     def __init__(self, formats: NDArray[np.uint8], pools: dict[str, Any]) -> None:
         self.formats, self.pools = formats, pools
         self.shape = len(formats), max(pools[x].shape[1] for x in pools.keys() - {SCALES})
+        self._present = [format for format in Format if format.name.lower() in pools]
         self._places = np.full(len(formats), -1, np.int32)
-        for format in self._present():
+        for format in self._present:
             places, name = np.flatnonzero(formats == format), format.name.lower()
             if (pools[name].shape, pools[name].dtype) != (
                 (len(places), self.shape[1]),
@@ -39,6 +40,9 @@ class Matrix:
             pools.get("int8", ())
         ):
             raise ValueError("some of its rows are missing")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Matrix, (self.formats, self.pools)
 
     @classmethod
     def of(cls, values: Any) -> "Matrix":
@@ -71,8 +75,10 @@ class Matrix:
     def __getitem__(self, rows: Any) -> Floats:
         formats, places = self.formats[rows], self._places[rows]
         values = np.empty((len(formats), self.shape[1]), np.float32)
-        for format in self._present():
+        for format in self._present:
             chosen = formats == format
+            if not chosen.any():
+                continue
             stored = self.pools[format.name.lower()][places[chosen]]
             if format == Format.BF16:
                 stored = (stored.astype(np.uint32) << 16).view(np.float32)
@@ -111,7 +117,7 @@ class Matrix:
         return (slice(first, first + size) for first in range(0, len(self), size))
 
     def _write(self, rows: slice, values: Floats) -> None:
-        for format in self._present():
+        for format in self._present:
             chosen = self.formats[rows] == format
             places, stored = self._places[rows][chosen], values[chosen]
             if format == Format.BF16:
@@ -121,9 +127,6 @@ class Matrix:
                 scales = self.pools[SCALES][places] = abs(stored).max(axis=1, initial=0) / INT8_TOP
                 stored = np.rint(stored / np.maximum(scales, np.finfo(np.float32).tiny)[:, None])
             self.pools[format.name.lower()][places] = stored
-
-    def _present(self) -> list[Format]:
-        return [format for format in Format if format.name.lower() in self.pools]
 
 
 class Snapshot(NamedTuple):

@@ -12,7 +12,7 @@ from mf_triton.methods.budget import Budget
 from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.objective.optimisers import Optimiser
 from mf_triton.settings import Settings, TrainSettings
-from mf_triton.storage.formats import Format, padded_width
+from mf_triton.storage.formats import Format
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.tables import Table, scales_of
 from mf_triton.training.exchange import Exchange
@@ -24,11 +24,8 @@ ROUNDING_VARIANCE = 1 / 6  # of stochastic rounding, in squared steps of the for
 def plan_budget(sides: dict[str, Rows], settings: Settings, exchange: Exchange) -> Budget:
     """With every group in the method's first tier."""
     method, limit = DEFINITIONS[settings.method.name], settings.method.budget_bytes
-    formats, width = (
-        method.precision(settings.precision).tiers,
-        padded_width(settings.train.factors),
-    )
-    budget = Budget(formats, width, {}, {}, {}, {})
+    formats = method.precision(settings.precision).tiers
+    budget = Budget(formats, settings.train.factors, {}, {}, {}, {})
     for side, rows in sides.items():
         sizes, writes = np.diff([0, *rows.ends]), _writes(side, rows, settings.train)
         budget.rows[side] = sizes.tolist()

@@ -6,7 +6,9 @@ diag(c_i^-0.25) V S.
 """
 
 import warnings
-from threading import Lock
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import RLock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +22,19 @@ RANK, SPARE_RANK = 32, 8
 ROWS_TO_A_RANK = 3  # on the smaller side; with fewer, a regression would only repeat the rows
 SAMPLED_PAIRS, SAMPLED_PER_ITEM = 2**18, 8  # The SVD is of a sample of users with about so many.
 FEWEST_SAMPLED, BATCH = 2**11, 2**16  # users
-_GLOBAL_SEED = Lock()
+_GLOBAL_STATE = RLock()
+
+
+@contextmanager
+def repeatably() -> Iterator[None]:
+    """With PyTorch on one thread, since its sums' last bits depend on how many it has."""
+    with _GLOBAL_STATE:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
 
 class Patterns(NamedTuple):
@@ -52,11 +66,6 @@ def find_patterns(split: Split, item_counts: Any) -> Patterns:
     return Patterns(own[:, :rank], items[:, :rank].astype(np.float16), basis[:, :rank])
 
 
-def compile_patterns() -> None:
-    nothing = np.zeros((0, RANK), np.float32)
-    projection_kernel(RANK)(np.zeros(1, np.int64), np.zeros(0, np.int32), nothing, nothing, nothing)
-
-
 def _right_vectors(split: Split, scales: Any, rank: int) -> Any:
     """V, with zeros up to RANK columns."""
     vectors, counts = np.zeros((len(scales), RANK), np.float32), np.diff(split.offsets)
@@ -71,7 +80,7 @@ def _right_vectors(split: Split, scales: Any, rank: int) -> Any:
     ]
     values = (counts.astype(np.float32) ** -0.5).repeat(counts) * scales[items]
     starts, items, values = map(torch.from_numpy, (offsets.astype(np.int32), items, values))
-    with _GLOBAL_SEED, torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+    with repeatably(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
         torch.default_generator.manual_seed(0)
         matrix = torch.sparse_csr_tensor(starts, items, values, (size, len(scales)))
         found = torch.svd_lowrank(matrix, min(rank + SPARE_RANK, *matrix.shape))[2][

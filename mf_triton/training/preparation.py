@@ -12,7 +12,6 @@ from mf_triton.objective.losses import TILT, RankingLoss, SquaredLoss
 from mf_triton.settings import Settings
 from mf_triton.storage.groups import Rows, group_ends, sort_by_count
 from mf_triton.storage.tables import SIDES
-from mf_triton.training.patterns import compile_patterns
 from mf_triton.training.prior import predictors_of
 from mf_triton.training.ranking_evaluation import sample_users
 from mf_triton.training.timers import Timer
@@ -37,8 +36,6 @@ def prepare(dataset: Dataset, settings: Settings, device: torch.device, timer: T
     if not settings.train.ranks:
         shard = Shard(dataset, rows, SquaredLoss.calibrate(dataset.metadata, settings))
         if settings.train.prior:
-            with timer("compile"):
-                compile_patterns()
             with timer("prior"):
                 shard.predictors, shard.basis = predictors_of(dataset, rows, histograms[1])
         return shard

@@ -5,6 +5,7 @@ towards M instead. And when W changes, a row with few ratings, which is mostly M
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from typing import Any
 
@@ -21,7 +22,7 @@ from mf_triton.storage.groups import Rows
 from mf_triton.storage.matrices import Matrix
 from mf_triton.storage.tables import Table
 from mf_triton.training.exchange import Exchange
-from mf_triton.training.patterns import find_patterns
+from mf_triton.training.patterns import find_patterns, repeatably
 
 INTERVAL = 2  # epochs
 FOLLOWING = 0.005  # A row with c ratings moves by exp(-c times this) of a change in M.
@@ -57,9 +58,17 @@ def predictors_of(
 class Prior:
     """Of one side. `weights` is W, (columns of X, the table's width)."""
 
+    @repeatably()
     def __init__(
-        self, table: Table, rows: Rows, predictors: Predictors, strength: float, exchange: Exchange
+        self,
+        table: Table,
+        rows: Rows,
+        predictors: Predictors,
+        strength: float,
+        exchange: Exchange,
+        threads: int,
     ) -> None:
+        self._threads = threads if table.device.type == "cpu" else 1
         self._table, self._strength, self._exchange = table, strength, exchange
         self._counts, self._patterns, self._columns, self._values = (
             torch.from_numpy(x).to(table.device) for x in predictors[:4]
@@ -75,7 +84,7 @@ class Prior:
         )
         self._use(everything, own)
         # A sample must not miss the few rows that decide some direction, so go by their leverage.
-        inverse = own.new_tensor(self._inverse)
+        inverse = self._inverse.to(own)
         blocks = (self._predictors(rows) for rows, _ in self._sample)
         leverages = own * torch.cat([((x @ inverse) * x).sum(1) for x in blocks])
         chances = (ROWS_TO_A_COLUMN * leverages).clamp(0, 1).double()
@@ -99,22 +108,31 @@ class Prior:
         self.weights = self._fitted()
         self._add({(lambda counts: 1 - kept(counts)): self.weights}, key)
 
+    @repeatably()
     def _fitted(self) -> Tensor:
         table, weights = self._table, torch.zeros_like(self.weights)
         products = self._summed(lambda rows: table.read(rows)[:, : table.factors])
-        weights[:, : table.factors] = torch.from_numpy(self._strength * self._inverse @ products)
+        weights[:, : table.factors] = self._strength * self._inverse @ torch.tensor(products)
         return weights
 
+    @repeatably()
     def _add(self, terms: dict[Share, Tensor], key: int) -> None:
         """To each row, for each term: its share of X times those weights."""
         table, weights, size = self._table, torch.cat([*terms.values()]), BATCH // self._table.width
         shares = torch.stack([share(self._counts) for share in terms], 1)[:, :, None]
-        for first in range(0, len(table), size):
+
+        def add(first: int) -> None:
             rows = slice(first, min(first + size, len(table)))
             x = (shares[rows] * self._predictors(rows)[:, None]).flatten(1)
             add_to_rows(
                 table, torch.arange(first, rows.stop, device=x.device), x @ weights, key ^ first
             )
+
+        with ThreadPoolExecutor(
+            self._threads, initializer=torch.set_num_threads, initargs=(1,)
+        ) as pool:
+            each = pool.map if self._threads > 1 and len(table) > size else map
+            list(each(add, range(0, len(table), size)))
 
     def _predictors(self, rows: Tensor | slice) -> Tensor:
         x = self._patterns[rows].float()
@@ -129,9 +147,8 @@ class Prior:
         size = BATCH // self._table.width
         self._sample = list(zip(rows.split(size), weights[:, None].split(size), strict=True))
         gram = self._summed(self._predictors)
-        self._inverse = np.linalg.inv(
-            gram + np.diag(self._penalties + 1e-5 * np.diag(gram) + 1e-20)
-        )
+        gram += np.diag(self._penalties + 1e-5 * np.diag(gram) + 1e-20)
+        self._inverse = torch.tensor(gram).inverse()
 
     def _summed(self, values: Callable[[Tensor], Tensor]) -> Sums:
         """X' diag(weights) values, over the sample."""

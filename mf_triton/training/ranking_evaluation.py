@@ -74,10 +74,11 @@ class RankingEvaluator:
         if not self._baselines:
             found = self._quality(ones, counts[:, None].astype(np.float32))
             self._baselines = {baseline_key(key): value for key, value in found.items()}
-        queries = unit_length(users.factors[np.searchsorted(self._user_rows, user_rows)])
+        queries = users.factors.mapped(unit_length)[np.searchsorted(self._user_rows, user_rows)]
+        directions = items.factors.mapped(unit_length)  # as the model will have them
 
         def columns(part: slice) -> Any:
-            return np.column_stack([unit_length(items.factors[item_rows[part]]), biases[part]])
+            return np.column_stack([directions[item_rows[part]], biases[part]])
 
         found = self._quality(np.hstack([queries, ones]), Made(len(counts), columns))
         return found | self._baselines

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from mf_triton.compiled import Clock
+
 PHASES = (
     "load",
     "histogram",
@@ -31,6 +33,7 @@ class Timer:
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
+        compiled_before = Clock.seconds
         if self._on_gpu and phase != "load":
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
@@ -42,7 +45,9 @@ class Timer:
             began = time.perf_counter()
             yield
             elapsed = time.perf_counter() - began
-        self.seconds[phase] = self.seconds.get(phase, 0.0) + elapsed
+        compiling = min(elapsed, Clock.seconds - compiled_before)  # in whichever phase it falls
+        self.seconds["compile"] += compiling
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + elapsed - compiling
 
     def state_dict(self) -> dict[str, float]:
         return self.seconds | {"total": time.perf_counter() - self._started}

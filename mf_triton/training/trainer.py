@@ -10,7 +10,7 @@ import numpy as np
 
 from mf_triton.errors import DivergedError
 from mf_triton.kernels.contract import PointwiseBackend, Shard, Span, Statistics, Step
-from mf_triton.machine import resident_memory
+from mf_triton.machine import resident_memory, usable_cores
 from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.objective.optimisers import Adagrad, Sgd
 from mf_triton.objective.schedules import Schedule
@@ -44,8 +44,12 @@ class Trainer:
         self.schedule = Schedule(settings.train, warm=bool(settings.warm_start))
         method = DEFINITIONS[settings.method.name]
         self.budget = plan_budget(self.rows, settings, exchange)
-        self.policy = method.policy(method.complete(settings), settings.train.epochs, self.budget)
+        self.policy = method.make_policy(settings, self.budget)
         self.policy.start()
+        self.first_bits = {
+            side: [self.budget.formats[tier].bits for tier in tiers]
+            for side, tiers in self.budget.tiers.items()
+        }
         self.history: list[Record] = []
         self.initial: Record | None = None  # the metrics before the first epoch, if measured
         self.resident_bytes = 0  # of this process, after its latest epoch
@@ -65,20 +69,12 @@ class Trainer:
             self.backend = make_backend(self.tables, shard, settings, seed)
             self.evaluator = self._evaluator(shard)
             self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
+        self.basis, self.priors = shard.basis, dict[str, Prior]()
+        strength, threads = settings.train.prior, settings.threads or usable_cores()
         with timer("prior"):
-            self.basis, self.priors = (
-                shard.basis,
-                {
-                    side: Prior(
-                        self.tables[side],
-                        self.rows[side],
-                        predictors,
-                        settings.train.prior,
-                        exchange,
-                    )
-                    for side, predictors in shard.predictors.items()
-                },
-            )
+            for side, predictors in shard.predictors.items():
+                table, rows = self.tables[side], self.rows[side]
+                self.priors[side] = Prior(table, rows, predictors, strength, exchange, threads)
 
     def start_from(self, known: Callable[[str, Snapshot], Snapshot], kept: Any = None) -> None:
         """Replace each side's rows, which the first worker is given, before any epoch.

@@ -2,11 +2,13 @@ import logging
 import shutil
 import signal
 import sys
+from multiprocessing import forkserver
 from pathlib import Path
 
 import pytest
 
 from mf_triton.cli.main import main
+from mf_triton.experiment import isolation
 from mf_triton.experiment.store import open_experiment, tracking_uri
 from tests.helpers import write_ratings
 
@@ -17,19 +19,25 @@ def _ratings(_in_an_empty_folder):
 
 
 @pytest.fixture
-def train(monkeypatch, capsys):
+def train(monkeypatch, capfd):
     """The command line, in this process to save starting another. Returns what it said."""
     monkeypatch.setattr(sys, "argv", ["mf-triton"])
     monkeypatch.setattr(logging.root, "handlers", [])
+    forkserver.ensure_running()  # with the imports that `helpers` asks for
     handler = signal.getsignal(signal.SIGTERM)
 
     def run(*arguments, status=0):
-        found, said = main(list(map(str, arguments))), capsys.readouterr().err
+        found, said = main(list(map(str, arguments))), capfd.readouterr().err
         assert found == status, said
         return said
 
     yield run
     signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
+def in_one_process(monkeypatch):
+    monkeypatch.setattr(isolation, "apart", lambda job, run: job(run))
 
 
 @pytest.fixture(scope="session")

@@ -92,7 +92,7 @@ def test_a_run_resumes_to_the_same_bits(train):
     assert outcome("cut") == outcome("whole")
 
 
-def test_a_report_has_the_ranking_metrics_even_beside_ratings(train):
+def test_a_report_has_the_ranking_metrics_even_beside_ratings(train, in_one_process):
     common = ["dataset=file", "dataset.path=ratings.csv", "train.factors=16", "train.epochs=2"]
     train("-m", *common, "tracking.enabled=false", "train=default,ranking", "hydra.sweep.dir=sweep")
     table = json.loads(Path("sweep/children.json").read_text())
@@ -102,7 +102,7 @@ def test_a_report_has_the_ranking_metrics_even_beside_ratings(train):
     assert "most popular" in Path("sweep/ndcg.svg").read_text() and Path("sweep/rmse.svg").exists()
 
 
-def test_tuning_looks_for_the_highest_ndcg(train):
+def test_tuning_looks_for_the_highest_ndcg(train, in_one_process):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     train("experiment=tune", *RANKING, "hydra.sweeper.n_trials=3", "hydra.sweep.dir=sweep")
     best = max(metrics_in(f"sweep/{job}")["valid_ndcg"] for job in range(3))

@@ -64,6 +64,7 @@ def test_the_default_run_leaves_its_files_and_its_tracked_run(train, store):
         "model",
         "metrics.json",
         "groups.svg",
+        "groups.csv",
     }
 
 

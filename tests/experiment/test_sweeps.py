@@ -1,13 +1,21 @@
+import csv
 import json
+import re
+import shlex
+import signal
 import statistics
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from mf_triton import MatrixFactorization
 from mf_triton.cli.main import main
+from mf_triton.experiment import comparison, overrides
 from mf_triton.experiment.app import CONF
-from tests.helpers import SMALL, UNTRACKED, cli, cold_cli, metrics_in
+from mf_triton.experiment.job import Job
+from tests.helpers import COMMAND, SMALL, UNTRACKED, cli, cold_cli, metrics_in, running
 
 
 @pytest.mark.parametrize(
@@ -35,14 +43,30 @@ def test_a_sweep_is_a_parent_with_children_and_survives_a_divergence(store, laun
         for lr, status in ((5, "FAILED"), (0.05, "FINISHED"))
         for seed in (0, 1)
     }
-    assert {file.path for file in client.list_artifacts(parent.info.run_id)} == {
+    assert {file.path for file in client.list_artifacts(parent.info.run_id)} > {
         "report.html",
         "children.json",
         "rmse.svg",
+        "rmse.pdf",
+        "results.csv",
     }
+    assert parent.data.metrics["jobs/finished"] == 2 and "best/test_rmse" in parent.data.metrics
     errors = [metrics_in(f"sweep/{job}")["test_rmse"] for job in (2, 3)]
     (row,) = json.loads(Path("sweep/children.json").read_text())["data"]
-    assert row[1:3] == ["2", f"{statistics.mean(errors):.4f} ± {statistics.stdev(errors):.4f}"]
+    with open("sweep/results.csv") as file:
+        jobs = [
+            (x["status"], x["train.lr"], x["seed"], x["test_rmse"]) for x in csv.DictReader(file)
+        ]
+    assert jobs == [
+        ("failed", "5", "0", ""),
+        ("failed", "5", "1", ""),
+        *(("finished", "0.05", str(n), str(errors[n])) for n in (0, 1)),
+    ]
+    assert row[:3] == [
+        "train.lr=0.05",
+        "2",
+        f"{statistics.mean(errors):.4f} ± {statistics.stdev(errors):.4f}",
+    ]
     assert Path("sweep/report.html").read_text(encoding="utf-8").count("diverged") == 2
     assert main(["report", parent.info.run_id, "-o", "by id.html"]) == 0
     assert capsys.readouterr().out == "by id.html\n"
@@ -61,38 +85,150 @@ def test_a_job_that_cannot_run_fails_the_sweep_after_the_others(train):
 
 
 @pytest.mark.parametrize(
-    ("study", "jobs"), [("methods", 8), ("ablation", 4), ("lookup", 36), ("sensitivity", 27)]
+    ("study", "jobs"), [("methods", 8), ("ablation", 4), ("lookup", 36), ("sensitivity", 24)]
 )
-def test_the_studies_run_on_any_data(train, study, jobs):
+def test_the_studies_run_on_any_data(train, in_one_process, study, jobs):
     train(f"experiment={study}", *UNTRACKED, "train.epochs=2", "hydra.sweep.dir=sweep")
     assert len(json.loads(Path("sweep/children.json").read_text())["data"]) == jobs
     assert metrics_in("sweep/0")["settings"]["train"]["lr"] == 0.01
 
 
-def test_tuning_gets_the_validation_rmse_and_insists_on_one(train):
+def test_the_studies_take_five_folds_of_movielens():
+    for more, folds in (([], True), (["dataset.split=time"], False), (["dataset=netflix"], False)):
+        found = overrides.for_studies(["experiment=methods", "dataset=ml10m", *more])
+        assert ("dataset.fold=0,1,2,3,4" in found) == folds
+
+
+def test_tuning_gets_the_validation_rmse_and_insists_on_one(train, in_one_process):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     assert (CONF / "experiment" / "tune.yaml").exists()
     assert "no validation part" in train(
         "experiment=tune", *UNTRACKED, "dataset.valid_fraction=0", status=1
     )
-    train("experiment=tune", *UNTRACKED, "hydra.sweeper.n_trials=3", "hydra.sweep.dir=sweep")
-    best = min(metrics_in(f"sweep/{job}")["valid_rmse"] for job in range(3))
-    assert f"best_value: {best}" in Path("sweep/optimization_results.yaml").read_text()
+    tune = "experiment=tune", *UNTRACKED, "hydra.sweeper.storage=sqlite:///study.db"
+    train(*tune, "hydra.sweeper.n_trials=3", "hydra.sweep.dir=sweep")
+    said = train(*tune, "hydra.sweeper.n_trials=1", "hydra.sweep.dir=more")
+    best = min(metrics_in(x)["valid_rmse"] for x in ("sweep/0", "sweep/1", "sweep/2", "more/0"))
+    assert f"best_value: {best}" in Path("more/optimization_results.yaml").read_text()
+    train(*shlex.split(said.splitlines()[-1])[1:], "hydra.run.dir=winner")
+    assert metrics_in("winner")["valid_rmse"] == best
 
 
 def test_the_report_is_self_contained_and_names_stay_text(train):
-    for name in ("<script>alert(1)</script>", "plain"):
+    names = "<script>alert(1)</script>", "=$x_1^$ 5%"
+    for name in names:
         train(*UNTRACKED, f"tracking.run_name={name}")
     train("report", "outputs", "-o", "page.html")
     text = Path("page.html").read_text(encoding="utf-8")
     body = ElementTree.fromstring(text[text.index("<body>") : text.index("</html>")])
-    assert "<script" not in text and "src=" not in text and "href=" not in text
-    assert body.find("table/tr/td").text == "<script>alert(1)</script>"
-    titles = [chart.get("aria-label").partition(":")[0] for chart in body.findall("{*}svg")]
-    assert titles[:4] == [
-        "RMSE against epochs",
-        "RMSE against seconds of training",
-        "Time by phase",
-        "Memory against RMSE",
-    ]
-    assert titles[4:] == ["Group errors and promotions"] * 2
+    assert "<script" not in text and not re.search('src=|href="(?!#|data:)', text)
+    assert body.find("table/tr/td").text == names[0]
+    figures = [{x.strip() for x in svg.itertext()} for svg in body.findall("{*}svg")]
+    assert len(figures) == 8 and all(figure > {*names} for figure in figures[:6])
+    assert "\n'=$x_1^$ 5%,1," in Path("page-files/summary.csv").read_text()
+    assert r"=\$x\_1\textasciicircum{}\$ 5\% & 1 &" in Path("page-files/summary.tex").read_text()
+
+
+def test_a_sweeps_report_follows_a_reused_folder_a_stop_and_a_resume(
+    train, store, in_one_process, monkeypatch
+):
+    sweep = "-m", *SMALL, "train.epochs=2", "method=fp32", "hydra.sweep.dir=sweep"
+    train(*sweep, "seed=5,6,7", "tracking.enabled=false")
+    usual = Job._train
+    with monkeypatch.context() as patch:
+        stop = signal.default_int_handler
+        patch.setattr(
+            Job, "_train", lambda job, *x: stop(2, None) if job.settings.seed else usual(job, *x)
+        )
+        train(*sweep, "seed=0,1", status=130)
+    page = Path("sweep/report.html").read_text("utf-8")
+    assert "<b>Stopped:</b> seed=1" in page and "<td>fp32</td><td>1</td>" in page
+    train("resume=sweep/1")
+    page, parent = Path("sweep/report.html").read_text("utf-8"), store[1]()[0]
+    assert "Stopped" not in page and "<td>fp32</td><td>2</td>" in page
+    assert (parent.info.status, parent.data.metrics["jobs/finished"]) == ("FINISHED", 2)
+    assert (
+        Path(store[0].download_artifacts(parent.info.run_id, "report.html")).read_text("utf-8")
+        == page
+    )
+
+
+def test_a_signal_reaches_the_job_in_its_own_process():
+    with running(
+        *COMMAND,
+        "-m",
+        *UNTRACKED,
+        "method=fp32,mpt",
+        "train.epochs=100000",
+        "checkpoint.every_seconds=0",
+        "hydra.sweep.dir=s",
+    ) as sweep:
+        while (
+            not Path("s/0/checkpoint.safetensors").exists()
+            or Path("s/0/checkpoint.safetensors").stat().st_size < 10_000
+        ):
+            assert sweep.poll() is None
+            time.sleep(0.1)
+        sweep.send_signal(signal.SIGTERM)
+        assert "resume=s/0" in sweep.communicate()[1] and sweep.returncode == 143
+    assert not Path("s/1").exists()
+
+
+def test_figures_use_every_epoch_and_second_and_pair_the_seeds():
+    def run(seed, errors, method):
+        epochs = [
+            {"test_rmse": x, "seconds/update": 1, "seconds/error": 0.5, "seconds/compile": 9}
+            for x in errors
+        ]
+        seconds = dict.fromkeys(comparison.PREPARATION, 0.25) | {
+            "update": len(errors),
+            "error": len(errors) / 2,
+            "compile": 9,
+            "total": 20,
+        }
+        return {
+            "metric": "rmse",
+            "method": method,
+            "epochs": epochs,
+            "seconds": seconds,
+            "test_rmse": errors[-1],
+            "factor_bytes": 1,
+            "settings": {"seed": seed},
+        }
+
+    groups = {
+        "a": [run(0, [4, 1.0], "fp32"), run(1, [4, 3, 2.0], "fp32")],
+        "b": [run(1, [4, 2.12], "afp"), run(0, [4, 1.1], "afp")],
+    }
+    axes = {name: figure.axes[0] for name, figure in comparison.draw(groups)}
+    assert (
+        axes["rmse"].lines[0].get_ydata().tolist() == [4, 2, 1.5] and axes["rmse"].get_ylim()[1] < 4
+    )
+    assert axes["rmse-seconds"].lines[1].get_xdata().tolist() == [2.5, 4]
+    (interval,) = axes["rmse-differences"].containers[1][2][0].get_segments()
+    assert interval[:, 0] == pytest.approx([0.11 - 0.127, 0.11 + 0.127], abs=1e-3)
+    assert sum(bar.get_width() for bar in axes["whole-time"].patches) == pytest.approx(40)
+
+
+def test_the_table_of_groups_and_an_ids_group(train, capfd):
+    options = "method.groups=4", "method.threshold=0", "method.sample=1", "method.budget_bytes=1e6"
+    train(*UNTRACKED, *options, "precision=int8", "hydra.run.dir=run")
+    assert metrics_in("run")["settings"]["method"]["interval"] == 2
+    assert main(["groups", "run"]) == 0
+    groups = list(csv.DictReader(capfd.readouterr().out.splitlines()))
+    assert sum(int(x["rows"]) for x in groups) == 280
+    assert (groups[-1]["precision"], groups[-1]["promoted"]) == ("fp32", "0 and 8")
+    assert re.fullmatch(
+        r"\d+ writes to a row in an epoch and error \S+ times its baseline", groups[-1]["why"]
+    )
+    model = MatrixFactorization.load("run")._model
+    top = model.items.ids[model.item_counts().argmax()].as_py()
+    assert main(["groups", "run", "--item", top]) == 0
+    (found,) = csv.DictReader(capfd.readouterr().out.splitlines())
+    assert found == {"id": top, "ratings": groups[-1]["most_ratings"]} | groups[-1]
+
+
+def test_a_mistake_in_a_config_folder_names_the_key(train):
+    Path("mine/method").mkdir(parents=True)
+    Path("mine/method/own.yaml").write_text("name: mascot\ntreshold: 3\n")
+    assert "method.treshold" in train("--config-dir", "mine", "method=own", status=1)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import sqlite3
 import sys
@@ -65,6 +66,8 @@ def test_a_server_gets_a_run_and_may_vanish_during_the_next(train, store, monkey
             *SMALL, "train.epochs=2", "tracking.experiment=remote", "hydra.run.dir=first"
         )
         run = MlflowClient(uri).get_run(metrics_in("first")["run_id"])
+        (output,) = run.outputs.model_outputs
+        assert MlflowClient(uri).get_logged_model(output.model_id).status == "READY"
         assert run.info.status == "FINISHED" and run.info.artifact_uri.startswith(
             "mlflow-artifacts:"
         )
@@ -148,7 +151,9 @@ def test_a_logged_model_is_served_with_the_librarys_numbers(train, store):
     assert [{k: v for k, v in row.items() if v is not None} for row in mixed] == wanted != []
 
 
-def test_a_password_reaches_the_store_and_is_written_nowhere(train, store, monkeypatch):
+def test_a_password_reaches_the_store_and_is_written_nowhere(
+    train, store, in_one_process, monkeypatch
+):
     uri, used = "postgresql://ann:s3cr3t@127.0.0.1/runs", []
     monkeypatch.setenv("MF_TRITON_TRACKING_URIS", "{}")
     monkeypatch.setattr(
@@ -163,3 +168,29 @@ def test_a_password_reaches_the_store_and_is_written_nowhere(train, store, monke
     assert not [
         path for path in Path().rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()
     ]
+
+
+def test_the_store_may_be_moved_and_its_experiment_or_runs_deleted(train, store, monkeypatch):
+    settings = *SMALL, "method=fp32", "train.epochs=1", "checkpoint.every_seconds=0"
+    train(*settings, "hydra.run.dir=first")
+    moved = Path("a%20b é").absolute()
+    shutil.copytree(".", moved, ignore=shutil.ignore_patterns(moved.name))
+    shutil.rmtree("outputs/mlartifacts")
+    before = set(Path().iterdir())
+    monkeypatch.chdir(moved)
+    client, experiment = open_experiment(tracking_uri(), "mf_triton")
+    first = metrics_in("first")["run_id"]
+    assert {file.path for file in client.list_artifacts(first)} >= {"metrics.json"}
+    client.delete_experiment(experiment)
+    assert "Warning" not in train(*settings, "hydra.run.dir=second")
+    assert [run.info.run_id for run in client.search_runs([experiment])] == [
+        metrics_in("second")["run_id"]
+    ]
+    assert "Warning" not in train("resume=first", "train.epochs=2")
+    assert "tracked as a new one" in train(
+        "resume=second",
+        "train.epochs=2",
+        f"tracking.uri=sqlite:///{moved.parent}/outputs/mlflow.db",
+    )
+    assert len(store[0].get_metric_history(metrics_in("second")["run_id"], "lr")) == 2
+    assert {Path(path.name) for path in moved.parent.iterdir()} == before

@@ -38,7 +38,7 @@ def test_a_ranking_model_starts_warm(train):
     train(*common, "hydra.run.dir=old")
     train(*common, "warm_start=old", "hydra.run.dir=warm")
     old, warm = (metrics_in(x)["epochs"] for x in ("old", "warm"))
-    assert warm[0]["train_loss"] < 1.05 * old[-1]["train_loss"] < old[0]["train_loss"]
+    assert warm[0]["train_loss"] < old[2]["train_loss"] and len(warm) == 7
 
 
 def test_a_runs_result_counts_its_cold_rows_and_a_resume_checks_the_features(train):

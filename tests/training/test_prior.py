@@ -20,9 +20,10 @@ KINDS = np.array(["a", "b", "c"])
 
 
 def tastes(seed=0, **shape):
-    """Synthetic ratings in which users choose, and like, the items with their remainder by 3."""
+    """Synthetic ratings in which users tend to choose, and like, the items with their remainder."""
     (users, items), random = clicks(**shape), np.random.default_rng(seed)
-    ratings = 3 + np.where(users % 3 == items % 3, 1, -1) * (items % 2) + items % 3 / 2
+    items = np.where(random.random(len(items)) < 0.4, random.permutation(items), items)
+    ratings = 3 + (users % 3 == items % 3) + items % 2
     frame = pd.DataFrame(
         {"user": users, "item": items, "rating": ratings + random.normal(0, 0.3, len(users))}
     )
@@ -95,7 +96,7 @@ def test_an_item_with_features_and_no_rating_is_predicted_and_recommended():
     described = MatrixFactorization.load("m")
     with pytest.warns(DataWarning, match="unknown"):
         assert -described.score(TRAIN[cold]) < 0.7 * -plain.score(TRAIN[cold])
-    assert described.recommend(2, candidates=[3, 23])["item"].to_pylist() == [23, 3]
+    assert described.recommend(2, candidates=[13, 23])["item"].to_pylist() == [23, 13]
     assert described.partial_fit(TRAIN[cold]).predict_table(2, 23)["known_item"][0].as_py()
 
 

@@ -1,0 +1,69 @@
+"""A run's table of groups: their sizes and counts, and when and why each was promoted."""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mf_triton.errors import UserError
+from mf_triton.experiment.run import GROUPS_FILE
+
+if TYPE_CHECKING:
+    from mf_triton.training.trainer import Trainer
+
+HEADER = "side", "group", "rows", "least_ratings", "most_ratings", "precision", "promoted", "why"
+
+
+def group_table(trainer: "Trainer", counts: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+    """`counts` has each side's numbers of ratings, in any order."""
+    yield HEADER
+    for side, table in trainer.tables.items():
+        ends, ascending = trainer.rows[side].ends, np.sort(counts[side][counts[side] > 0])
+        for n, (first, end) in enumerate(zip([0, *ends], ends, strict=False)):
+            promotions = list(_promotions(trainer, side, n))
+            epochs, reasons = (" and ".join(x[at] for x in promotions) for at in (0, 1))
+            format = table.precision.tiers[table.tiers[n]].name.lower()
+            yield (
+                side,
+                n,
+                end - first,
+                ascending[first],
+                ascending[end - 1],
+                format,
+                epochs,
+                reasons,
+            )
+
+
+def _promotions(trainer: "Trainer", side: str, n: int) -> Iterator[tuple[str, str]]:
+    """The epoch after which each came, and its reason."""
+    name, bits = f"{side}/{n:03d}", trainer.first_bits[side][n]
+    if trainer.budget.formats[0].bits < bits < 32:
+        yield "0", f"{trainer.budget.writes[side][n]:.0f} writes to a row in an epoch"
+    for record in trainer.history:
+        before, bits = bits, record.get(f"group_bits/{name}", bits)
+        if before < bits or "switching/epoch" in record:
+            ratio = record.get(f"group_ratio/{name}", record.get("switching/ratio"))
+            why = (
+                "chosen by the policy" if ratio is None else f"error {ratio:.3g} times its baseline"
+            )
+            if (noise := record.get(f"group_noise/{name}")) is not None:
+                why = f"rounding noise {noise:.3g} times its steps"
+            yield str(record["epoch"]), why
+
+
+def read_groups(folder: Path) -> list[list[str]]:
+    path = (folder if folder.is_dir() else folder.parent) / GROUPS_FILE
+    if not path.is_file():
+        raise UserError(
+            f"There is no {GROUPS_FILE} in {path.parent}. Name a finished run's folder."
+        )
+    return list(csv.reader(path.read_text(encoding="utf-8").splitlines()))
+
+
+def group_of(groups: list[list[str]], side: str, count: int) -> list[str]:
+    """Rows with equal counts are in one group, so an id's count tells which."""
+    own = (row for row in groups if row[0] == side and int(row[3]) <= count <= int(row[4]))
+    return next(own, [side, *[""] * (len(HEADER) - 1)])

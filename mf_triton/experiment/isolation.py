@@ -1,0 +1,96 @@
+"""Running each job of a sweep in a process of its own, so that none inherits from another."""
+
+import multiprocessing
+import multiprocessing.reduction
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from mf_triton.errors import UserError
+from mf_triton.experiment.run import Run
+from mf_triton.experiment.signals import terminate
+from mf_triton.settings import Settings
+
+_rehearsed: set[tuple[Any, ...]] = set()
+
+
+def apart(job: Callable[[Run], float], run: Run) -> float:
+    """Compiling takes memory, so another process first fills the kernels' caches if need be."""
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return job(run)
+    settings = run.settings
+    kernels = (
+        settings.method.name,
+        settings.precision,
+        settings.backend,
+        settings.train.factors,
+        settings.train.loss,
+    )
+    if kernels not in _rehearsed:
+        _rehearsed.add(kernels)
+        _in_a_process(_rehearse, settings)
+    return _in_a_process(job, run)
+
+
+def _in_a_process(function: Callable[[Any], Any], argument: Any) -> Any:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["mf_triton.experiment.preload"])
+    ours, theirs = context.Pipe()
+    process = context.Process(
+        target=_serve, args=(function, argument, theirs, dict(os.environ), warnings.formatwarning)
+    )
+    process.start()
+    theirs.close()
+    multiprocessing.reduction.send_handle(ours, 2, process.pid)
+    # Ctrl-C reaches the job by itself. It is the job that stops, at the end of its epoch.
+    relay = {signal.SIGINT: signal.SIG_IGN, signal.SIGTERM: lambda *_: process.terminate()}
+    handlers = {number: signal.signal(number, handler) for number, handler in relay.items()}  # type: ignore[arg-type]
+    try:
+        result = ours.recv()
+    except EOFError:
+        result = UserError("Its process died, as when the system runs out of memory.")
+    finally:
+        process.join()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if isinstance(result, BaseException):
+        raise result
+    return result
+
+
+def _serve(
+    function: Callable[[Any], Any], argument: Any, pipe: Any, variables: dict[str, str], format: Any
+) -> None:
+    os.dup2(multiprocessing.reduction.recv_handle(pipe), 2)
+    os.environ.clear()
+    os.environ.update(variables)
+    warnings.formatwarning = format
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        pipe.send(function(argument))
+    except (UserError, KeyboardInterrupt, OSError, MemoryError) as error:
+        pipe.send(error)
+    except Exception as error:
+        traceback.print_exc(file=sys.stderr)
+        pipe.send(UserError(f"{type(error).__name__}: {error}"))
+
+
+def _rehearse(settings: Settings) -> None:
+    """A tiny run, which promotes all that it can. What is wrong is left for the job to say."""
+    from mf_triton.data.synthetic import Shape, generate
+    from mf_triton.model.fitting import fit
+
+    eager = replace(
+        settings.method, policy=None, budget_bytes=None, first_check=1, interval=1, threshold=0
+    )
+    train = replace(settings.train, epochs=3, patience=None)
+    ratings = generate(Shape(60, 60, 600))
+    with suppress(UserError), warnings.catch_warnings(action="ignore"):
+        fit(ratings, ratings, replace(settings, method=eager, train=train), None)

@@ -1,0 +1,11 @@
+"""What the jobs of a sweep would each load, loaded once for all the processes that run them."""
+
+import gc
+from importlib import import_module
+
+gc.set_threshold(200_000)  # as the command line does
+for name in ("experiment.app", "experiment.job", "experiment.figures", "experiment.serving"):
+    import_module(f"mf_triton.{name}")
+import_module("mlflow.store.tracking.sqlalchemy_store")
+import_module("numba.core.registry").cpu_target.target_context.refresh()
+gc.freeze()
