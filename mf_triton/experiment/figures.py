@@ -185,7 +185,7 @@ def scatter(title: str, x_label: str, y_label: str, series: list[Series]) -> Fig
 def bars(title: str, x_label: str, stacks: dict[str, dict[str, float]]) -> Figure:
     """A bar for each name, stacked from its parts."""
     kinds = list({kind: None for stack in stacks.values() for kind in stack})
-    figure, axes = _axes(title, x_label, "", 0.7 + 1.3 * LINE * len(stacks), stacks)
+    figure, axes = _axes(title, x_label, "", 1 + 1.3 * LINE * len(stacks), stacks)
     reached, drawn, fills = np.zeros(len(stacks)), [], matplotlib.colormaps["Set3"].colors  # type: ignore[attr-defined]
     for kind, colour, hatch in zip(kinds, cycle(fills), cycle(HATCHES)):
         sizes = np.array([stack.get(kind, 0) for stack in stacks.values()])

@@ -17,24 +17,20 @@ from mf_triton.experiment.run import Run
 from mf_triton.experiment.signals import terminate
 from mf_triton.settings import Settings
 
-_rehearsed: set[tuple[Any, ...]] = set()
+_prepared: set[tuple[Any, ...]] = set()
 
 
 def apart(job: Callable[[Run], float], run: Run) -> float:
-    """Compiling takes memory, so another process first fills the kernels' caches if need be."""
+    """Compiling and reading take memory, so other processes first fill the caches if need be."""
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return job(run)
-    settings = run.settings
-    kernels = (
-        settings.method.name,
-        settings.precision,
-        settings.backend,
-        settings.train.factors,
-        settings.train.loss,
-    )
-    if kernels not in _rehearsed:
-        _rehearsed.add(kernels)
-        _in_a_process(_rehearse, settings)
+    settings, train = run.settings, run.settings.train
+    kernels = settings.method.name, settings.precision, settings.backend, train.factors, train.loss
+    data = repr(settings.dataset), settings.seed, train.ranks
+    for prepare, key in ((_rehearse, kernels), (_cache_data, data)):
+        if key not in _prepared:
+            _prepared.add(key)
+            _in_a_process(prepare, settings)
     return _in_a_process(job, run)
 
 
@@ -45,7 +41,11 @@ def _in_a_process(function: Callable[[Any], Any], argument: Any) -> Any:
     process = context.Process(
         target=_serve, args=(function, argument, theirs, dict(os.environ), warnings.formatwarning)
     )
+    # The new process is told this one's default, which under joblib is a method that it lacks.
+    default = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(None, force=True)
     process.start()
+    multiprocessing.set_start_method(default, force=True)
     theirs.close()
     multiprocessing.reduction.send_handle(ours, 2, process.pid)
     # Ctrl-C reaches the job by itself. It is the job that stops, at the end of its epoch.
@@ -94,3 +94,11 @@ def _rehearse(settings: Settings) -> None:
     ratings = generate(Shape(60, 60, 600))
     with suppress(UserError), warnings.catch_warnings(action="ignore"):
         fit(ratings, ratings, replace(settings, method=eager, train=train), None)
+
+
+def _cache_data(settings: Settings) -> None:
+    from mf_triton.data.catalogue import load_dataset
+
+    with suppress(UserError, OSError), warnings.catch_warnings(action="ignore"):
+        if (dataset := settings.dataset).cache_dir:
+            load_dataset(dataset, settings.data_dir, settings.seed, implicit=settings.train.ranks)

@@ -98,9 +98,9 @@ class Job:
             self._respect_earlier_run()
         is_warm = settings.warm_start and not self._saved["trainer"]
         self._earlier = load_earlier(settings.warm_start or "", settings.train) if is_warm else None
-        dataset = self._load()
-        if self.run.varied:  # In a sweep, one job reads the files for all.
+        if self.run.varied:  # Distributed jobs of a sweep have no process of their own.
             reset_peak_memory()
+        dataset = self._load()
         data: dict[str, Any] = dataset.sizes() | {"fingerprint": dataset.metadata.fingerprint}
         if dataset.features:
             data["features"] = {side: x.fingerprint() for side, x in dataset.features.items()}

@@ -48,8 +48,11 @@ SIGNATURE = ModelSignature(
 
 
 def log_model(client: mlflow.MlflowClient, experiment: str, run_id: str, model: Path) -> None:
-    """Log the model file, beside MLflow's description of it, as the run's model called `model`."""
-    logged = client.create_logged_model(experiment, ARTIFACT, run_id).model_id
+    """Log the model file, beside MLflow's description of it, as an artifact and a logged model.
+
+    Programs look for the first, and the UI for the second. With one name, MLflow confuses them.
+    """
+    logged = client.create_logged_model(experiment, "mf_triton", run_id).model_id
     # Or MLflow would upload the pyproject.toml and uv.lock of whichever folder this is run in.
     os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
@@ -63,6 +66,8 @@ def log_model(client: mlflow.MlflowClient, experiment: str, run_id: str, model: 
         )
         client.log_model_artifact(logged, str(model))
         client.log_model_artifacts(logged, folder)
+        client.log_artifact(run_id, str(model), ARTIFACT)
+        client.log_artifacts(run_id, folder, ARTIFACT)
     client.finalize_logged_model(logged, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(logged, 0)])
 

@@ -47,9 +47,8 @@ def predictors_of(
             described = dataset.features[side].of(dataset.ids[side])
             tested, weights = tested_rows(rows.counts[rows.of_code].cpu().numpy())
             target = own[tested].astype(np.float32)
-            described = described.only(
-                described.telling(tested, weights, target / (target.std(0) + 1e-30))
-            )
+            target = (target - target.mean(0)) / (target.std(0) + 1e-30)
+            described = described.only(described.telling(tested, weights, target))
             features = described.columns[codes], described.values[codes], described.width
         predictors[side] = Predictors(rows.counts.float().cpu().numpy(), own[codes], *features)
     return predictors, Matrix.of(basis).mapped(to=Format.INT8)

@@ -71,8 +71,8 @@ class Trainer:
             self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
         self.basis, self.priors = shard.basis, dict[str, Prior]()
         strength, threads = settings.train.prior, settings.threads or usable_cores()
-        with timer("prior"):
-            for side, predictors in shard.predictors.items():
+        for side, predictors in shard.predictors.items():
+            with timer("prior"):
                 table, rows = self.tables[side], self.rows[side]
                 self.priors[side] = Prior(table, rows, predictors, strength, exchange, threads)
 
@@ -86,8 +86,8 @@ class Trainer:
             for side, table in self.tables.items():
                 rows = self.exchange.gather(side, table)
                 self.exchange.scatter(side, table, rows and known(side, rows))
-        with self.timer("prior"):
-            for prior in self.priors.values():
+        for prior in self.priors.values():
+            with self.timer("prior"):
                 prior.fill(kept, derive_seed(self.settings.seed, _INIT))
 
     def _evaluator(self, shard: Shard) -> Evaluator | RankingEvaluator:

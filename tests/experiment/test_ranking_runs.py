@@ -19,7 +19,7 @@ def _clicks(_in_an_empty_folder):
     write_clicks()
 
 
-def test_a_run_is_judged_beside_the_most_popular_and_can_be_judged_again(train, store, capsys):
+def test_a_run_is_judged_beside_the_most_popular_and_can_be_judged_again(train, store, capfd):
     import mlflow.pyfunc
 
     said = train(
@@ -31,7 +31,7 @@ def test_a_run_is_judged_beside_the_most_popular_and_can_be_judged_again(train, 
     assert metrics["test_ndcg"] > 1.4 * metrics["baseline_ndcg"] and Path("run/groups.svg").exists()
 
     assert main(["evaluate", "run", "run/test.parquet"]) == 0
-    again = dict(csv.reader(capsys.readouterr().out.splitlines()))
+    again = dict(csv.reader(capfd.readouterr().out.splitlines()))
     (run,) = runs()
     for name in ("recall", "ndcg"):
         for key, printed in (("test_", ""), ("baseline_", "popularity_baseline_")):
@@ -48,7 +48,7 @@ def test_a_run_is_judged_beside_the_most_popular_and_can_be_judged_again(train, 
 
     Path("kim.csv").write_text("user,item\nkim,040\nkim,043\n")
     assert main(["recommend", "run", "--fold-in", "kim.csv", "-n", "5"]) == 0
-    rows = csv.DictReader(capsys.readouterr().out.splitlines())
+    rows = csv.DictReader(capfd.readouterr().out.splitlines())
     assert [int(row["item"]) % 3 for row in rows] == [1] * 5
 
 

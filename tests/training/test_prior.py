@@ -23,7 +23,7 @@ def tastes(seed=0, **shape):
     """Synthetic ratings in which users tend to choose, and like, the items with their remainder."""
     (users, items), random = clicks(**shape), np.random.default_rng(seed)
     items = np.where(random.random(len(items)) < 0.4, random.permutation(items), items)
-    ratings = 3 + (users % 3 == items % 3) + items % 2
+    ratings = 2 + 2 * (users % 3 == items % 3) + items % 2
     frame = pd.DataFrame(
         {"user": users, "item": items, "rating": ratings + random.normal(0, 0.3, len(users))}
     )
@@ -31,7 +31,7 @@ def tastes(seed=0, **shape):
     return frame[~held], frame[held]
 
 
-TRAIN, TEST = tastes(users=900, items=300, each=10)
+TRAIN, TEST = tastes(users=900, items=300, each=16)
 ITEMS = pd.DataFrame(
     {"item": range(300), "kind": KINDS[np.arange(300) % 3], "odd": np.arange(300) % 2}
 )
