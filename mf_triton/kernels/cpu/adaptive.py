@@ -100,10 +100,10 @@ def _row_grid(arithmetic: Kind, which: int, row: Row, totals: Floats, counter: i
 @forward.register(Refitted)
 def _forward(
     arithmetic: Kind, p: Row, q: Row, products: Vector, r: Float, key: Key, totals: Floats
-) -> tuple[Float, Vector]:
+) -> tuple[Float, Vector, Kind]:
     grid_p = _row_grid(arithmetic, USER, p, totals, USER_8BIT)
     grid_q = _row_grid(arithmetic, ITEM, q, totals, ITEM_8BIT)
-    return r - grid_dot(p, q, grid_p, grid_q, arithmetic.stochastic, key), zeros(p)
+    return r - grid_dot(p, q, grid_p, grid_q, arithmetic.stochastic, key), zeros(p), arithmetic
 
 
 @backward.register(Refitted)

@@ -58,7 +58,7 @@ class CpuBackend(Threaded):
         for side in step.counted:
             COUNTERS[side](work.layout, no_chunks, rows)
         pairs = rows.view(np.uint32), rows.view(np.uint32), values[:0], *values
-        self._evaluate_kernel()(pairs, work.users, work.items, np.zeros(2), work.spare)
+        self._evaluate_kernel()(pairs, work.users, work.items, np.zeros(2))
 
     def train(self, step: Step, span: Span) -> Statistics:
         sides, kernel = self._sides, self._sgd_kernel()
@@ -93,7 +93,7 @@ class CpuBackend(Threaded):
             users, items, ratings = (column.numpy()[part] for column in pairs[:3])
             rows = users.view(np.uint32), items.view(np.uint32)  # which spares Numba a test
             own = *rows, ratings, *map(np.float32, pairs[3:])
-            kernel(own, *records, sums[thread], private(SPARE_ROWS, self._width))
+            kernel(own, *records, sums[thread])
 
         self._on_each_thread(score)
         errors, norms = sums.sum(axis=0).tolist()

@@ -9,8 +9,8 @@ from torch import Tensor
 from mf_triton.kernels.changes import Term
 from mf_triton.kernels.cpu.aliases import Float, Floats, Ints, Key
 from mf_triton.kernels.cpu.index import addresses_in, addresses_of
-from mf_triton.kernels.cpu.int8 import close, opened
-from mf_triton.kernels.cpu.jit import SOURCE_HASH, inlined, kernel
+from mf_triton.kernels.cpu.int8 import close, copy, output
+from mf_triton.kernels.cpu.jit import SOURCE_HASH, kernel
 from mf_triton.kernels.cpu.rows import Row, either_pool, mix, normalise, put, storage_of, wide
 from mf_triton.storage.tables import Table
 
@@ -18,13 +18,12 @@ from mf_triton.storage.tables import Table
 def subtract_rows(table: Table, rows: Tensor, base: Table, slots: Tensor, change: Tensor) -> None:
     changes = addresses_in([change], np.zeros(len(rows), int), np.arange(len(rows)))
     subtract = _subtract_kernel(table.width, int(table.precision.format))
-    spare = np.zeros(table.width, np.float32)
-    subtract(addresses_of(table, rows.numpy()), addresses_of(base, slots.numpy()), changes, spare)
+    subtract(addresses_of(table, rows.numpy()), addresses_of(base, slots.numpy()), changes)
 
 
 def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: bool) -> None:
     sources, row_tiers = np.zeros((len(rows), len(terms)), np.int64), table.row_tiers[rows]
-    weights, spare = np.zeros(sources.shape, np.float32), np.zeros((3, table.width), np.float32)
+    weights, spare = np.zeros(sources.shape, np.float32), np.zeros((2, table.width), np.float32)
     for n, term in enumerate(terms):
         tiers, pools = term.tiers(row_tiers).numpy(), term.values.pools
         indices = np.empty(len(tiers), int)
@@ -44,20 +43,15 @@ def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: boo
     )
 
 
-@inlined
-def _copy(source: Row, target: Row, key: Key) -> None:
-    for c in range(len(source)):
-        put(target, c, source[c], key)
-
-
 @either_pool
 def _load(storage: Row, row: Row, values: Row) -> None:
-    _copy(row, values, 0)
+    copy(row, values, 0)
 
 
 @either_pool
 def _store(storage: Row, row: Row, values: Row, key: Key) -> None:
-    _copy(values, row, key)
+    copy(values, output(row, values), key)
+    close(row, values, key)
 
 
 @either_pool
@@ -76,13 +70,12 @@ def _add_term(storage: Row, term: Row, weight: Float, origin: Row, values: Row) 
 def _subtract_kernel(width: int, format: int) -> Callable[..., int]:
     source_hash = SOURCE_HASH
 
-    def subtract(rows: Ints, bases: Ints, changes: Ints, spare: Floats) -> int:
-        """The first three are (rows,) addresses, and `spare` is an fp32 row."""
+    def subtract(rows: Ints, bases: Ints, changes: Ints) -> int:
+        """Each is (rows,) addresses."""
         storage = storage_of(width, format, 0)
-        scratch = wide(storage, spare.ctypes.data)
         for at in range(len(rows)):
-            _load(storage, opened(storage, rows[at], scratch), wide(storage, changes[at]))
-            _take_away(storage, opened(storage, bases[at], scratch), wide(storage, changes[at]))
+            _load(storage, rows[at], wide(storage, changes[at]))
+            _take_away(storage, bases[at], wide(storage, changes[at]))
         return source_hash
 
     return kernel(subtract)
@@ -98,24 +91,20 @@ def _add_kernel(width: int, format: int, stochastic: int) -> Callable[..., int]:
         """To the rows at (rows,) addresses, add those at (rows, terms) that are not 0, weighted.
 
         A `moved` term counts by its difference from the row. With `unit`, each sum is normalised.
-        `spare` is three rows of zeros.
+        `spare` is two rows of zeros.
         """
         storage = storage_of(width, format, stochastic)
         values, origin = wide(storage, spare[0].ctypes.data), wide(storage, spare[1].ctypes.data)
-        scratch = wide(storage, spare[2].ctypes.data)
         for at in range(len(rows)):
-            row, noise = opened(storage, rows[at], scratch), mix(key, np.uint32(at))
-            _load(storage, row, values)
+            _load(storage, rows[at], values)
             if moved:
-                _load(storage, row, origin)
+                copy(values, origin, 0)
             for n in range(terms.shape[1]):
                 if terms[at, n]:
-                    term = opened(storage, terms[at, n], scratch)
-                    _add_term(storage, term, weights[at, n], origin, values)
+                    _add_term(storage, terms[at, n], weights[at, n], origin, values)
             if unit:
                 normalise(values, values)
-            _store(storage, row, values, noise)
-            close(storage, rows[at], scratch, noise)
+            _store(storage, rows[at], values, mix(key, np.uint32(at)))
         return source_hash
 
     return kernel(add)

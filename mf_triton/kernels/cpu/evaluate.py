@@ -6,10 +6,9 @@ from functools import cache
 import numpy as np
 
 from mf_triton.kernels.cpu.aliases import Address, Float, Floats, Ints, Records
-from mf_triton.kernels.cpu.int8 import opened
 from mf_triton.kernels.cpu.jit import SOURCE_HASH, kernel
 from mf_triton.kernels.cpu.prefetch import prefetch_part, prefetch_record, prefetch_rest
-from mf_triton.kernels.cpu.rows import Row, either_pool, storage_of, wide, zeros
+from mf_triton.kernels.cpu.rows import Row, either_pool, storage_of, zeros
 from mf_triton.kernels.cpu.vectors import pin, total
 
 AHEAD = 8  # pairs between the prefetch of a record, that of its row, and their use
@@ -48,12 +47,8 @@ def evaluate_kernel(width: int, format: int) -> Callable[..., int]:
         users: Records,
         items: Records,
         sums: Floats,
-        spare: Floats,
     ) -> int:
-        """For (n,) pairs and (rows,) records, set (2,) sums: squared errors, and squared norms.
-
-        `spare` is two fp32 rows.
-        """
+        """For (n,) pairs and (rows,) records, set (2,) sums: squared errors, and squared norms."""
         storage = storage_of(width, format, 0)
         user_rows, item_rows, values, low, high = pairs
         errors = norms = 0.0
@@ -63,9 +58,7 @@ def evaluate_kernel(width: int, format: int) -> Callable[..., int]:
             prefetch_record(items[item_rows[far]])
             coming = users[user_rows[near]].address, items[item_rows[near]].address
             user, item = users[user_rows[at]], items[item_rows[at]]
-            p = opened(storage, user.address, wide(storage, spare[0].ctypes.data))
-            q = opened(storage, item.address, wide(storage, spare[1].ctypes.data))
-            product, norm = _products(storage, p, q, coming)
+            product, norm = _products(storage, user.address, item.address, coming)
             score = product + user.bias + item.bias
             if np.isfinite(score):  # Clipping must not hide a divergence.
                 score = min(max(score, low), high)

@@ -13,7 +13,6 @@ from mf_triton.kernels.cpu.vectors import (
     Vector,
     floor,
     highest,
-    integers,
     lowest,
     maximum,
     minimum,
@@ -29,6 +28,8 @@ FINEST = np.float32(FINEST_SCALE)
 class Fitted(NamedTuple):
     limit: np.float32  # 2^(bits - 1)
     stochastic: bool
+    low: Float = ZERO  # of both rows, from the forward pass
+    high: Float = ZERO
 
 
 class Grid(NamedTuple):
@@ -72,14 +73,9 @@ def noise_for(row: Row, stochastic: bool, key: Key, stream: int) -> Vector:
 
 @inlined
 def grid_dot(p: Row, q: Row, grid_p: Grid, grid_q: Grid, stochastic: bool, key: Key) -> Float:
+    """At 8 bits fp32 gives the integers' own sum, up to k = 1024, and needs no conversions."""
     noise_p, noise_q = noise_for(p, stochastic, key, 1), noise_for(q, stochastic, key, 2)
     products = zeros(p)
-    if max(grid_p.limit, grid_q.limit) == LIMIT_8BIT:
-        whole = integers(products)
-        for c in range(len(p)):
-            x, y = steps(p[c], grid_p, noise_p), steps(q[c], grid_q, noise_q)
-            whole = whole + integers(x) * integers(y)
-        return np.float32(total(whole)) / (grid_p.scale * grid_q.scale)
     for c in range(len(p)):
         products = products + steps(p[c], grid_p, noise_p) * steps(q[c], grid_q, noise_q)
     return total(products) / (grid_p.scale * grid_q.scale)
@@ -101,29 +97,27 @@ def _gradients(rule: Rule, p: Vector, q: Vector) -> tuple[Vector, Vector]:
 
 
 @inlined
-def extremes(row: Row) -> tuple[Vector, Vector]:
-    """Vectors that hold the row's lowest and highest values."""
+def extremes(row: Row) -> tuple[Float, Float]:
     low = high = row[0]
     for c in range(1, len(row)):
         low, high = minimum(low, row[c]), maximum(high, row[c])
-    return low, high
+    return lowest(low), highest(high)
 
 
 @forward.register(Fitted)
 def _forward(
     arithmetic: Kind, p: Row, q: Row, products: Vector, r: Float, key: Key, totals: Floats
-) -> tuple[Float, Vector]:
+) -> tuple[Float, Vector, Kind]:
     (low_p, high_p), (low_q, high_q) = extremes(p), extremes(q)
-    grid_p = fit_grid(lowest(low_p), highest(high_p), arithmetic.limit)
-    grid_q = fit_grid(lowest(low_q), highest(high_q), arithmetic.limit)
-    return r - grid_dot(p, q, grid_p, grid_q, arithmetic.stochastic, key), zeros(p)
+    limit, stochastic, _, _ = arithmetic
+    grid_p, grid_q = fit_grid(low_p, high_p, limit), fit_grid(low_q, high_q, limit)
+    fitted = Fitted(limit, stochastic, min(low_p, low_q), max(high_p, high_q))
+    return r - grid_dot(p, q, grid_p, grid_q, stochastic, key), zeros(p), fitted
 
 
 @backward.register(Fitted)
 def _backward(
     arithmetic: Kind, p: Row, q: Row, e: Float, reg: Float, nth: Position, key: Key, totals: Floats
 ) -> Rule:
-    (low_p, high_p), (low_q, high_q) = extremes(p), extremes(q)
-    low = min(lowest(minimum(low_p, low_q)), e, -reg)
-    high = max(highest(maximum(high_p, high_q)), e, -reg)
+    low, high = min(arithmetic.low, e, -reg), max(arithmetic.high, e, -reg)
     return grid_rule(p, fit_grid(low, high, arithmetic.limit), e, reg, arithmetic.stochastic, key)

@@ -10,7 +10,7 @@ from mf_triton.kernels.cpu.aliases import Ints, Records
 from mf_triton.kernels.cpu.rows import BYTES, FP32, NARROW
 from mf_triton.storage.tables import BIAS, Table
 
-TAGS = {1: NARROW + BYTES, 2: NARROW, 4: 0}  # of an address, by the bytes of a value
+TAGS = {1: BYTES, 2: NARROW, 4: 0}  # of an address, by the bytes of a value
 RECORD = np.dtype([("address", np.int64), ("bias", np.float32), ("group", np.uint32)], align=True)
 PAGE = 4096
 GAP = PAGE // RECORD.itemsize

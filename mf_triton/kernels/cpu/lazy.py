@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mf_triton.kernels.cpu.aliases import Float, Floats, Key, Kind, Position, Rule
-from mf_triton.kernels.cpu.rows import Row
-from mf_triton.kernels.cpu.sgd import PlainRule, backward, gradients, stepped, unscaled
+from mf_triton.kernels.cpu.rows import Row, held
+from mf_triton.kernels.cpu.sgd import PlainRule, backward, gradients, stepped, unscaled, user_row
 from mf_triton.kernels.cpu.vectors import Vector
 
 LARGEST_DECAY = 0.5  # lr reg; with more, 1 / keep^n could overflow within a run
@@ -39,6 +39,11 @@ def lazy(lr: float, reg: float, run_length: int) -> Lazy:
     return Lazy(np.float32(keep), np.stack(columns, axis=1, dtype=np.float32))
 
 
+@user_row.register(Lazy)
+def _user_row(arithmetic: Kind, storage: Row, spare: Floats) -> Row:
+    return held(storage, spare)  # The other arithmetics need the registers themselves.
+
+
 @backward.register(Lazy)
 def _backward(
     arithmetic: Kind, p: Row, q: Row, e: Float, reg: Float, nth: Position, key: Key, totals: Floats
@@ -59,5 +64,5 @@ def _stepped(rule: Rule, p: Vector, q: Vector, lr: Float) -> tuple[Vector, Vecto
 
 
 @unscaled.register(LazyRule)
-def _unscaled(rule: Rule, held: Vector) -> Vector:
-    return rule.next_scale * held
+def _unscaled(rule: Rule, value: Vector) -> Vector:
+    return rule.next_scale * value

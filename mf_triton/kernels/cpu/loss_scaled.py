@@ -45,11 +45,15 @@ def _half_bf16(arithmetic: Kind, vector: Vector) -> Vector:
 @forward.register(InBf16)
 def _forward(
     arithmetic: Kind, p: Row, q: Row, products: Vector, r: Float, key: Key, totals: Floats
-) -> tuple[Float, Vector]:
+) -> tuple[Float, Vector, Kind]:
     halves = zero = zeros(p)
     for c in range(len(p)):
         halves = halves + half(arithmetic, half(arithmetic, p[c]) * half(arithmetic, q[c]))
-    return highest(half(arithmetic, zero + r) - half(arithmetic, zero + total(halves))), zero
+    return (
+        highest(half(arithmetic, zero + r) - half(arithmetic, zero + total(halves))),
+        zero,
+        arithmetic,
+    )
 
 
 @inlined

@@ -14,7 +14,6 @@ from numba import uint64
 from mf_triton.kernels.contract import LOSS
 from mf_triton.kernels.cpu import sgd
 from mf_triton.kernels.cpu.aliases import (
-    Address,
     Flags,
     Float,
     Floats,
@@ -22,22 +21,21 @@ from mf_triton.kernels.cpu.aliases import (
     Key,
     Kind,
     Position,
+    Record,
     Records,
     Rule,
 )
-from mf_triton.kernels.cpu.int8 import close, opened, staged
+from mf_triton.kernels.cpu.int8 import close, opened, output
 from mf_triton.kernels.cpu.jit import SOURCE_HASH, inlined, kernel, rarely
 from mf_triton.kernels.cpu.layout import Layout
 from mf_triton.kernels.cpu.prefetch import prefetch_part, prefetch_record, prefetch_rest
 from mf_triton.kernels.cpu.rows import (
     Row,
     either_pool,
-    in_fp32,
+    held,
     mix,
     put,
-    size_of,
     storage_of,
-    wide,
     zeros,
 )
 from mf_triton.kernels.cpu.sgd import Terms, error
@@ -46,8 +44,7 @@ from mf_triton.kernels.cpu.vectors import Vector, here, partial_sums, pin
 # How many ratings, or for a user runs, before their use a row and its record are fetched.
 ROW_AHEAD, RECORD_AHEAD = np.uint64(6), np.uint64(16)
 ONE = np.uint64(1)
-# Narrow user rows stay in the first two spare rows during their runs. int8 items open in these.
-ITEM, NEXT_ITEM, SPARE_ROWS = 2, 3, 4
+SPARE_ROWS = 3  # a user for each lane, and an int8 item
 
 
 class Work(NamedTuple):
@@ -78,99 +75,84 @@ class Tile(NamedTuple):
 class Lane(NamedTuple):
     """A run in progress."""
 
-    user: Position  # a slot of `Work.users`
+    user: Record
     p: Row  # the user's row in fp32, as the arithmetic holds it
-    terms: Terms  # of the error of its next rating
 
 
 @inlined
-def spare_row(storage: Row, work: Work, n: int) -> Row:
-    return wide(storage, work.spare[n].ctypes.data)
-
-
-@inlined
-def item_at(storage: Row, work: Work, at: Position, spare: int) -> Address:
-    address = work.items[work.layout.items[at]].address
-    return opened(storage, address, spare_row(storage, work, spare))
+def item_at(work: Work, at: Position) -> Record:
+    return work.items[work.layout.items[at]]
 
 
 @inlined
 def terms_of(
-    work: Work, user: Position, p: Row, q: Row, scale: Float, products: Vector, at: Position
+    work: Work, tile: Tile, lane: Lane, q: Row, scale: Float, products: Vector, at: Position
 ) -> Terms:
-    r, item = work.layout.values[at], work.items[work.layout.items[at]]
-    r, products = sgd.forward(work.arithmetic, p, q, products, r, mix(work.key, at), work.totals)
-    return Terms(r - (work.users[user].bias + item.bias), scale, here(partial_sums(products)))
-
-
-@inlined
-def is_time_to_add_up(row: Row, c: Position) -> bool:
-    """Early in the other run's step. At its very start or end, the sum would stall the core."""
-    return c == len(row) // 8
+    """Of the error of the rating `at`. Past the tile's end only their scale means anything."""
+    r, kind = work.layout.values[at], work.arithmetic
+    if at < tile.end:
+        r, products, kind = sgd.forward(
+            kind, lane.p, q, products, r, mix(work.key, at), work.totals
+        )
+    biases = lane.user.bias + item_at(work, at).bias
+    return Terms(r - biases, scale, here(partial_sums(products)), kind)
 
 
 @either_pool
-def load_user(
-    storage: Row, q: Row, work: Work, user: Position, home: Row, p: Row, run: Position, at: Position
-) -> Lane:
-    """Bring a user's row from its home to `p`, and multiply it by the run's first item."""
-    coming, products = work.users[work.layout.users[run + ROW_AHEAD]].address, zeros(q)
-    for c in range(len(q)):
-        values = home[c]
-        if size_of(home) < size_of(p):
-            put(p, c, values, 0)
-        products = products + values * q[c]
-        pin(products)
+def load_user(storage: Row, home: Row, work: Work, p: Row, run: Position) -> None:
+    coming = work.users[work.layout.users[run + ROW_AHEAD]].address
+    prefetch_record(work.users[work.layout.users[run + RECORD_AHEAD]])
+    for c in range(len(p)):
+        put(p, c, home[c], 0)
         prefetch_part(storage, coming, c)
     prefetch_rest(storage, coming)
-    return Lane(user, p, terms_of(work, user, p, q, np.float32(1), products, at))
 
 
 @either_pool
-def step_onward(
+def store_user(storage: Row, home: Row, p: Row, scale: Float, key: Key) -> None:
+    new = output(home, p)
+    for c in range(len(p)):
+        put(new, c, scale * p[c], key)
+    close(home, new, key)
+
+
+@either_pool
+def first_terms(storage: Row, q: Row, work: Work, tile: Tile, lane: Lane, at: Position) -> Terms:
+    products = zeros(q)
+    for c in range(len(q)):
+        products = products + lane.p[c] * q[c]
+    return terms_of(work, tile, lane, q, np.float32(1), products, at)
+
+
+@either_pool
+def pass_over(
     storage: Row,
     q_next: Row,
     work: Work,
-    rule: Rule,
+    tile: Tile,
     lane: Lane,
-    due: Terms,
     q: Row,
+    rule: Rule,
+    due: Terms,
     at: Position,
-    then: Position,
-) -> tuple[Lane, Float]:
-    """Take a step, and begin the error of the run's next rating, `then`."""
-    coming, products = work.items[work.layout.items[at + ROW_AHEAD]].address, zeros(q)
-    e = np.float32(0)
+) -> tuple[Terms, Float]:
+    """Update both rows, begin the error of the run's next rating, and finish the one `due`."""
+    coming, key = item_at(work, at + ROW_AHEAD).address, mix(work.key, at)
+    new, products, e = opened(q, held(storage, work.spare[2])), zeros(q), np.float32(0)
     for c in range(len(q)):
-        p_new, q_new = sgd.stepped(rule, lane.p[c], q[c], work.lr)
+        p_new, q_new = sgd.stepped(rule, lane.p[c], new[c], work.lr)
         put(lane.p, c, p_new, 0)
-        put(q, c, q_new, mix(work.key, at))
+        put(new, c, q_new, key)
         products = products + p_new * q_next[c]
         pin(products)
         prefetch_part(storage, coming, c)
-        if is_time_to_add_up(q, c):
+        if c == len(q) // 8:  # At the pass's very start or end, the sum would stall the core.
             e = error(due)
+    close(q, new, key)
     scale = sgd.unscaled(rule, np.float32(1))
-    begun = terms_of(work, lane.user, lane.p, q_next, scale, products, then)
+    begun = terms_of(work, tile, lane, q_next, scale, products, at + tile.lanes)
     prefetch_rest(storage, coming)
-    return Lane(lane.user, lane.p, begun), e
-
-
-@either_pool
-def step_last(
-    storage: Row, home: Row, work: Work, rule: Rule, lane: Lane, due: Terms, q: Row, at: Position
-) -> tuple[Lane, Float]:
-    """Take a run's last step, which puts the user's row back in its pool."""
-    coming, e = work.items[work.layout.items[at + ROW_AHEAD]].address, np.float32(0)
-    for c in range(len(q)):
-        p_new, q_new = sgd.stepped(rule, lane.p[c], q[c], work.lr)
-        put(home, c, sgd.unscaled(rule, p_new), mix(work.key, ~at))
-        put(q, c, q_new, mix(work.key, at))
-        prefetch_part(storage, coming, c)
-        if is_time_to_add_up(q, c):
-            e = error(due)
-    prefetch_rest(storage, coming)
-    return lane, e
+    return begun, e
 
 
 @either_pool
@@ -180,64 +162,56 @@ def step(
     work: Work,
     tile: Tile,
     lane: Lane,
+    own: Terms,
     due: Terms,
     e: Float,
     at: Position,
     nth: Position,
-) -> tuple[Lane, Float]:
-    """Train on the rating `at`, its run's nth. Returns the lane, and the error from `due`."""
-    user, item = work.users[lane.user], work.items[work.layout.items[at]]
-    prefetch_record(work.items[work.layout.items[at + RECORD_AHEAD]])
-    sgd.step_biases(user, item, e, work.bias_lr, work.reg)
-    key = mix(work.key, at)
-    rule = sgd.backward(work.arithmetic, lane.p, q, e, work.reg, nth, key, work.totals)
+) -> tuple[Terms, Float]:
+    """Train on the rating `at`, its run's nth, whose error is `e`."""
+    item, key = item_at(work, at), mix(work.key, at)
+    prefetch_record(item_at(work, at + RECORD_AHEAD))
+    sgd.step_biases(lane.user, item, e, work.bias_lr, work.reg)
+    rule = sgd.backward(own.arithmetic, lane.p, q, e, work.reg, nth, key, work.totals)
     if rarely(tile.sampled):
-        sums = work.user_sums[user.group], work.item_sums[item.group]
+        sums = work.user_sums[lane.user.group], work.item_sums[item.group]
         sgd.gather_statistics(rule, lane.p, q, *sums)
-    then = at + tile.lanes
-    if then < tile.end:
-        q_next = item_at(storage, work, then, NEXT_ITEM)
-        result = step_onward(storage, q_next, work, rule, lane, due, q, at, then)
-    else:
-        home = staged(storage, user.address, lane.p)
-        result = step_last(storage, home, work, rule, lane, due, q, at)
-        close(storage, user.address, lane.p, mix(work.key, ~at))
-    close(storage, item.address, spare_row(storage, work, ITEM), key)
-    return result
-
-
-@either_pool
-def start_run(
-    storage: Row, home: Row, work: Work, run: Position, at: Position, spare: Floats
-) -> Lane:
-    """Start the run whose first rating is `at`."""
-    prefetch_record(work.users[work.layout.users[run + RECORD_AHEAD]])
-    q = item_at(storage, work, at, NEXT_ITEM)
-    return load_user(storage, q, work, work.layout.users[run], home, in_fp32(home, spare), run, at)
+    return pass_over(
+        storage, item_at(work, at + tile.lanes).address, work, tile, lane, q, rule, due, at
+    )
 
 
 @inlined
 def train_tile(storage: Row, work: Work, index: Position, sampled: bool) -> None:
     tiles, users = work.layout.tiles, work.layout.users
-    run, start = uint64(tiles[index, 0]), uint64(tiles[index, 1])
+    run, at = uint64(tiles[index, 0]), uint64(tiles[index, 1])
     tile = Tile(uint64(tiles[index + ONE, 0]) - run, uint64(tiles[index + ONE, 1]), sampled)
-    home = opened(storage, work.users[users[run]].address, spare_row(storage, work, 0))
-    a = b = start_run(storage, home, work, run, start, work.spare[0])
-    if tile.lanes == 2:
-        home = opened(storage, work.users[users[run + ONE]].address, spare_row(storage, work, 1))
-        b = start_run(storage, home, work, run + ONE, start + ONE, work.spare[1])
-    # The step is written out for each lane, as swapping the two costs a twentieth of the speed.
-    squared_error, e, nth = np.float32(0), error(a.terms), uint64(0)
-    for at in range(start, tile.end, tile.lanes):
+    alone = tile.lanes == 1
+    kind, spare = work.arithmetic, work.spare
+    left = Lane(work.users[users[run]], sgd.user_row(kind, storage, spare[0]))
+    right = Lane(work.users[users[run + tile.lanes - ONE]], sgd.user_row(kind, storage, spare[1]))
+    load_user(storage, left.user.address, work, left.p, run)
+    load_user(storage, right.user.address, work, right.p, run + ONE)
+    a = b = first_terms(storage, item_at(work, at).address, work, tile, left, at)
+    if not rarely(alone):
+        b = first_terms(storage, item_at(work, at + ONE).address, work, tile, right, at + ONE)
+    # The step is written out for each lane, so that each one's row stays in its registers.
+    squared_error, e, nth = np.float32(0), error(a), uint64(0)
+    while True:
         squared_error += e * e
-        a, e = step(storage, item_at(storage, work, at, ITEM), work, tile, a, b.terms, e, at, nth)
-        if rarely(tile.lanes == 1):  # b is then a stand-in
-            e = error(a.terms)
+        a, e = step(storage, item_at(work, at).address, work, tile, left, a, b, e, at, nth)
+        if rarely(alone):
+            e = error(a)
         else:
             squared_error += e * e
-            q = item_at(storage, work, at + ONE, ITEM)
-            b, e = step(storage, q, work, tile, b, a.terms, e, at + ONE, nth)
-        nth += ONE
+            q = item_at(work, at + ONE).address
+            b, e = step(storage, q, work, tile, right, b, a, e, at + ONE, nth)
+        if at + tile.lanes >= tile.end:
+            break
+        at, nth = at + tile.lanes, nth + ONE
+    store_user(storage, left.user.address, left.p, a.scale, mix(work.key, ~at))
+    if not rarely(alone):
+        store_user(storage, right.user.address, right.p, b.scale, mix(work.key, ~(at + ONE)))
     work.totals[LOSS] += squared_error
 
 

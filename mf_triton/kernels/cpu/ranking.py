@@ -12,7 +12,7 @@ import numpy as np
 
 from mf_triton.kernels.cpu.aliases import Flags, Float, Floats, Ints, Key, Position, Record, Records
 from mf_triton.kernels.cpu.exponentials import LN2, exp2, log
-from mf_triton.kernels.cpu.int8 import close, opened
+from mf_triton.kernels.cpu.int8 import close, output
 from mf_triton.kernels.cpu.jit import SOURCE_HASH, called, inlined, kernel
 from mf_triton.kernels.cpu.matrices import WIDEST, load, multiply, store, zeros_of
 from mf_triton.kernels.cpu.prefetch import prefetch_record, prefetch_row
@@ -84,12 +84,13 @@ def _read_rows(storage: Row, side: Side, rows: Ints, matrix: Floats) -> None:
     for n, row in enumerate(rows):
         prefetch_record(side.records[rows[min(n + 2 * AHEAD, len(rows) - 1)]])
         prefetch_row(storage, side.records[rows[min(n + AHEAD, len(rows) - 1)]].address)
-        unit = _row(storage, matrix, n)
-        _read(storage, opened(storage, side.records[row].address, unit), unit)
+        _read(storage, side.records[row].address, _row(storage, matrix, n))
 
 
 @either_pool
-def _adagrad(storage: Row, x: Row, g: Row, record: Record, lr: Float, key: Key) -> Float:
+def _adagrad(
+    storage: Row, x: Row, g: Row, spare: Row, record: Record, lr: Float, key: Key
+) -> Float:
     """Step a row against `g`, which is left without its part along the row. Returns |g|^2."""
     inverse, product = ONE / (dot(x, x) + TINY), dot(g, x)
     along = product * inverse
@@ -98,9 +99,11 @@ def _adagrad(storage: Row, x: Row, g: Row, record: Record, lr: Float, key: Key) 
     before = record.squares + np.float32(EPSILON)
     after = ONE / (before + lr * lr * square)  # with this, the new row has unit length
     keep, rate = np.sqrt(before * after * inverse), lr * np.sqrt(after)
+    new = output(x, spare)
     for c in range(len(x)):
         put(g, c, g[c] - along * x[c], 0)
-        put(x, c, keep * x[c] - rate * g[c], key)
+        put(new, c, keep * x[c] - rate * g[c], key)
+    close(x, new, key)
     return square
 
 
@@ -111,9 +114,7 @@ def _step_rows(
     spare = _row(storage, work.scratch.j, 0)  # which is done with
     for n, row in enumerate(rows):
         g, record = _row(storage, gradients, n), side.records[row]
-        x = opened(storage, record.address, spare)
-        square = _adagrad(storage, x, g, record, work.lr, mix(key, n))
-        close(storage, record.address, spare, mix(key, n))
+        square = _adagrad(storage, record.address, g, spare, record, work.lr, mix(key, n))
         record.steps += 1
         if sampled:
             sums = _row(storage, side.sums, record.group)

@@ -32,6 +32,7 @@ class Converter:
     def __init__(self, context: Context, builder: Builder, lanes: int) -> None:
         triple = context.codegen().magic_tuple()[0]
         self.f16c = "+f16c" in target_features(context)
+        self.avx512 = "+avx512f" in target_features(context)
         # Elsewhere LLVM would call a conversion routine that Numba does not link.
         self.native_fp16 = self.f16c or triple.startswith(("aarch64", "arm64"))
         self.b, self.lanes = builder, lanes
@@ -80,11 +81,18 @@ class Converter:
         return b.fsub(self._floats(b.or_(fraction, self._bits(self._float(top)))), self._float(top))
 
     def _fp16_by_f16c(self, value: Value, rounding: Value) -> Value:
-        eight = ir.VectorType(I16, 8)
-        eights = (pick(self.b, value, range(at, at + 8)) for at in range(0, self.lanes, 8))
-        parts = [call(self.b, "llvm.x86.vcvtps2ph.256", eight, x, rounding) for x in eights]
+        if self.lanes == 16 and self.avx512:
+            spare = constant(I16, 16, 0), I16(-1)  # for lanes that are masked out: none
+            name, arguments = "llvm.x86.avx512.mask.vcvtps2ph.512", (value, rounding, *spare)
+            parts = [call(self.b, name, self._of(I16), *arguments)]
+        else:
+            eights = (pick(self.b, value, range(at, at + 8)) for at in range(0, self.lanes, 8))
+            name, eight = "llvm.x86.vcvtps2ph.256", ir.VectorType(I16, 8)
+            parts = [call(self.b, name, eight, x, rounding) for x in eights]
         # Through a register: converting straight to memory takes Zen twice as long.
-        parts = [self.b.asm(ir.FunctionType(eight, [eight]), "", "=x,0", [x], False) for x in parts]
+        parts = [
+            self.b.asm(ir.FunctionType(x.type, [x.type]), "", "=x,0", [x], False) for x in parts
+        ]
         return pick(self.b, parts[0], range(self.lanes), parts[-1])
 
     def _fp16_from_integers(self, half: Value) -> Value:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from mf_triton.kernels.cpu.aliases import (
@@ -25,28 +26,41 @@ from mf_triton.kernels.cpu.aliases import (
     Values,
 )
 from mf_triton.kernels.cpu.jit import inlined
-from mf_triton.kernels.cpu.rounding import I16, Converter
-from mf_triton.kernels.cpu.vectors import F32, I32, Vector, broadcast, constant, total
+from mf_triton.kernels.cpu.rounding import Converter
+from mf_triton.kernels.cpu.vectors import (
+    F32,
+    I32,
+    Vector,
+    broadcast,
+    constant,
+    target_features,
+    total,
+)
 from mf_triton.storage.formats import NOISE_PERIOD, NOISE_STRIDE, Format
 
 FP32 = int(Format.FP32)
-NARROW = 1  # The low bit of a row's address is set unless the row is fp32.
-BYTES = 2  # So is the next if the row is int8, which `int8.opened` makes into an fp32 one.
+NARROW, BYTES = 1, 2  # added to the address of a row of 16 bits, and of 8
 TINY = np.float32(1e-30)  # which keeps a row of zeros from being divided by its length
-I64 = ir.IntType(64)
+I8, I64 = ir.IntType(8), ir.IntType(64)
+HELD_REGISTERS = 8  # the most for a row, of AVX-512's 32
 
 
 class Row(types.Type):
     def __init__(self, width: int, format: int, stochastic: int) -> None:
-        self.width, self.stochastic, self.has_int8 = width, bool(stochastic), format == Format.INT8
-        self.format = Format.FP16 if self.has_int8 else Format(format)
-        self.size = width * (4 if format == FP32 else 2)  # bytes
+        self.width, self.format, self.stochastic = width, Format(format), bool(stochastic)
+        self.size = self.format.row_bytes(width)
+        self.tag = {32: 0, 16: NARROW, 8: BYTES}[self.format.bits]
         self.vector = Vector(8 if width % 16 else 16)
-        super().__init__(f"Row({width}, {Format(format).name}, {self.stochastic})")
+        super().__init__(f"Row({width}, {self.format.name}, {self.stochastic})")
 
     def pointer(self, builder: Builder, address: Value, index: Value) -> Value:
-        stored = ir.VectorType(F32 if self.format == FP32 else I16, self.vector.lanes)
+        element = F32 if self.format == FP32 else ir.IntType(self.format.bits)
+        stored = ir.VectorType(element, self.vector.lanes)
         return builder.gep(builder.inttoptr(address, stored.as_pointer()), [index])
+
+    def scale(self, builder: Builder, address: Value) -> Value:
+        """A pointer to an int8 row's."""
+        return builder.inttoptr(builder.add(address, I64(self.width)), F32.as_pointer())
 
 
 @register_model(Row)
@@ -61,25 +75,34 @@ def storage_of(
 ) -> Lowering:
     """A null row, whose type carries these constants to the functions that it is passed to.
 
-    The format is the precision's, or FP32 if no row is narrower. INT8 stands for fp16 rows too.
+    The format is the precision's, or FP32 if no row is narrower.
     """
     row = Row(width.literal_value, format.literal_value, stochastic.literal_value)
     return row(width, format, stochastic), lambda *_: I64(0)
 
 
-@intrinsic
-def is_narrow(_: Context, storage: Row, address: types.Type) -> Lowering:
-    def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
-        flag = builder.and_(args[1], I64(0 if storage.format == FP32 else NARROW))
-        return builder.icmp_unsigned("!=", flag, I64(0))
+def _tier(row_of: Callable[[Row], Row]) -> tuple[Any, Any]:
+    """Whether an address is in a tier below fp32, and the row at one that is."""
 
-    return types.boolean(storage, types.int64), lower
+    def holds(_: Context, storage: Row, address: types.Type) -> Lowering:
+        def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+            tag = builder.and_(args[1], I64(row_of(storage).tag))
+            return builder.icmp_unsigned("!=", tag, I64(0))
+
+        return types.boolean(storage, types.int64), lower
+
+    def row_at(_: Context, storage: Row, address: types.Type) -> Lowering:
+        row = row_of(storage)
+        return row(storage, types.int64), lambda _, b, __, args: b.sub(args[1], I64(row.tag))
+
+    return intrinsic(holds), intrinsic(row_at)
 
 
-@intrinsic
-def narrow(_: Context, storage: Row, address: types.Type) -> Lowering:
-    """The 16-bit row at an address."""
-    return storage(storage, types.int64), lambda _, b, __, args: b.sub(args[1], I64(NARROW))
+is_narrow, narrow = _tier(lambda storage: storage)
+# Only int8 has a tier between itself and fp32.
+_is_between, _between = _tier(
+    lambda x: Row(x.width, Format.FP16, x.stochastic) if x.tag == BYTES else Row(x.width, FP32, 0)
+)
 
 
 @intrinsic
@@ -95,6 +118,8 @@ def either_pool(function: Callable[..., Any]) -> Any:
     def dispatch(storage: Row, address: Address, *rest: Any) -> Any:
         if is_narrow(storage, address):
             return typed(storage, narrow(storage, address), *rest)
+        if _is_between(storage, address):
+            return typed(storage, _between(storage, address), *rest)
         return typed(storage, wide(storage, address), *rest)
 
     return inlined(dispatch)
@@ -124,9 +149,12 @@ def _type_load(context: Context) -> Any:
 @lower_builtin(operator.getitem, Row, types.Integer)
 def _lower_load(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
     row = signature.args[0]
-    stored = builder.load(row.pointer(builder, *args), align=2)
+    stored = builder.load(row.pointer(builder, *args), align=1)
     if row.format == FP32:
         return stored
+    if row.format == Format.INT8:
+        scale = broadcast(builder, builder.load(row.scale(builder, args[0])), row.vector.lanes)
+        return builder.fmul(scale, builder.sitofp(stored, scale.type))
     return Converter(context, builder, row.vector.lanes).widen(stored, row.format)
 
 
@@ -137,7 +165,8 @@ def _noise(builder: Builder, key: Value, lanes: int) -> Value:
 
 @intrinsic
 def put(_: Context, row: Row, index: types.Type, vector: Vector, key: types.Type) -> Lowering:
-    """Store a row's vector. Only stochastic rounding looks at the key."""
+    """Store a row's vector. Only stochastic rounding looks at the key. For int8 see `int8.py`."""
+    assert row.format != Format.INT8
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         address, at, value, bits = args
@@ -189,14 +218,17 @@ def mix(key: Key, position: Position) -> Key:
 
 
 @intrinsic
-def in_fp32(_: Context, row: Row, spare: types.Type) -> Lowering:
-    """Where a row can be held in fp32: in its own place, or else in the spare array."""
+def held(_: Context, storage: Row, spare: types.Type) -> Lowering:
+    """An fp32 row to work in: in registers if the processor has enough, or else the spare array."""
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
-        array = context.make_array(spare)(context, builder, args[1])
-        return args[0] if row.format == FP32 else builder.ptrtoint(array.data, I64)
+        lanes = storage.vector.lanes
+        if storage.width // lanes <= HELD_REGISTERS and "+avx512f" in target_features(context):
+            row = ir.ArrayType(ir.VectorType(F32, lanes), storage.width // lanes)
+            return builder.ptrtoint(cgutils.alloca_once(builder, row), I64)
+        return builder.ptrtoint(context.make_array(spare)(context, builder, args[1]).data, I64)
 
-    return Row(row.width, FP32, False)(row, spare), lower
+    return Row(storage.width, FP32, False)(storage, spare), lower
 
 
 @inlined

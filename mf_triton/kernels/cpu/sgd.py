@@ -20,6 +20,7 @@ class Terms(NamedTuple):
     r_less_biases: Float  # r - (b_u + b_i)
     scale: Float
     products: Vector  # which add up to p.q / scale
+    arithmetic: Kind  # as `forward` left it
 
 
 class PlainRule(NamedTuple):
@@ -58,12 +59,13 @@ def step_biases(user: Record, item: Record, e: Float, lr: Float, reg: Float) -> 
 @by_kind
 def forward(
     arithmetic: Kind, p: Row, q: Row, products: Vector, r: Float, key: Key, totals: Floats
-) -> tuple[Float, Vector]:
+) -> tuple[Float, Vector, Kind]:
     """r - p.q, as a number and a vector whose total is to be taken from it.
 
-    `products` add up to p.q in fp32. `totals` is where to count, as in `contract.TOTALS`.
+    Last comes the arithmetic, with whatever `backward` can use again. `products` add up to p.q in
+    fp32. `totals` is where to count, as in `contract.TOTALS`.
     """
-    return r, products
+    return r, products, arithmetic
 
 
 @by_kind
@@ -75,9 +77,15 @@ def backward(
 
 
 @by_kind
-def unscaled(rule: Rule, held: Vector) -> Vector:
+def user_row(arithmetic: Kind, storage: Row, spare: Floats) -> Row:
+    """Where a user's row stays, in fp32, during a run."""
+    return wide(storage, spare.ctypes.data)
+
+
+@by_kind
+def unscaled(rule: Rule, value: Vector) -> Vector:
     """The true value of the user's row, or of a product with it, from what `stepped` gave."""
-    return held
+    return value
 
 
 @inlined

@@ -149,16 +149,6 @@ def magnitude(_: Context, vector: Vector) -> Lowering:
 
 
 @intrinsic
-def integers(_: Context, vector: Vector) -> Lowering:
-    """Whole fp32 numbers as int32."""
-
-    def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
-        return builder.fptosi(args[0], ir.VectorType(I32, vector.lanes))
-
-    return Vector(vector.lanes, types.int32)(vector), lower
-
-
-@intrinsic
 def pin(_: Context, vector: Vector) -> Lowering:
     """Have a vector computed here. LLVM may put a sum off until its use, and spill every term."""
 
@@ -167,7 +157,13 @@ def pin(_: Context, vector: Vector) -> Lowering:
         if "+avx" in features:  # Naming a part of each register is enough.
             for at in range(0, vector.lanes, 16 if "+avx512f" in features else 8):
                 part = pick(builder, args[0], range(at, at + 8))
-                builder.asm(ir.FunctionType(ir.VoidType(), [part.type]), "", "x", [part], True)
+                builder.asm(
+                    ir.FunctionType(ir.VoidType(), [part.type]),
+                    "",
+                    "v" if "+avx512vl" in features else "x",
+                    [part],
+                    True,
+                )
 
     return types.void(vector), lower
 
