@@ -18,6 +18,10 @@ class Clock:
     seconds = 0.0  # that this process has spent compiling, or loading what was compiled
 
 
+# For what only compiled code calls, and is cached with it.
+inner: Callable[[Callable[..., Any]], Any] = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """`njit`, without the GIL. Workers that start together wait for the first to compile.
 
@@ -25,12 +29,13 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """
     values = [str(cell.cell_contents) for cell in function.__closure__ or ()]
     function.__qualname__ = "_".join([function.__qualname__, *values])
+    options |= {"nogil": True, "no_cfunc_wrapper": True}
     try:
-        dispatcher = njit(nogil=True, cache=True, **options)(function)
+        dispatcher = njit(cache=True, **options)(function)
     except RuntimeError:  # Numba found no folder that it can write to.
         message = "Kernels are compiled anew in each run. Set NUMBA_CACHE_DIR to a writable folder."
         warnings.warn(message, DataWarning, stacklevel=1)  # from one place, so it is shown once
-        return njit(nogil=True, **options)(function)
+        return njit(**options)(function)
     name = function.__qualname__.replace(".<locals>", "")
     lock = Path(dispatcher.stats.cache_path, f"{function.__module__}.{name}.lock")
     load_or_compile = dispatcher.compile

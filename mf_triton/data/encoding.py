@@ -22,7 +22,7 @@ class Encoder:
     def __init__(self) -> None:
         self._codes = bytearray()  # which grows without being copied
         self._table: Any = None
-        self._known = 0  # distinct ids in the table
+        self._known = self._largest = 0  # of the distinct ids in the table
         self._kind: pa.DataType = None  # of those
         self._waiting: list[pa.Array] = []
         self._pieces: list[tuple[slice, pa.Array]] = []  # hashed: which codes, and for what ids
@@ -42,7 +42,7 @@ class Encoder:
         self._hash()
         distinct, codes = [ids for _, ids in self._pieces], np.frombuffer(self._codes, np.int32)
         if self._known:
-            numbers = np.flatnonzero(self._table)
+            numbers = np.flatnonzero(self._table[: self._largest + 1])
             numbers[self._table[numbers] - 1] = numbers.copy()
             distinct.insert(0, pa.array(numbers).cast(self._kind))
         merged, ids = encode(pa.concat_arrays(alike(*distinct)))
@@ -62,9 +62,9 @@ class Encoder:
             numbers = plain_numbers(np.frombuffer(ids.buffers()[2], np.uint8), ends)
         else:
             numbers = ids.to_numpy()
-        if numbers.min() < 0 or numbers.max() >= TABLE_SIZE:
+        if numbers.min() < 0 or (largest := int(numbers.max())) >= TABLE_SIZE:
             return False
-        codes = numbers.astype(np.int32)
+        codes, self._largest = numbers.astype(np.int32), max(self._largest, largest)
         self._known = number_in_order(codes, self._table, self._known)
         self._codes += codes.data
         return True

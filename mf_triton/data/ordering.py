@@ -70,7 +70,8 @@ def _scatter(codes: Any, cursors: Any, values: Any, chosen: Any, grouped: Any) -
         batch, ends = codes[start : start + BATCH], np.zeros(BUCKETS + 1, np.int64)
         for at, code in enumerate(batch):
             ends[index(code >> shift) + index(1)] += chosen is None or chosen[index(start + at)]
-        ends = np.cumsum(ends)
+        for bucket in range(BUCKETS):
+            ends[bucket + 1] += ends[bucket]
         for at, code in enumerate(batch):
             if chosen is None or chosen[index(start + at)]:
                 place = index(ends[index(code >> shift)])

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from mf_triton.compiled import compiled
+from mf_triton.compiled import inner
 
 
-@compiled
+@inner
 def draw(state: Any) -> Any:
     """64 random bits. `state` is one uint64."""
     state[0] += np.uint64(0x9E3779B97F4A7C15)
@@ -16,13 +16,13 @@ def draw(state: Any) -> Any:
     return bits ^ (bits >> np.uint64(31))
 
 
-@compiled
+@inner
 def draw_below(bound: int, state: Any) -> Any:
     """A random integer below a bound of at most 2^32."""
     return np.int64(((draw(state) >> np.uint64(32)) * np.uint64(bound)) >> np.uint64(32))
 
 
-@compiled
+@inner
 def shuffle(values: Any, state: Any) -> None:
     for last in range(len(values) - 1, 0, -1):
         other = draw_below(last + 1, state)

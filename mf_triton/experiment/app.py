@@ -1,9 +1,12 @@
 """The Hydra application: from a command line to jobs."""
 
+import gc
 import math
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import cast
@@ -17,7 +20,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mf_triton.errors import UserError, warn
-from mf_triton.experiment import isolation, overrides, passwords, sweep, torchrun
+from mf_triton.experiment import aside, groups, isolation, overrides, passwords, sweep, torchrun
+from mf_triton.experiment.logbook import load_mlflow
 from mf_triton.experiment.run import Run
 from mf_triton.experiment.signals import terminate
 from mf_triton.methods.custom import find_policy
@@ -115,8 +119,25 @@ def _execute(run: Run) -> float:
 
         return run_distributed(run)
 
-    from mf_triton.experiment.job import run_job
-
     if (run.settings.distributed.workers or 1) > 1:
         warn("distributed.workers has no effect without a mode, such as distributed=gasgd.")
-    return run_job(run)
+    is_drawn = run.settings.method.name.startswith("mascot")
+    loaders = [load_mlflow] * run.settings.tracking.enabled + [groups.load_figures] * is_drawn
+    with aside.beginning_with(loaders):
+        with _uncollected():
+            from mf_triton.experiment.job import run_job
+
+        return run_job(run)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Imports make a million objects that last, which the collector need not look through."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()  # which leaves them in the oldest generation
+        gc.enable()

@@ -67,3 +67,14 @@ def group_of(groups: list[list[str]], side: str, count: int) -> list[str]:
     """Rows with equal counts are in one group, so an id's count tells which."""
     own = (row for row in groups if row[0] == side and int(row[3]) <= count <= int(row[4]))
     return next(own, [side, *[""] * (len(HEADER) - 1)])
+
+
+def draw_groups(epochs: list[dict[str, Any]]) -> str:
+    from mf_triton.experiment.figures import as_svg, heat_map
+
+    return as_svg(heat_map(epochs, "Groups"))
+
+
+def load_figures() -> None:
+    """Matplotlib goes on loading until it has drawn something."""
+    draw_groups([{"epoch": 1, "group_bits/user/000": 16, "group_bits/item/000": 16}])

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 
 from mf_triton.data.dataset import Dataset, HeldOut
 from mf_triton.data.ids import find
-from mf_triton.experiment.groups import group_table
+from mf_triton.errors import warn
+from mf_triton.experiment import aside
+from mf_triton.experiment.groups import draw_groups, group_table
 from mf_triton.experiment.run import GROUPS_FILE, METRICS_FILE, Run, training_seconds
 from mf_triton.files import replacing, write_csv, write_text
 from mf_triton.machine import peak_memory, usable_cores, versions
@@ -58,10 +61,13 @@ def write_results(
     files.append(run.folder / GROUPS_FILE)
     write_csv(files[-1], group_table(trainer, {side: model.counts(side) for side in SIDES}))
     if any("group_bits/user/000" in record for record in trainer.history):
-        from mf_triton.experiment.figures import as_svg, heat_map
-
-        files.append(run.folder / "groups.svg")
-        write_text(files[-1], as_svg(heat_map(trainer.history, "Groups")))
+        try:
+            drawn = aside.call(partial(draw_groups, trainer.history))
+        except aside.CallError as error:
+            warn(f"groups.svg was not drawn ({error}).")
+        else:
+            files.append(run.folder / "groups.svg")
+            write_text(files[-1], drawn)
     return metrics, files
 
 

@@ -1,16 +1,19 @@
 """Logging to MLflow, in such a way that its troubles never cost the training."""
 
 import json
-import threading
+import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mf_triton.experiment import aside
+from mf_triton.experiment.logbook import Logbook, Point, load_mlflow
 from mf_triton.experiment.passwords import masked
 from mf_triton.experiment.run import Run
-from mf_triton.experiment.store import open_experiment, tracking_uri
 from mf_triton.machine import versions
 from mf_triton.settings import TrackingSettings, flatten
 
@@ -31,7 +34,8 @@ class Tracker:
         self._settings, self._warn = settings, warn
         self.run_id: str | None = None
         self.is_live = False
-        self._waiting: list[Any] = []
+        self._logbook: Any = None
+        self._waiting: list[Point] = []
         self._logged_until, self._flushed = -1, time.monotonic()
 
     def start(self, run: Run, device: "torch.device", run_id: str | None) -> None:
@@ -63,39 +67,19 @@ class Tracker:
     ) -> None:
         if not self._settings.enabled:
             return
-        from mlflow.entities import Param
-        from mlflow.exceptions import MlflowException
-
-        uri = tracking_uri(self._settings.uri)
-
-        def connect() -> None:
-            self._client, self._experiment = open_experiment(uri, self._settings.experiment)
-
-        def create() -> None:
-            self.run_id = self._client.create_run(
-                self._experiment, tags=tags, run_name=name
-            ).info.run_id
-            self._client.log_batch(
-                self.run_id, params=[Param(k, str(v)) for k, v in params.items()]
-            )
-
-        def reopen() -> None:
-            try:
-                stage = self._client.get_run(run_id).info.lifecycle_stage
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
+        uri = self._settings.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
+        limit, self.is_live = SERVER_LIMIT if uri.startswith("http") else OPENING_LIMIT, True
+        with suppress(aside.CallError):  # Importing is no part of the wait for a store.
+            aside.call(load_mlflow)
+        self._logbook = self._attempt(Logbook.open, self._settings, limit=limit)
+        if run_id:
+            if (last := self._attempt(Logbook.reopen, self._logbook, run_id)) is not None:
+                self.run_id, self._logged_until = run_id, last
+                return
+            if self.is_live:
                 self._warn(f"The store has no run {run_id}, so this is tracked as a new one.")
-                return create()
-            if stage == "deleted":
-                self._client.restore_run(run_id)
-            self._client.update_run(run_id, "RUNNING")
-            history = self._client.get_metric_history(run_id, "lr")
-            self.run_id, self._logged_until = run_id, max((m.step for m in history), default=-1)
-
-        self.is_live = True
-        self._attempt(connect, SERVER_LIMIT if uri.startswith("http") else OPENING_LIMIT)
-        self._attempt(reopen if run_id else create)
+        texts = {key: str(value) for key, value in params.items()}
+        self.run_id = self._attempt(Logbook.create_run, self._logbook, name, tags, texts)
 
     def log(self, record: dict[str, Any]) -> None:
         """Log an epoch's metrics, in batches, since each call to the store is slow."""
@@ -120,60 +104,51 @@ class Tracker:
         self._queue(metrics, int(metrics["jobs/finished"]))
         self.upload([*files, table])
         tables = json.dumps([{"path": table.name, "type": "table"}])  # so the UI draws it as one
-        self._attempt(lambda: self._client.set_tag(self.run_id, "mlflow.loggedArtifacts", tables))
+        self._for_run(Logbook.tag, "mlflow.loggedArtifacts", tables)
 
     def upload(self, files: list[Path], model: Path | None = None) -> None:
-        def send() -> None:
-            for file in files:
-                self._client.log_artifact(self.run_id, str(file))
-            if model:
-                from mf_triton.experiment.serving import log_model
-
-                log_model(self._client, self._experiment, str(self.run_id), model)
-
-        if self.is_live and (failure := _within(UPLOAD_LIMIT, send)):
+        try:
+            if self.is_live:
+                aside.call(partial(self._logbook.upload, self.run_id, files, model), UPLOAD_LIMIT)
+        except aside.CallError as error:
             self._warn(
-                f"MLflow did not take the run's files ({failure}). They are in {files[0].parent}."
+                f"MLflow did not take the run's files ({_brief(error)}). "
+                f"They are in {files[0].parent}."
             )
 
     def end(self, status: str, reason: str | None = None) -> None:
         self._flush()
         if reason:
-            self._attempt(lambda: self._client.set_tag(self.run_id, "failure", reason[:1000]))
-        self._attempt(lambda: self._client.set_terminated(self.run_id, status))
+            self._for_run(Logbook.tag, "failure", reason[:1000])
+        self._for_run(Logbook.end, status)
 
     def _queue(self, metrics: dict[str, Any], step: int) -> None:
         if self.is_live:
-            from mlflow.entities import Metric
-
             now = int(time.time() * 1000)
-            self._waiting += [Metric(k, v, now, step) for k, v in metrics.items() if v is not None]
+            self._waiting += [(k, v, now, step) for k, v in metrics.items() if v is not None]
 
     def _flush(self) -> None:
         while self._waiting:
             batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
-            self._attempt(lambda batch=batch: self._client.log_batch(self.run_id, metrics=batch))
+            self._for_run(Logbook.log, batch)
         self._flushed = time.monotonic()
 
-    def _attempt(self, call: Callable[..., object], limit: float = 0) -> None:
-        if self.is_live and (failure := _within(limit or CALL_LIMIT, call)):
+    def _for_run(self, method: Callable[..., None], *arguments: Any) -> None:
+        if self.run_id:
+            self._attempt(method, self._logbook, self.run_id, *arguments)
+
+    def _attempt(self, function: Callable[..., Any], *arguments: Any, limit: float = 0) -> Any:
+        try:
+            if self.is_live:
+                return aside.call(partial(function, *arguments), limit or CALL_LIMIT)
+        except aside.CallError as error:
             self.is_live = False
             self._warn(
-                f"MLflow tracking has stopped ({failure}). The run goes on, and keeps its files."
+                f"MLflow tracking has stopped ({_brief(error)}). "
+                "The run goes on, and keeps its files."
             )
+        return None
 
 
-def _within(seconds: float, call: Callable[[], object]) -> str | None:
-    """Make a call, waiting only so long for it. Returns what went wrong, if anything did."""
-    failures: list[str] = []
-
-    def guarded() -> None:
-        try:
-            call()
-        except Exception as error:  # MLflow passes on those of requests, SQLAlchemy and storage.
-            failures.append(masked(str(error).strip().partition("\n")[0] or repr(error))[:200])
-
-    thread = threading.Thread(target=guarded, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return f"no answer in {seconds} s" if thread.is_alive() else next(iter(failures), None)
+def _brief(error: Exception) -> str:
+    return masked(str(error))[:200]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mf_triton.compiled import compiled
+from mf_triton.compiled import compiled, inner
 from mf_triton.data.ordering import offsets_of
 from mf_triton.data.shuffle import draw_below, shuffle
 from mf_triton.kernels.contract import Shard
@@ -166,7 +166,7 @@ def _place(
     return tiles[: tile + 1].copy(), users, (starts, strides)
 
 
-@compiled
+@inner
 def _shuffle_runs(firsts: Ints, band: int, state: Ints) -> Ints:
     """A block's runs in random order, except that the nth runs of a band's users stay together."""
     # These are loops because NumPy's diff, max and repeat take Numba ten seconds to compile.
@@ -194,7 +194,7 @@ def _shuffle_runs(firsts: Ints, band: int, state: Ints) -> Ints:
     return order
 
 
-@compiled
+@inner
 def _take_distinct(waiting: Ints, owners: Ints, placed: Ints) -> int:
     """Place the users of the last waiting runs until the tile is full or one comes again."""
     limit = min(LANES, len(waiting))
