@@ -25,6 +25,7 @@ test-gpu:
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
+	$(BIN)/python -m benchmarks.waiting $(ARGS)
 	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.ranking $(if $(GOWALLA),--gowalla $(GOWALLA))
 	$(BIN)/python -m benchmarks.document

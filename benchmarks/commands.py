@@ -48,10 +48,7 @@ def start() -> Result:
     sweep = "-m", f"method={','.join(METHODS)}", "precision=fp16,bf16_sr"
     timed(*sweep, "train.epochs=1", UNTRACKED)  # These two fill the caches.
     timed()
-    found: Result = {
-        name: spread([timed(*x)["seconds"] for _ in range(5)])
-        for name, x in (("help", ["--help"]), ("default", []))
-    }
+    found: Result = {"help": spread([timed("--help")["seconds"] for _ in range(5)])}
     found["sweep"] = timed(*sweep, "hydra.sweep.dir=sweep")
     found["sweep"]["peaks"] = [
         json.loads(Path(f"sweep/{job}/metrics.json").read_text())["peak_memory_bytes"]

@@ -223,11 +223,44 @@ def kernels(results: Result) -> str:
     )
 
 
+def waiting(results: Result) -> str:
+    seconds = results["seconds"]
+
+    def row(title: str, case: str, peer: str, unit: float = 1) -> list[str]:
+        own, others = seconds[case], seconds.get(peer, [])
+        ratios = [a / b for a, b in zip(own, others, strict=False)] if case != peer else []
+        return [
+            title,
+            ranged(spread([unit * x for x in own]), 2),
+            ranged(spread(ratios)) if ratios else "",
+        ]
+
+    commands = {
+        "libmf": "LIBMF",
+        "untracked": "`mf-triton tracking.enabled=false`",
+        "tracked": "`mf-triton`",
+        "new k": "Untracked, the first run with a new k",
+        "first": "Untracked, the first run after installing",
+    }
+    calls = {
+        "implicit": "`implicit`'s `recommend`",
+        "recommend": "`recommend`",
+        "served": "The same, as MLflow's model calls it",
+        "predict": "`predict`, one pair",
+    }
+    whole = (row(title, case, "libmf") for case, title in commands.items() if case in seconds)
+    single = (row(title, case, "implicit", 1e3) for case, title in calls.items())
+    tables = (
+        table(["from a file to a saved model", "seconds", "over LIBMF's"], whole),
+        table(["one call", "milliseconds", "over `implicit`'s"], single),
+    )
+    return "\n\n".join([*tables, setting(results)])
+
+
 def start(results: Result) -> str:
     peaks = results["sweep"]["peaks"]
     rows = [
         ["`mf-triton --help`", ranged(results["help"], 2)],
-        ["`mf-triton`, kernels cached, tracked", ranged(results["default"])],
         ["A tracked sweep of 8 methods x 2 precisions", f"{results['sweep']['seconds']:.0f}"],
     ]
     growth = f"The sweep's peak memory is {peaks[1] / 1e6:.0f} MB after its second job "
@@ -371,6 +404,7 @@ SECTIONS: list[Callable[[Result], str]] = [
     precision,
     gpu,
     kernels,
+    waiting,
     start,
     loading,
     recommend,

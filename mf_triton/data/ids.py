@@ -51,8 +51,11 @@ def _as_text(value: Any, what: str) -> str | None:
 
 def as_ids(values: Any, what: str) -> pa.Array:
     """Values as int64 or text ids. Missing ones stay null."""
+    if type(values) is str:  # Arrow would take longer over the type than the model over the list.
+        return pa.array([values], TEXT)
     column = as_column(values, what)
-    kind = column.type
+    if (kind := column.type) in (TEXT, pa.int64()):
+        return column
     if pa.types.is_floating(kind):
         # A data frame turns integers into floats as soon as one is missing.
         numbers = column.to_numpy(zero_copy_only=False)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import sqlite3
 import sys
@@ -11,13 +12,24 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
+import psutil
 from mlflow import MlflowClient
 
 from mf_triton import MatrixFactorization
 from mf_triton.experiment import tracking
 from mf_triton.experiment.job import Job
 from mf_triton.experiment.store import open_experiment, tracking_uri
-from tests.helpers import COMMAND, SMALL, free_port, kill, metrics_in, running, wait_for
+from tests.helpers import (
+    COMMAND,
+    SMALL,
+    cold_cli,
+    free_port,
+    kill,
+    metrics_in,
+    read_until,
+    running,
+    wait_for,
+)
 
 MLFLOW = [sys.executable, "-m", "mlflow"]
 
@@ -194,3 +206,25 @@ def test_the_store_may_be_moved_and_its_experiment_or_runs_deleted(train, store,
     )
     assert len(store[0].get_metric_history(metrics_in("second")["run_id"], "lr")) == 2
     assert {Path(path.name) for path in moved.parent.iterdir()} == before
+
+
+def test_a_new_command_tracks_through_its_other_process_and_outlives_it(store):
+    """That process is the command's only child."""
+    cold_cli(*SMALL, "train.epochs=6", "hydra.run.dir=whole")
+    (run,) = store[1]()
+    assert run.info.status == "FINISHED" and run.outputs.model_outputs
+    assert Path("whole/groups.svg").exists()
+
+    endless = *COMMAND, *SMALL, "train.epochs=100000"
+    with running(*endless, start_new_session=True) as process:
+        read_until(process, "epoch")
+        os.killpg(process.pid, signal.SIGINT)
+        assert "Traceback" not in process.communicate()[1]
+    assert store[1]()[1].info.status == "KILLED"
+
+    with running(*endless, env=os.environ) as process:
+        read_until(process, "epoch")
+        (child,) = psutil.Process(process.pid).children()
+        child.kill()
+        process.terminate()
+        assert "tracking has stopped (its process died)" in process.communicate()[1]
