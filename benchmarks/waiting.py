@@ -68,7 +68,7 @@ def calls() -> dict[str, list[float]]:
     peer.user_factors, peer.item_factors = factors.users.factors[:], factors.items.factors[:]
     ones = np.ones(len(factors.rated_items), np.float32)
     rated = csr_matrix((ones, factors.rated_items, factors.rated_offsets))
-    cases = {
+    cases: dict[str, Callable[[], object]] = {
         "recommend": partial(model.recommend, user),
         "implicit": lambda: peer.recommend(USER, rated[USER]),
         "predict": partial(model.predict, user, item),
