@@ -14,6 +14,7 @@ SWEEP_FILE, JOB_FILE, FAILURE_FILE = "sweep.json", "job.json", "failure.json"
 REPEATS = ("seed", "dataset.seed", "dataset.fold")  # Runs that differ only in these are averaged.
 _INCIDENTAL = ("save_held_out", "tracking.", "checkpoint.", "resume", "dataset.cache_", *REPEATS)
 _BY_METHOD = ("method.interval", "method.threshold", "method.lookup", "method.policy")
+NOT_STARTED = "The sweep ended before its turn."
 
 Metrics = dict[str, Any]
 Groups = dict[str, list[Metrics]]
@@ -53,12 +54,19 @@ def read_jobs(folders: list[Path]) -> Jobs:
         if job.get("finished", True) and (metrics := read_json(folder / METRICS_FILE)):
             if "settings" not in metrics:
                 raise UserError(f"{folder / METRICS_FILE} is damaged, or is not from mf_triton.")
-            jobs.finished.append(about | {"metric": SquaredLoss.metric} | metrics)
+            jobs.finished.append(
+                about | {"metric": SquaredLoss.metric} | metrics | (about if job else {})
+            )
         elif failure := read_json(folder / FAILURE_FILE):
             jobs.unfinished.append(about | failure | {"status": "failed"})
         else:
             reason = f"It has not finished; resume={folder} continues it."
             jobs.unfinished.append(about | {"status": "stopped", "reason": reason})
+    for top in folders:
+        started = sum(x["folder"].parent == top for x in (*jobs.finished, *jobs.unfinished))
+        for n in range(started, read_json(top / SWEEP_FILE).get("jobs", 0)):
+            about = {"folder": top / str(n), "name": f"job {n}", "varied": {}}
+            jobs.unfinished.append(about | {"status": "not started", "reason": NOT_STARTED})
     return jobs
 
 
@@ -88,9 +96,12 @@ def group_runs(runs: list[Metrics]) -> Groups:
         if not key.startswith(_INCIDENTAL) and (differs(key) or key.removesuffix(".name") in swept)
     ]
     groups: Groups = {}
+    classes = [x.rpartition(".")[2] for x in {each["method.policy"] or "" for each in settings}]
     for run, values in zip(runs, settings, strict=True):
         varied = {key.removesuffix(".name"): values[key] for key in shown if key != "method.policy"}
-        own_policy = (values["method.policy"] or "").rpartition(".")[2]
+        own_policy = values["method.policy"] or ""
+        if classes.count(own_policy.rpartition(".")[2]) == 1:
+            own_policy = own_policy.rpartition(".")[2]
         if "method" in varied or "method.policy" in shown:
             varied = {"method": own_policy or run["method"]} | {
                 k: v for k, v in varied.items() if k != "method"

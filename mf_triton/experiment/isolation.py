@@ -14,7 +14,7 @@ from typing import Any
 
 from mf_triton.errors import UserError
 from mf_triton.experiment.run import Run
-from mf_triton.experiment.signals import terminate
+from mf_triton.experiment.signals import interrupt, terminate
 from mf_triton.settings import Settings
 
 _prepared: set[tuple[Any, ...]] = set()
@@ -48,9 +48,13 @@ def _in_a_process(function: Callable[[Any], Any], argument: Any) -> Any:
     multiprocessing.set_start_method(default, force=True)
     theirs.close()
     multiprocessing.reduction.send_handle(ours, 2, process.pid)
-    # Ctrl-C reaches the job by itself. It is the job that stops, at the end of its epoch.
-    relay = {signal.SIGINT: signal.SIG_IGN, signal.SIGTERM: lambda *_: process.terminate()}
-    handlers = {number: signal.signal(number, handler) for number, handler in relay.items()}  # type: ignore[arg-type]
+
+    def relay(number: int, _: object) -> None:
+        """It is the job that stops, at the end of its epoch."""
+        if process.pid and process.is_alive():
+            os.kill(process.pid, number)
+
+    handlers = {number: signal.signal(number, relay) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         result = ours.recv()
     except EOFError:
@@ -71,7 +75,7 @@ def _serve(
     os.environ.clear()
     os.environ.update(variables)
     warnings.formatwarning = format
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, terminate)
     try:
         pipe.send(function(argument))

@@ -85,7 +85,7 @@ def _page(groups: Groups, jobs: Jobs, figures: list[str]) -> str:
         f"<table>{_row('th', header)}{''.join(_row('td', row) for row in rows)}</table>",
         f"<p>{NOTES}</p>",
         *(
-            f"<p><b>{x['status'].title()}:</b> {escape(x['name'])}. {escape(x['reason'])}</p>"
+            f"<p><b>{x['status'].capitalize()}:</b> {escape(x['name'])}. {escape(x['reason'])}</p>"
             for x in jobs.unfinished
         ),
         *figures,

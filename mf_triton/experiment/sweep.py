@@ -4,6 +4,7 @@ Jobs may run in other processes, so they and the parent talk through files in th
 """
 
 import json
+import math
 import os
 import secrets
 import shlex
@@ -13,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
@@ -62,7 +64,16 @@ class SweepCallback(Callback):
         self.tracker = Tracker(settings, lambda text: _say(f"Warning: {text}"))
         name = settings.run_name or f"sweep over {', '.join(keys) or 'one job'}"
         self.tracker.open(name, {"folder": str(self.folder)}, {"overrides": " ".join(typed)})
-        sweep = {"id": secrets.token_hex(8), "run_id": self.tracker.run_id, "keys": keys}
+        sweep: dict[str, Any] = {
+            "id": secrets.token_hex(8),
+            "run_id": self.tracker.run_id,
+            "keys": keys,
+        }
+        if "BasicSweeper" in config.hydra.sweeper._target_:
+            parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+            swept = {x.key_or_group: x for x in parser.parse_overrides(typed)}.values()
+            sizes = (len([*x.sweep_iterator()]) for x in swept if x.is_discrete_sweep())
+            sweep["jobs"] = math.prod(sizes)
         write_text(self.folder / SWEEP_FILE, json.dumps(sweep))
         (self.folder / TUNED_FILE).unlink(missing_ok=True)
         if storage := config.hydra.sweeper.get("storage"):

@@ -1,8 +1,13 @@
 """The public base class for a policy of one's own. Needs neither PyTorch nor Numba."""
 
+import json
+import math
+import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Real
 from pkgutil import resolve_name
 from typing import Any
 
@@ -53,11 +58,9 @@ def name_of(policy: Any) -> str:
 
 def find_policy(name: str) -> type[Policy]:
     """Modules are looked for in the working folder too."""
-    if name in _GIVEN:
-        return _GIVEN[name]
-    sys.path += [""] * ("" not in sys.path)
+    sys.path += [""] * ("" not in sys.path and name not in _GIVEN)
     try:
-        found = resolve_name(name)
+        found = _GIVEN.get(name) or resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"method.policy={name} cannot be imported: {error}.") from error
     if (
@@ -66,3 +69,30 @@ def find_policy(name: str) -> type[Policy]:
     ):
         raise UserError(f"method.policy={name} must subclass mf_triton.Policy, and define promote.")
     return found
+
+
+def ask(policy: Policy, epoch: int, groups: list[Group]) -> tuple[list[Group], dict[str, float]]:
+    """The groups that it chooses, each once, and its metrics. Its state is left as plain values."""
+    import numpy as np
+
+    def refusal(rule: str, found: object) -> UserError:
+        return UserError(f"{type(policy).__qualname__} must {rule}, and not {found!r:.80}.")
+
+    policy.metrics = {}
+    offered, answer = set(groups), policy.promote(epoch, groups)
+    chosen = list(answer) if isinstance(answer, Iterable) else [] if answer is None else None
+    if chosen is None or not all(isinstance(x, Group) and x in offered for x in chosen):
+        raise refusal("return a list of some of the groups that it is given", chosen or answer)
+    for key, value in policy.state.items():
+        plain = None
+        with suppress(TypeError, ValueError):
+            plain = json.loads(json.dumps({key: value}, default=np.generic.item))
+        if plain is None or plain != {key: value}:
+            raise refusal("keep a state of text keys, numbers, text, lists and dicts", {key: value})
+        policy.state[key] = plain[key]
+    for name, value in policy.metrics.items():
+        if not (isinstance(value, Real | np.bool_) and math.isfinite(value)):
+            raise refusal("record finite numbers", {name: value})
+        if not re.fullmatch(r"[\w -]+([./][\w -]+)*", str(name)):
+            raise refusal("name its metrics in letters, digits, spaces and _-./", name)
+    return list(dict.fromkeys(chosen)), {name: float(x) for name, x in policy.metrics.items()}

@@ -4,14 +4,13 @@ Epochs count from 0. A policy's whole memory is the JSON-ready dictionary `state
 """
 
 import copy
-import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from mf_triton.errors import UserError
+from mf_triton.errors import warn
 from mf_triton.kernels.contract import Statistics, Sums
 from mf_triton.methods import custom
 from mf_triton.methods.budget import Budget
@@ -130,6 +129,11 @@ class Custom(_Promoting):
 
     def initial_state(self) -> dict[str, Any]:
         self._own = custom.find_policy(self.settings.policy or "")()
+        if not any(map(self.samples, range(self.epochs))):
+            warn(
+                f"{self.settings.policy} will never be asked: a run of {self.epochs} epochs has no "
+                "check. Raise train.epochs, or lower method.first_check and method.interval."
+            )
         return getattr(self._own, "state", {})
 
     def decide(self, epoch: int, statistics: Statistics, ratings: int) -> Decision:
@@ -143,26 +147,11 @@ class Custom(_Promoting):
                     (budget.rows[side][n], budget.ratings[side][n]),
                 )
                 groups.append(custom.Group(side, n, *size, bits, sums[: budget.factors], sums[-1]))
-        own.state, own.metrics = copy.deepcopy(self.state), {}
-        offered, answer = set(groups), list(own.promote(epoch + 1, groups) or ())
-        try:
-            chosen = [(x.side, x.number) if x in offered else None for x in answer]
-            self.state = json.loads(json.dumps(own.state, default=np.generic.item))
-            metrics = {f"policy/{name}": float(value) for name, value in own.metrics.items()}
-            if (
-                None in chosen
-                or self.state != own.state
-                or not np.isfinite([*metrics.values()]).all()
-            ):
-                raise ValueError("one is not so")
-        except (TypeError, ValueError) as error:
-            raise UserError(
-                f"{self.settings.policy} must return some of the groups that it is given, keep a "
-                f"state that JSON holds unchanged, and record finite numbers: {error}."
-            ) from error
-        return Decision(
-            budget.grant_in_order(dict.fromkeys(filter(None, chosen))), metrics | self.bits()
-        )
+        own.state = copy.deepcopy(self.state)
+        chosen, metrics = custom.ask(own, epoch + 1, groups)
+        self.state = copy.deepcopy(own.state)
+        granted = budget.grant_in_order((x.side, x.number) for x in chosen)
+        return Decision(granted, {f"policy/{name}": x for name, x in metrics.items()} | self.bits())
 
 
 class Switching(_Promoting):

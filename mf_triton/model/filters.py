@@ -87,7 +87,7 @@ def _pairs_in(given: Any, items: pa.Array) -> tuple[pa.Array, pa.Array] | None:
         found = by_name(list(map(str, names)), ReadSettings())
         return as_pairs(given[names[found["user"]]], given[names[found["item"]]])
     is_rows = isinstance(given, list | tuple | set) and is_row(next(iter(given), None))
-    if is_rows or isinstance(given, Ratings) or getattr(given, "ndim", 1) == 2:
+    if is_rows or isinstance(given, Ratings) or getattr(given, "shape", ())[1:] > (1,):
         return as_pairs(list(given) if isinstance(given, set) else given)
     return None
 

@@ -35,7 +35,10 @@ def as_ratings(
     if implicit and not ratings.implicit:
         return as_events(ratings)
     if ratings.implicit and not implicit:
-        raise UserError(f"The data has no rating column. {TRY_RANKING}")
+        raise UserError(
+            "The data has no rating column. If one of its columns has the ratings, name it in "
+            f"read_ratings(data, rating_column=...). {TRY_RANKING}"
+        )
     return ratings
 
 

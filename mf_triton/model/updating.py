@@ -18,6 +18,7 @@ from mf_triton.model.replay import replay
 from mf_triton.model.warm import SQUARES_PER_PAIR, rescaled, with_known_rows
 from mf_triton.objective.losses import TILT, RankingLoss, SquaredLoss
 from mf_triton.settings import Settings
+from mf_triton.storage.formats import Format
 from mf_triton.storage.matrices import Matrix, Snapshot
 from mf_triton.storage.tables import SIDES
 from mf_triton.training.trainer import Record, Trainer
@@ -32,7 +33,31 @@ def update(
     model: Factors, ratings: Ratings, settings: Settings, callback: Callback | None
 ) -> tuple[Factors, list[Record]]:
     """The model with the rows of these ratings' users and items trained on, or added."""
-    return (_with_pairs if model.ranks else _with_ratings)(model, ratings, settings, callback)
+    stored = {Format(x) for side in SIDES for x in np.unique(model.side(side).factors.formats)}
+    is_fixed = settings.method.budget_bytes or settings.precision == "int8" or Format.INT8 in stored
+    if is_fixed:  # A budget is the whole model's, and these are only some of its rows.
+        method = replace(settings.method, budget_bytes=None)
+        settings = replace(
+            settings, method=method, precision=settings.precision.replace("int8", "fp16_sr")
+        )
+    new, history = (_with_pairs if model.ranks else _with_ratings)(
+        model, ratings, settings, callback
+    )
+    narrowest = min(stored, key=lambda x: x.bits) if is_fixed else None
+    users, items = (_stored_as(model.side(side), new.side(side), narrowest) for side in SIDES)
+    return replace(new, users=users, items=items), history
+
+
+def _stored_as(old: Side, new: Side, narrowest: Format | None) -> Side:
+    """No row loses its precision. Given a format for the added rows, none gains any either."""
+    formats, known = new.factors.formats.copy(), slice(len(old.ids))
+    if narrowest is None:
+        formats[known][old.factors.formats == Format.FP32] = Format.FP32
+    else:
+        formats[:], formats[known] = narrowest, old.factors.formats
+    if np.array_equal(formats, new.factors.formats):
+        return new
+    return Side(new.ids, new.factors.mapped(to=formats), new.biases)
 
 
 def _with_ratings(

@@ -5,11 +5,12 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mf_triton import MatrixFactorization, Policy
-from mf_triton.errors import UserError
-from tests.helpers import SMALL, metrics_in, outcome, planted, write_ratings
+from mf_triton.errors import DataWarning, UserError
+from tests.helpers import SMALL, UNTRACKED, metrics_in, outcome, planted, write_ratings
 
 MANUAL = Path(__file__).parents[2] / "docs" / "methods.md"
 OWN = [
@@ -80,19 +81,22 @@ def test_a_class_is_a_method_and_its_model_opens_without_it():
 
 
 @pytest.mark.parametrize(
-    "mistake",
+    ("mistake", "rule"),
     [
-        lambda self: [0],
-        lambda self: self.state.update({1: 2}),
-        lambda self: self.metrics.update(x="y"),
+        (lambda self, groups: [0], "return a list"),
+        (lambda self, groups: groups[0], "return a list"),
+        (lambda self, groups: self.state.update({1: 2}), "keep a state"),
+        (lambda self, groups: self.state.update(x=groups[0].gradient), "keep a state"),
+        (lambda self, groups: self.metrics.update(x="y"), "record finite"),
+        (lambda self, groups: self.metrics.update({"share (%)": 1}), "name its metrics"),
     ],
 )
-def test_a_policys_mistakes_are_named(mistake):
+def test_a_policys_mistakes_are_named(mistake, rule):
     class Wrong(Policy):
         def promote(self, epoch, groups):
-            return mistake(self)
+            return mistake(self, groups)
 
-    with pytest.raises(UserError, match="Wrong must return some of the groups"):
+    with pytest.raises(UserError, match=f"Wrong must {rule}"):
         MatrixFactorization(Wrong, factors=16).fit(planted())
 
 
@@ -101,3 +105,21 @@ def test_a_policys_mistakes_are_named(mistake):
 )
 def test_a_name_that_is_no_policy(train, name, cause):
     assert cause in train(*SMALL, f"method.policy={name}", status=1)
+
+
+def test_an_array_of_groups_is_an_answer_and_a_short_run_says_that_it_asks_for_none():
+    class All(Policy):
+        def promote(self, epoch, groups):
+            return np.array(groups)
+
+    assert MatrixFactorization(All, factors=16).fit(planted()).history_[-1]["fp32_share"] == 1
+    with pytest.warns(DataWarning, match="never be asked"):
+        MatrixFactorization(All, factors=16, epochs=3).fit(planted())
+
+
+def test_policies_with_one_class_name_are_not_repeats(train, in_one_process, monkeypatch):
+    Path("other.py").write_text(Path("aligned.py").read_text())
+    policies = "method.policy=aligned.Aligned,other.Aligned"
+    train("-m", *UNTRACKED, *OWN[1:], policies, "train.epochs=2", "hydra.sweep.dir=s")
+    labels = [line.split(",")[0] for line in Path("s/summary.csv").read_text().splitlines()]
+    assert labels == ["run", "aligned.Aligned", "other.Aligned"]

@@ -153,7 +153,19 @@ def test_a_sweeps_report_follows_a_reused_folder_a_stop_and_a_resume(
     )
 
 
-def test_a_signal_reaches_the_job_in_its_own_process():
+def test_jobs_that_never_started_are_listed(train, in_one_process, monkeypatch):
+    usual, stop = Job._train, signal.default_int_handler
+    monkeypatch.setattr(
+        Job, "_train", lambda job, *x: stop(2, None) if job.settings.seed else usual(job, *x)
+    )
+    train("-m", *UNTRACKED, "train.epochs=1", "seed=range(3)", "hydra.sweep.dir=s", status=130)
+    with open("s/results.csv") as file:
+        jobs = [(x["name"], x["status"]) for x in csv.DictReader(file)]
+    assert jobs == [("seed=0", "finished"), ("seed=1", "stopped"), ("job 2", "not started")]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_reaches_the_job_in_its_own_process(number):
     with running(
         *COMMAND,
         "-m",
@@ -169,8 +181,8 @@ def test_a_signal_reaches_the_job_in_its_own_process():
         ):
             assert sweep.poll() is None
             time.sleep(0.1)
-        sweep.send_signal(signal.SIGTERM)
-        assert "resume=s/0" in sweep.communicate()[1] and sweep.returncode == 143
+        sweep.send_signal(number)
+        assert "resume=s/0" in sweep.communicate()[1] and sweep.returncode == 128 + number
     assert not Path("s/1").exists()
 
 

@@ -16,7 +16,7 @@ import psutil
 from mlflow import MlflowClient
 
 from mf_triton import MatrixFactorization
-from mf_triton.experiment import tracking
+from mf_triton.experiment import logbook, tracking
 from mf_triton.experiment.job import Job
 from mf_triton.experiment.store import open_experiment, tracking_uri
 from tests.helpers import (
@@ -169,7 +169,7 @@ def test_a_password_reaches_the_store_and_is_written_nowhere(
     uri, used = "postgresql://ann:s3cr3t@127.0.0.1/runs", []
     monkeypatch.setenv("MF_TRITON_TRACKING_URIS", "{}")
     monkeypatch.setattr(
-        tracking,
+        logbook,
         "open_experiment",
         lambda given, name: used.append(given) or open_experiment(tracking_uri(), name),
     )
@@ -210,7 +210,7 @@ def test_the_store_may_be_moved_and_its_experiment_or_runs_deleted(train, store,
 
 def test_a_new_command_tracks_through_its_other_process_and_outlives_it(store):
     """That process is the command's only child."""
-    cold_cli(*SMALL, "train.epochs=6", "hydra.run.dir=whole")
+    cold_cli(*SMALL, "hydra.run.dir=whole")
     (run,) = store[1]()
     assert run.info.status == "FINISHED" and run.outputs.model_outputs
     assert Path("whole/groups.svg").exists()

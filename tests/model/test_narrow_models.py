@@ -129,3 +129,23 @@ def test_a_snapshot_holds_a_table_bit_for_bit(precision):
     )
     other.promote([0, 1])
     assert torch.allclose(other.read(rows), table.read(rows), rtol=2**-11, atol=0)
+
+
+def test_updates_keep_to_a_budget_and_to_the_stored_formats():
+    def formats(model):
+        return np.concatenate([x.factors.formats for x in (model._model.users, model._model.items)])
+
+    data, eager = planted(), {"threshold": 0, "first_check": 1, "interval": 1}
+    some = tuple(column[data[0] < 5] for column in data)
+    model = MatrixFactorization(factors=16, backend="cpu", method_options=eager).fit(data)
+    wide = formats(model)
+    assert (wide == Format.FP32).any()
+    assert (formats(model.partial_fit(data, epochs=1))[wide == Format.FP32] == Format.FP32).all()
+
+    capped = eager | {"budget_bytes": 40 * len(wide)}
+    before = formats(model.set_params(method_options=capped).fit(data))
+    assert np.array_equal(formats(model.partial_fit(some)), before)
+
+    model.save("m", precision="int8")
+    small = MatrixFactorization.load("m").partial_fit(data).partial_fit([(10**6, 0, 3)])
+    assert formats(small).tolist() == [Format.INT8] * (len(wide) + 1)
