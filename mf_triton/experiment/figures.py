@@ -68,6 +68,7 @@ def as_svg(figure: Figure) -> str:
         format="svg",
         metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")),
     )
+    figure.set_layout_engine("none")  # Laying it out takes half the time, and once is enough.
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 

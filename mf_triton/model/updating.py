@@ -16,7 +16,7 @@ from mf_triton.model.fitting import prepared, run
 from mf_triton.model.params import Callback
 from mf_triton.model.replay import replay
 from mf_triton.model.warm import SQUARES_PER_PAIR, rescaled, with_known_rows
-from mf_triton.objective.losses import TILT, RankingLoss, SquaredLoss
+from mf_triton.objective.losses import TILT, RankingLoss, SquaredLoss, unit_length
 from mf_triton.settings import Settings
 from mf_triton.storage.formats import Format
 from mf_triton.storage.matrices import Matrix, Snapshot
@@ -44,20 +44,27 @@ def update(
         model, ratings, settings, callback
     )
     narrowest = min(stored, key=lambda x: x.bits) if is_fixed else None
-    users, items = (_stored_as(model.side(side), new.side(side), narrowest) for side in SIDES)
+    users, items = (
+        _stored_as(model.side(side), new.side(side), narrowest, model.ranks) for side in SIDES
+    )
     return replace(new, users=users, items=items), history
 
 
-def _stored_as(old: Side, new: Side, narrowest: Format | None) -> Side:
+def _stored_as(old: Side, new: Side, narrowest: Format | None, unit: bool) -> Side:
     """No row loses its precision. Given a format for the added rows, none gains any either."""
     formats, known = new.factors.formats.copy(), slice(len(old.ids))
     if narrowest is None:
         formats[known][old.factors.formats == Format.FP32] = Format.FP32
     else:
         formats[:], formats[known] = narrowest, old.factors.formats
-    if np.array_equal(formats, new.factors.formats):
+    changed, sources = np.flatnonzero(formats != new.factors.formats), np.arange(len(formats))
+    if not len(changed):
         return new
-    return Side(new.ids, new.factors.mapped(to=formats), new.biases)
+    rows = (
+        new.factors.take(changed).mapped(to=formats[changed]).mapped(unit_length if unit else None)
+    )
+    sources[changed] = len(formats) + np.arange(len(changed))
+    return Side(new.ids, Matrix.joined([new.factors, rows]).take(sources), new.biases)
 
 
 def _with_ratings(

@@ -170,8 +170,8 @@ def test_a_password_reaches_the_store_and_is_written_nowhere(
     monkeypatch.setenv("MF_TRITON_TRACKING_URIS", "{}")
     monkeypatch.setattr(
         logbook,
-        "open_experiment",
-        lambda given, name: used.append(given) or open_experiment(tracking_uri(), name),
+        "tracking_uri",
+        lambda chosen: used.append(tracking_uri(chosen)) or tracking_uri(),
     )
     common = [*SMALL, f"tracking.uri={uri}", "train.epochs=1", "checkpoint.every_seconds=0"]
     said = train("-m", *common, "seed=0", "hydra.sweep.dir=sweep")
