@@ -1,4 +1,4 @@
-"""Whole commands, as a user waits for them: starting, sweeping, loading at scale, distributing."""
+"""Whole commands, as a user waits for them: loading at scale, and distributing."""
 
 import argparse
 import json
@@ -15,10 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from benchmarks.common import Result, apart, record, spread
+from benchmarks.common import Result, apart, record
 from mf_triton.data.ordering import order_by
 from mf_triton.data.synthetic import SHAPES, generate
-from mf_triton.settings import METHODS
 
 UNTRACKED = "tracking.enabled=false"
 DISTRIBUTED_ROUNDS = 4
@@ -42,19 +41,6 @@ def trained(*arguments: str) -> Result:
         return timed(*arguments, UNTRACKED, f"hydra.run.dir={folder}") | {
             "metrics": json.loads(Path(folder, "metrics.json").read_text())
         }
-
-
-def start() -> Result:
-    sweep = "-m", f"method={','.join(METHODS)}", "precision=fp16,bf16_sr"
-    timed(*sweep, "train.epochs=1", UNTRACKED)  # These two fill the caches.
-    timed()
-    found: Result = {"help": spread([timed("--help")["seconds"] for _ in range(5)])}
-    found["sweep"] = timed(*sweep, "hydra.sweep.dir=sweep")
-    found["sweep"]["peaks"] = [
-        json.loads(Path(f"sweep/{job}/metrics.json").read_text())["peak_memory_bytes"]
-        for job in range(16)
-    ]
-    return found
 
 
 def write_netflix_layout(shape: str, folder: Path) -> None:
@@ -161,7 +147,6 @@ def distributed() -> Result:
 
 
 PARTS: dict[str, Callable[[], Result]] = {
-    "start": start,
     "loading": loading,
     "distributed": distributed,
 }

@@ -14,7 +14,6 @@ from mf_triton.settings import METHODS, TrainSettings
 from mf_triton.storage.formats import padded_width
 
 # Every contender runs once at each k. The main ones run longer at the largest, and in rounds.
-# On Jester even serial fp32 needs over 20 epochs to reach LIBMF's best RMSE.
 EPOCHS = {"synthetic_ml10m": (20, 20), "jester": (25, 25), "synthetic_netflix": (3, 10)}
 ROUNDS = {"synthetic_ml10m": 5, "jester": 5, "synthetic_netflix": 3}
 MAIN = ("fp32", "mem_quant", "mascot", "libmf")

@@ -257,17 +257,6 @@ def waiting(results: Result) -> str:
     return "\n\n".join([*tables, setting(results)])
 
 
-def start(results: Result) -> str:
-    peaks = results["sweep"]["peaks"]
-    rows = [
-        ["`mf-triton --help`", ranged(results["help"], 2)],
-        ["A tracked sweep of 8 methods x 2 precisions", f"{results['sweep']['seconds']:.0f}"],
-    ]
-    growth = f"The sweep's peak memory is {peaks[1] / 1e6:.0f} MB after its second job "
-    growth += f"and {peaks[-1] / 1e6:.0f} MB after its last."
-    return f"{table(['command', 'seconds'], rows)}\n\n{growth} {setting(results)}"
-
-
 def loading(results: Result) -> str:
     rows = (
         [
@@ -405,7 +394,6 @@ SECTIONS: list[Callable[[Result], str]] = [
     gpu,
     kernels,
     waiting,
-    start,
     loading,
     recommend,
     distributed,
