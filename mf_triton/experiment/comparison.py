@@ -73,7 +73,9 @@ def _accuracy(groups: Groups, metric: str) -> Iterator[tuple[str, Figure]]:
     if len(groups) > 1:
         best = (max if name == "NDCG" else min)(sizes, key=lambda each: each.y.mean())
         gaps = [_gap(each, groups[each.label], best, groups[best.label]) for each in sizes]
-        axis = f"{label} less the best's,\nwith its 95% interval"
+        is_repeated = any(gap.y is not None for gap in gaps)
+        spread = "with its 95% interval" if is_repeated else "from one run each"
+        axis = f"{label} less the best's,\n{spread}"
         yield (
             "-differences",
             figures.differences(f"Best: {best.label}, at {best.y.mean():.4f}", axis, gaps),

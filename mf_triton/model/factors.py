@@ -102,7 +102,9 @@ class Factors:
         return np.diff(self.rated_offsets) if side == "user" else self.item_counts()
 
     def item_counts(self) -> NDArray[np.int64]:
-        return np.bincount(self.rated_items, minlength=len(self.items.ids))
+        counts = np.zeros(len(self.items.ids), np.int64)
+        np.add.at(counts, self.rated_items, 1)  # bincount would copy them all to 64 bits
+        return counts
 
     @property
     def ranks(self) -> bool:
