@@ -22,6 +22,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 torch.set_num_threads(1)
 gc.set_threshold(200_000)  # as the command line does; compiling makes many objects
 
+SLOWEST = "compilation contract methods exchange sweeps jobs runs tracking resume threads"
 REAL_FILES = {"ml-latest-small": "csv", "movietweetings": "dat", "jester": "parquet"}
 
 
@@ -33,6 +34,12 @@ def pytest_configure(config):
     if config.getoption("require_gpu") and GPU is None:
         lack = LACK or f"an NVIDIA GPU, and PyTorch {torch.__version__} in {sys.prefix} uses none"
         raise pytest.UsageError(f"These tests need {lack}.")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that the two processes end together."""
+    first = {f"test_{name}": at for at, name in enumerate(SLOWEST.split())}
+    items.sort(key=lambda item: first.get(item.path.stem, len(first)))
 
 
 def pytest_runtest_setup(item):

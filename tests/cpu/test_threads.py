@@ -149,6 +149,9 @@ def test_a_processor_without_half_precision_instructions():
     chosen = "cpu and (rounding or half_vectors or divergence or overflows)"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests, "-k", chosen]
     done = subprocess.run(
-        command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True
+        command,
+        env=os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_OPT": "1"},
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout
