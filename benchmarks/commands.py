@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import chdir
 from pathlib import Path
+from threading import Thread
 
 import numpy as np
 import pyarrow as pa
@@ -24,21 +25,23 @@ DISTRIBUTED_ROUNDS = 4
 PROBE_SHARE = 0.014
 
 
-def timed(*arguments: str) -> Result:
-    """A command's seconds and peak memory."""
+def timed(*arguments: str, watch: Callable[[int], None] | None = None) -> Result:
+    """A command's seconds and peak memory. `watch` is given its process, on another thread."""
     began = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, "-m", "mf_triton", *arguments], stdout=subprocess.DEVNULL
     )
+    if watch:
+        Thread(target=watch, args=(process.pid,), daemon=True).start()
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"Failed: {arguments}")
     return {"seconds": time.perf_counter() - began, "peak_bytes": usage.ru_maxrss * 1024}
 
 
-def trained(*arguments: str) -> Result:
+def trained(*arguments: str, watch: Callable[[int], None] | None = None) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        return timed(*arguments, UNTRACKED, f"hydra.run.dir={folder}") | {
+        return timed(*arguments, UNTRACKED, f"hydra.run.dir={folder}", watch=watch) | {
             "metrics": json.loads(Path(folder, "metrics.json").read_text())
         }
 

@@ -19,7 +19,8 @@ import torch
 from benchmarks.common import RESULTS, Result, load, record, settings_for, time_ours
 from benchmarks.gpu_peers import Baselines, published
 from benchmarks.ranking import ALS_SETTINGS, PEER_FACTORS, load_pairs, time_implicit, time_ranking
-from mf_triton.data.dataset import Dataset, assemble
+from mf_triton.data.assembly import assemble
+from mf_triton.data.dataset import Dataset
 from mf_triton.data.ratings import as_events, select
 from mf_triton.data.synthetic import Shape, generate
 from mf_triton.errors import UserError

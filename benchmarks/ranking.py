@@ -60,7 +60,7 @@ def time_ranking(dataset: Dataset, settings: Settings, enough: float = 0) -> Res
     for epoch in trainer.epochs():
         stopped = time.perf_counter()
         if epoch["epoch"] == settings.train.epochs or max([0, *(y for _, y in curve)]) < enough:
-            found = judge(as_factors(dataset, trainer.result(), rows, trainer), dataset)
+            found = judge(as_factors(dataset, trainer.result(rows), trainer), dataset)
             curve.append((stopped - began - paused - timer.seconds["compile"], found["recall"]))
         paused += time.perf_counter() - stopped
     seconds = [epoch["seconds/update"] for epoch in trainer.history]

@@ -12,6 +12,18 @@ from mf_triton.errors import UserError
 
 
 @contextmanager
+def writing(where: object) -> Iterator[None]:
+    """Name the place, if the disk is full or refuses."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {where}: {error.strerror or error}. Earlier files are unharmed. "
+            "Free some space, or choose a folder that you can write to."
+        ) from error
+
+
+@contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
     """A temporary path which, once it is written whole, takes the place of `path`."""
     path = Path(path)
@@ -19,16 +31,12 @@ def replacing(path: str | Path) -> Iterator[Path]:
         raise UserError(f"Cannot write {path}: it is a folder. Name a file.")
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield temporary
-        with temporary.open("rb+") as written:
-            os.fsync(written.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror or error}. Earlier files are unharmed. "
-            "Free some space, or choose a folder that you can write to."
-        ) from error
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield temporary
+            with temporary.open("rb+") as written:
+                os.fsync(written.fileno())
+            temporary.replace(path)
     finally:
         with suppress(OSError):
             temporary.unlink()

@@ -79,6 +79,7 @@ class TrainSettings:
     patience: int | None = _within(None, 1)
     lanes: int | None = _within(None, 1, 2**20)
     warps: int | None = _one_of(None, 1, 2, 4, 8, 16)
+    stream: bool | None = _one_of(None, True, False)  # the ratings; None, if they do not fit
     loss: str = _one_of(*LOSSES)
     # softmax and bpr
     temperature: float | None = _within(None, COLDEST)

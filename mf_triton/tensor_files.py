@@ -4,18 +4,18 @@ import json
 import math
 import zlib
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from mf_triton.errors import UserError
 from mf_triton.files import replacing
+from mf_triton.pieces import Arrays, pieces
 
-Arrays = dict[str, NDArray[Any]]
 MAPPED_FROM, PIECE = 2**26, 2**22  # bytes: of a file, and read at a time
 
 
@@ -37,11 +37,11 @@ def _bytes_of(array: NDArray[Any]) -> Iterator[Any]:
             for done in range(0, array.nbytes, PIECE):
                 yield file.read(min(PIECE, array.nbytes - done))
     else:
-        yield np.ascontiguousarray(array).data
+        yield from (np.ascontiguousarray(array[part]).data for part in pieces(array))
 
 
-def _mapped(path: Path, file: Any) -> Arrays:
-    """Copy-on-write maps of the arrays, which lie back to back up to the end of the file."""
+def _mapped(path: Path, file: Any, mode: Any) -> Arrays:
+    """Maps of the arrays, which lie back to back up to the end of the file."""
     arrays, end = {}, path.stat().st_size
     for name in reversed(file.offset_keys()):
         part = file.get_slice(name)
@@ -49,14 +49,14 @@ def _mapped(path: Path, file: Any) -> Arrays:
         arrays[name] = part[:0] if all(shape) else file.get_tensor(name)
         if size := math.prod(shape) * arrays[name].itemsize:
             end -= size
-            arrays[name] = np.memmap(path, arrays[name].dtype, "c", end, shape)
+            arrays[name] = np.memmap(path, arrays[name].dtype, mode, end, shape)
     return arrays
 
 
 def write_tensors(
     path: Path, kind: str, version: int, header: dict[str, Any], arrays: Arrays
 ) -> None:
-    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    """A piece at a time, where the library's own writer would hold every array at once."""
     metadata = {
         "format": f"mf_triton {kind}",
         "format_version": str(version),
@@ -64,31 +64,30 @@ def write_tensors(
     }
     metadata["checksum"] = checksum(metadata["header"], arrays)
     metadata["header_checksum"] = checksum(metadata["header"], {})
-    with replacing(path) as temporary:
-        temporary.touch()
-        mode = temporary.stat().st_mode  # safetensors would leave the file private to its owner
-        try:
-            save_file(arrays, temporary, metadata)
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-        _sort_metadata(temporary)
-        temporary.chmod(mode)
-
-
-def _sort_metadata(path: Path) -> None:
-    """safetensors writes the metadata in a different order each time."""
-    with path.open("rb+") as file:
-        length = int.from_bytes(file.read(8), "little")
-        index = json.loads(file.read(length))
-        index["__metadata__"] = dict(sorted(index["__metadata__"].items()))
-        file.seek(8)
-        file.write(json.dumps(index, separators=(",", ":")).encode().ljust(length))
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # so all are aligned
+    index: dict[str, Any] = {"__metadata__": metadata}
+    for name, end in zip(names, accumulate(arrays[name].nbytes for name in names), strict=True):
+        array = arrays[name]
+        index[name] = {
+            "dtype": f"{array.dtype.kind.upper()}{8 * array.itemsize}",
+            "shape": array.shape,
+            "data_offsets": [end - array.nbytes, end],
+        }
+    text = json.dumps(index, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.writelines(_bytes_of(arrays[name]))
 
 
 def read_tensors(
-    path: Path, kind: str, version: int, *, header_only: bool = False
+    path: Path, kind: str, version: int, *, header_only: bool = False, mode: str = "c"
 ) -> tuple[dict[str, Any], Arrays]:
-    """The header and arrays of a file of this kind, written in this version or an earlier one."""
+    """The header and arrays of a file of this kind, written in this version or an earlier one.
+
+    A large one is mapped, in a `mode` of `np.memmap`.
+    """
     if not path.is_file():
         raise UserError(f"There is no {kind} file at {path}.")
     foreign = UserError(f"{path} is not an mf_triton {kind} file.")
@@ -107,7 +106,7 @@ def read_tensors(
                     name: file.get_tensor(name) for name in ([] if header_only else file.keys())
                 }
             else:
-                arrays = _mapped(path, file)
+                arrays = _mapped(path, file, mode)
             found = checksum(metadata["header"], arrays)
             # The earliest files have no checksums.
             if metadata.get("header_checksum" if header_only else "checksum", found) != found:

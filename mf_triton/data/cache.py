@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.lib.format as npy
 from filelock import FileLock
 
 from mf_triton.data.dataset import Dataset, HeldOut, Metadata
 from mf_triton.data.ids import pack_ids, unpack_ids
+from mf_triton.data.parts import parts_of
 from mf_triton.errors import warn
+from mf_triton.pieces import pieces
 from mf_triton.tensor_files import checksum
 
 KEY_LENGTH, CONTENTS = 20, "contents.json"
@@ -22,9 +25,7 @@ KEY_LENGTH, CONTENTS = 20, "contents.json"
 
 def cache_key(sources: list[Path], settings: dict[str, Any]) -> str:
     """A digest of the source files' identities, the settings, and the code that reads them."""
-    files = [
-        file for path in sources for file in (sorted(path.rglob("*")) if path.is_dir() else [path])
-    ]
+    files = [file for path in sources for file in parts_of(path)]
     stats = [(file.absolute(), file.stat()) for file in files]
     identities = [
         (str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats
@@ -93,12 +94,14 @@ def _store(dataset: Dataset, folder: Path) -> None:
     }
     arrays |= pack_ids("user_ids", dataset.user_ids) | pack_ids("item_ids", dataset.item_ids)
     for name, part in dataset.held_out.items():
-        arrays |= {f"{name}.{column}": array for column, array in part._asdict().items()}
+        arrays |= part.pack(name)
     for name, ids in dataset.unknown_ids.items():
         arrays |= pack_ids(f"unknown.{name}", ids)
     folder.mkdir(exist_ok=True)
     for name, array in arrays.items():
-        np.save(folder / f"{name}.npy", array)
+        with (folder / f"{name}.npy").open("wb") as file:
+            npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(array))
+            file.writelines(array[part].data for part in pieces(array))
     contents = {
         "arrays": list(arrays),
         "parts": list(dataset.held_out),
@@ -111,8 +114,7 @@ def _store(dataset: Dataset, folder: Path) -> None:
 
 def _load(folder: Path) -> Dataset:
     contents = json.loads((folder / CONTENTS).read_text())
-    # Copy-on-write maps are ordinary writable arrays to Numba and PyTorch.
-    arrays = {name: np.asarray(np.load(folder / f"{name}.npy", "c")) for name in contents["arrays"]}
+    arrays = {name: np.asarray(np.load(folder / f"{name}.npy", "r")) for name in contents["arrays"]}
     if contents.pop("checksum") != checksum(json.dumps(contents), arrays):
         raise ValueError("damaged")
     with suppress(OSError):
@@ -121,10 +123,7 @@ def _load(folder: Path) -> Dataset:
         arrays["offsets"],
         arrays["items"],
         arrays["values"],
-        {
-            name: HeldOut(*(arrays[f"{name}.{column}"] for column in HeldOut._fields))
-            for name in contents["parts"]
-        },
+        {name: HeldOut.unpack(name, arrays) for name in contents["parts"]},
         unpack_ids("user_ids", arrays),
         unpack_ids("item_ids", arrays),
         Metadata(**contents["metadata"]),

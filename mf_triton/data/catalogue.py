@@ -4,11 +4,15 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mf_triton.data import contests, movielens
+from mf_triton.data.assembly import assemble_together
 from mf_triton.data.cache import cache_key, cached
-from mf_triton.data.dataset import Dataset, assemble
+from mf_triton.data.dataset import Dataset
 from mf_triton.data.ordering import settle_repeats
+from mf_triton.data.parts import blind_workers
+from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings, as_events, select
 from mf_triton.data.readers import read_file
 from mf_triton.data.readers.collector import Collector, collector_for
@@ -30,63 +34,103 @@ class Origin:
     read: Callable[[], tuple[Ratings, Ratings | None]]
 
 
+@dataclass(frozen=True)
+class Request:
+    """A data set to load. With `implicit`, its rows are counted as events."""
+
+    settings: DatasetSettings
+    data_dir: str
+    seed: int
+    implicit: bool
+
+    @property
+    def one_by_one(self) -> bool:
+        """Events are split by time one by one, or a pair's count would tell of its future."""
+        adds_up = self.settings.duplicates in ("first", "last")
+        return self.implicit and adds_up and kind_of_split(self.settings) == "time"
+
+    def origin(self, peers: Peers = ALONE) -> Origin:
+        reading = replace(self.settings, duplicates="keep") if self.one_by_one else self.settings
+        return find_origin(reading, self.data_dir, implicit=self.implicit, peers=peers)
+
+
 def load_dataset(
-    settings: DatasetSettings, data_dir: str, seed: int, *, implicit: bool = False
+    settings: DatasetSettings,
+    data_dir: str,
+    seed: int,
+    *,
+    implicit: bool = False,
+    peers: Peers = ALONE,
+    scratch: Path | None = None,
 ) -> Dataset:
-    """With `implicit`, its rows are counted as events."""
-    seed = seed if settings.seed is None else settings.seed
-    # Events are split by time one by one, or a pair's count would tell of its future.
-    adds_up = settings.duplicates in ("first", "last")
-    one_by_one = implicit and adds_up and kind_of_split(settings) == "time"
-    reading = replace(settings, duplicates="keep") if one_by_one else settings
-    origin = find_origin(reading, data_dir, implicit=implicit)
+    """Any other `peers` must be in `help_load`. What they read goes to the disk of `scratch`."""
+    request = Request(
+        settings, data_dir, seed if settings.seed is None else settings.seed, implicit
+    )
+    origin, notes = request.origin(), []
 
     def build() -> Dataset:
-        with recorded_warnings() as messages:
-            ratings, test = origin.read()
-        if kind_of_split(settings) == "last" and ratings.times is None:
-            messages.append(
-                "No time column was found, so each user's last ratings are those last in the file."
-            )
-        parts = split(ratings, settings, seed, test=test is None)
-        if one_by_one:
-            had_test, parts = TEST in parts, without_later_repeats(ratings, parts)
-            if had_test and TEST not in parts:
-                messages.append("There is no test set: every later event repeats an earlier pair.")
-        training = parts == TRAIN
-        valid = select(ratings, parts == VALID)
-        held = select(ratings, parts == TEST) if test is None else test
-        if one_by_one:
-            each = (select(ratings, training), valid, held)
-            trained, valid, held = (settle_repeats(x, settings.duplicates) for x in each)
-            dataset = assemble(
-                replace(trained, duplicates=ratings.duplicates), valid=valid, test=held
-            )
-        else:
-            dataset = assemble(ratings, training, valid=valid, test=held)
-        dataset.metadata.warnings += messages
-        dataset.metadata.skipped += 0 if test is None else test.skipped
+        readers = ALONE
+        if peers.size > 1 and settings.name == "file" and origin.files[0].is_dir():
+            if blind := _blind(peers.first(request), peers):
+                notes.append(f"Worker {blind[0]} cannot see the data, so worker 0 read it all.")
+            readers = ALONE if blind else peers
+        dataset = _build(request, readers, scratch)
+        assert dataset
         return dataset
 
-    dataset = (
-        build() if settings.cache_dir is None else _cached(settings, origin, build, seed, implicit)
-    )
+    dataset = build() if settings.cache_dir is None else _cached(request, origin, build)
+    peers.first(None)
     with recorded_warnings() as messages:
         sources = {"user": settings.user_features, "item": settings.item_features}
         dataset.describe(sources, settings.encoding)
-    dataset.metadata.warnings += messages
+    dataset.metadata.warnings += notes + messages
     return dataset
 
 
-def _cached(
-    settings: DatasetSettings,
-    origin: Origin,
-    build: Callable[[], Dataset],
-    seed: int,
-    implicit: bool,
-) -> Dataset:
+def help_load(peers: Peers) -> None:
+    """Read a share of the first worker's data, if it asks."""
+    while request := peers.first(None):
+        if not _blind(request, peers):
+            _build(request, peers, None)
+
+
+def _blind(request: Request, peers: Peers) -> list[int]:
+    paths = request.settings.path, request.settings.test_path
+    return blind_workers([Path(path).expanduser() for path in paths if path], peers)
+
+
+def _build(request: Request, peers: Peers, scratch: Path | None) -> Dataset | None:
+    settings = request.settings
+    with recorded_warnings() as messages:
+        ratings, test = request.origin(peers).read()
+    if kind_of_split(settings) == "last" and ratings.times is None:
+        messages.append(
+            "No time column was found, so each user's last ratings are those last in the file."
+        )
+    parts = split(ratings, settings, request.seed, test=test is None, peers=peers)
+    if request.one_by_one:
+        had_test, parts = peers.sum(TEST in parts), without_later_repeats(ratings, parts)
+        if had_test and not peers.sum(TEST in parts):
+            messages.append("There is no test set: every later event repeats an earlier pair.")
+    training: Any = parts == TRAIN
+    valid = select(ratings, parts == VALID)
+    held = select(ratings, parts == TEST) if test is None else test
+    if request.one_by_one:
+        each = (select(ratings, training), valid, held)
+        trained, valid, held = (settle_repeats(x, settings.duplicates, peers) for x in each)
+        ratings, training = replace(trained, duplicates=ratings.duplicates), None
+    dataset = assemble_together(ratings, training, {"valid": valid, "test": held}, peers, scratch)
+    if dataset:
+        dataset.metadata.warnings += [*dict.fromkeys(messages)]
+        dataset.metadata.skipped += 0 if test is None else test.skipped
+    return dataset
+
+
+def _cached(request: Request, origin: Origin, build: Callable[[], Dataset]) -> Dataset:
+    settings = request.settings
     assert settings.cache_dir is not None
-    decisive = asdict(settings) | {"seed": seed, "implicit": implicit}
+    decisive = asdict(settings) | {"seed": request.seed, "implicit": request.implicit}
     decisive |= dict.fromkeys(("cache_gb", "user_features", "item_features"))
     entry = (
         Path(settings.cache_dir).expanduser()
@@ -95,7 +139,9 @@ def _cached(
     return cached(entry, build, settings.cache_gb * 1e9)
 
 
-def find_origin(settings: DatasetSettings, data_dir: str, *, implicit: bool = False) -> Origin:
+def find_origin(
+    settings: DatasetSettings, data_dir: str, *, implicit: bool = False, peers: Peers = ALONE
+) -> Origin:
     """Locate a data set's files, or say what is missing. Reads nothing yet."""
     check_choice("dataset", settings.name, NAMES)
     name, folder, kind = settings.name, Path(data_dir).expanduser(), kind_of_split(settings)
@@ -114,7 +160,9 @@ def find_origin(settings: DatasetSettings, data_dir: str, *, implicit: bool = Fa
     timed, time_optional = kind in ("time", "last"), kind == "last" and not settings.time_column
 
     def collector() -> Collector:
-        return collector_for(settings, implicit=implicit, timed=timed, time_optional=time_optional)
+        return collector_for(
+            settings, implicit=implicit, timed=timed, time_optional=time_optional, peers=peers
+        )
 
     def read(source: Source) -> Ratings:
         return read_file(source, collector())

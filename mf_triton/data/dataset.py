@@ -1,9 +1,8 @@
 """A data set ready to train on: training ratings grouped by user, and the held-out parts."""
 
-import zlib
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +10,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mf_triton.data.features import Features, read_features
-from mf_triton.data.ids import alike, find
-from mf_triton.data.ordering import count, group_by, locate_pairs, offsets_of, order_by
-from mf_triton.data.ratings import Ratings
-from mf_triton.errors import TRY_RANKING, UserError
+from mf_triton.data.ids import alike
+from mf_triton.data.ordering import copy_users, count, offsets_of
+from mf_triton.pieces import pieces, read_only, release
 
 BATCH = 2**22  # values at a time, where a whole copy in float64 would be large
-OUTLYING = 10  # times the range of the middle 98% of the ratings, beyond its ends
 
 
 class HeldOut(NamedTuple):
@@ -27,12 +24,22 @@ class HeldOut(NamedTuple):
     items: NDArray[np.int32]
     values: NDArray[np.float32]
 
+    @classmethod
+    def unpack(cls, name: str, arrays: dict[str, Any]) -> "HeldOut":
+        return cls(*(arrays[f"{name}.{column}"] for column in cls._fields))
+
+    def pack(self, name: str) -> dict[str, Any]:
+        return {f"{name}.{column}": array for column, array in self._asdict().items()}
+
     def select(self, which: Any) -> "HeldOut":
         return HeldOut(self.users[which], self.items[which], self.values[which])
 
     @property
     def seen(self) -> NDArray[np.bool_]:
         return (self.users >= 0) & (self.items >= 0)
+
+    def batches(self) -> Iterator["HeldOut"]:
+        return map(self.select, pieces(*self))
 
 
 @dataclass
@@ -60,6 +67,40 @@ class Split:
     items: NDArray[np.int32]
     values: NDArray[np.float32]
     held_out: dict[str, HeldOut]  # "valid" and "test", where they have ratings
+
+    def __post_init__(self) -> None:
+        """Numba would otherwise compile once for mapped arrays, and again for the others."""
+        for name in ("offsets", "items", "values"):
+            setattr(self, name, read_only(getattr(self, name)))
+
+    def batches(self) -> Iterator[tuple[slice, slice]]:
+        """Ranges of users, and of their ratings. Each is released once it has been used."""
+        cuts = self.cuts(-(-len(self.items) // BATCH))
+        for first, end in pairwise(cuts):
+            ratings = slice(self.offsets[first], self.offsets[end])
+            yield slice(first, end), ratings
+            release(self.items[ratings], self.values[ratings])
+
+    def cuts(self, ranges: int) -> list[int]:
+        """The bounds of so many ranges of users, with about equal numbers of ratings."""
+        starts = np.arange(ranges) * len(self.items) // max(ranges, 1)
+        return [*np.searchsorted(self.offsets, starts).tolist(), len(self.offsets) - 1]
+
+    def of_users(self, users: NDArray[np.integer]) -> "Split":
+        """The training ratings of some ascending users, whose codes become their positions."""
+        offsets = offsets_of(self.offsets[users + 1] - self.offsets[users])
+        items, values = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.float32)
+        for batch, _ in self.batches():
+            own = slice(*np.searchsorted(users, [batch.start, batch.stop]))
+            source = self.offsets, self.items, self.values
+            copy_users(source, users[own].astype(np.int64), offsets[own.start], items, values)
+        return Split(offsets, items, values, {})
+
+    def item_counts(self, items: int) -> NDArray[np.int64]:
+        counts = np.zeros(items, np.int64)
+        for part in pieces(self.items, size=max(BATCH, 8 * items)):
+            counts += count(self.items[part], items)
+        return counts
 
     def triples(self) -> HeldOut:
         """The training ratings as three columns."""
@@ -103,111 +144,8 @@ class Dataset(Split):
             "items": len(self.item_ids),
         }
         for name in ("valid", "test"):
-            seen = self.held_out[name].seen if name in self.held_out else np.zeros(0, bool)
-            sizes |= {name: len(seen), f"unseen_{name}": int(np.count_nonzero(~seen))}
+            sizes[name] = sizes[f"unseen_{name}"] = 0
+            for batch in self.held_out[name].batches() if name in self.held_out else ():
+                sizes[name] += len(batch.values)
+                sizes[f"unseen_{name}"] += int(np.count_nonzero(~batch.seen))
         return sizes | {"duplicates": self.metadata.duplicates, "skipped": self.metadata.skipped}
-
-
-def assemble(
-    ratings: Ratings, training: NDArray[np.bool_] | None = None, **parts: Ratings | None
-) -> Dataset:
-    """A data set of the ratings in a mask (or all of them), and held-out parts by name."""
-    training = np.ones(len(ratings), bool) if training is None else training
-    user_counts = count(ratings.users, len(ratings.user_ids), training)
-    item_counts = count(ratings.items, len(ratings.item_ids), training)
-    starts = offsets_of(user_counts)
-    if starts[-1] == 0:
-        raise UserError(
-            f"The split leaves none of the {len(ratings):,} ratings to train on. "
-            "Lower dataset.test_fraction or dataset.valid_fraction."
-        )
-    with ThreadPoolExecutor(2) as pool:
-        by_user = partial(group_by, ratings.users, starts, chosen=training)
-        items, values = pool.map(by_user, (ratings.items, ratings.values))
-    if not item_counts.all():
-        item_codes = (np.cumsum(item_counts > 0) - 1).astype(np.int32)
-        for at in range(0, len(items), BATCH):
-            items[at : at + BATCH] = item_codes[items[at : at + BATCH]]
-    offsets = offsets_of(user_counts[user_counts > 0])
-    user_ids, item_ids = (
-        ratings.user_ids.filter(user_counts > 0),
-        ratings.item_ids.filter(item_counts > 0),
-    )
-    held_out, unknown_ids = {}, {}
-    for name, part in parts.items():
-        if part is not None and len(part):
-            codes = (
-                find(part.user_ids, user_ids)[part.users],
-                find(part.item_ids, item_ids)[part.items],
-            )
-            held_out[name] = HeldOut(*codes, part.values)
-            unknown_ids[f"{name}.users"] = part.user_ids.take(part.users[codes[0] < 0])
-            unknown_ids[f"{name}.items"] = part.item_ids.take(part.items[codes[1] < 0])
-    metadata = _measure(values, [offsets, items, *(x for part in held_out.values() for x in part)])
-    metadata.duplicates, metadata.skipped = ratings.duplicates, ratings.skipped
-    metadata.implicit, metadata.note = ratings.implicit, ratings.note
-    if not ratings.implicit and (outlier := _outlier(values, metadata)):
-        metadata.outlier = outlier
-        metadata.warnings.append(outlier)
-    dataset = Dataset(offsets, items, values, held_out, user_ids, item_ids, metadata, unknown_ids)
-    for name, part in parts.items():
-        if part is not None and len(part):
-            metadata.warnings += _doubts(dataset, name, part.user_ids is ratings.user_ids)
-    if metadata.low == metadata.high and len(values) > 1 and not ratings.implicit:
-        metadata.warnings.append(
-            f"Every rating is {metadata.low:g}, so there is nothing to predict. {TRY_RANKING}"
-        )
-    return dataset
-
-
-def _measure(values: NDArray[np.float32], others: list[NDArray[Any]]) -> Metadata:
-    mean = float(values.mean(dtype=np.float64))
-    batches = (values[at : at + BATCH].astype(np.float64) for at in range(0, len(values), BATCH))
-    deviation = (sum(float(np.square(x - mean).sum()) for x in batches) / len(values)) ** 0.5
-    checksum = 0
-    for array in (values, *others):
-        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    return Metadata(mean, deviation, float(values.min()), float(values.max()), f"{checksum:08x}")
-
-
-def _outlier(values: NDArray[np.float32], metadata: Metadata) -> str:
-    sample = np.sort(values[:: len(values) // 100_000 + 1])
-    trimmed = max(1, len(sample) // 100)
-    if len(sample) < 10 * trimmed:
-        return ""
-    low, high = sample[trimmed], sample[-1 - trimmed]
-    for bound, extreme in (("max", metadata.high), ("min", metadata.low)):
-        if max(extreme - high, low - extreme) > OUTLYING * (high - low) > 0:
-            return (
-                f"A rating of {extreme:g} lies far outside the usual {low:g} to {high:g}. If it is "
-                f"a mistake, leave it out with dataset.{bound}_rating and dataset.bad_rows=skip."
-            )
-    return ""
-
-
-def _doubts(dataset: Dataset, name: str, is_split_off: bool) -> list[str]:
-    """What suggests that a held-out part does not belong with the training set."""
-    part, doubts = dataset.held_out[name], []
-    seen = part.seen
-    if seen.mean() < 0.5:
-        cause = "Check that both sets write ids and order columns alike."
-        if is_split_off:
-            side = "users" if (part.users < 0).sum() >= (part.items < 0).sum() else "items"
-            cause = (
-                f"The split leaves many {side} with nothing before or outside it, so the {name} "
-                "says little of the model. dataset.split=last keeps every user in training."
-            )
-        doubts.append(
-            f"{np.count_nonzero(~seen):,} of {len(seen):,} {name} ratings have a user or item that "
-            f"is unknown in training. {cause}"
-        )
-    wanted = order_by(part.users[seen], len(dataset.user_ids))
-    found = locate_pairs(
-        dataset.offsets, dataset.items, len(dataset.item_ids), wanted, part.items[seen]
-    )
-    if leaked := np.count_nonzero(found >= 0):
-        effect = f"flatters the {name} RMSE"
-        if dataset.metadata.implicit:
-            effect = "makes them misses, since a list leaves out a user's training items"
-        doubts.append(f"{leaked:,} {name} pairs are also in training, which {effect}.")
-    return doubts

@@ -40,6 +40,8 @@ class Encoder:
     def finish(self) -> tuple[Any, pa.Array]:
         """Every id's code, and the distinct ids."""
         self._hash()
+        if not self._codes:
+            return np.zeros(0, np.int32), pa.array([], pa.int64())
         distinct, codes = [ids for _, ids in self._pieces], np.frombuffer(self._codes, np.int32)
         if self._known:
             numbers = np.flatnonzero(self._table[: self._largest + 1])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mf_triton.compiled import compiled
+from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings, select
 from mf_triton.errors import UserError
 
@@ -84,6 +85,16 @@ def _scatter(codes: Any, cursors: Any, values: Any, chosen: Any, grouped: Any) -
             cursors[code] += 1
 
 
+@compiled
+def copy_users(source: Any, users: Any, to: int, items: Any, values: Any) -> None:
+    """Of a `Split`'s offsets, items and values, put some users' into arrays from a place on."""
+    offsets, all_items, all_values = source
+    for user in users:
+        for at in range(np.uint64(offsets[user]), np.uint64(offsets[user + 1])):
+            items[np.uint64(to)], values[np.uint64(to)] = all_items[at], all_values[at]
+            to += 1
+
+
 def order_by(codes: Any, size: int) -> tuple[Any, Any]:
     """A stable order that brings equal codes together, and where each code's range starts."""
     offsets = offsets_of(count(codes, size))
@@ -138,30 +149,33 @@ def deciding_rows(ratings: Ratings, keep: str) -> Any:
     if keep not in ("first", "last"):
         return positions
     pairs = pair_numbers(ratings)
-    kept = np.empty(pairs.max() + 1, np.int32)
+    kept = np.empty(pairs.max(initial=0) + 1, np.int32)
     kept[pairs] = positions
     (np.minimum if keep == "first" else np.maximum).at(kept, pairs, positions)
     return kept[pairs]
 
 
-def settle_repeats(ratings: Ratings, keep: str) -> Ratings:
+def settle_repeats(ratings: Ratings, keep: str, peers: Peers = ALONE) -> Ratings:
     """Count the repeated pairs, and deal with them as `dataset.duplicates` says.
 
     The one that is kept of a pair's events has the sum of their counts.
     """
     offsets = offsets_of(count(ratings.users, len(ratings.user_ids)))
     items = group_by(ratings.users, offsets, ratings.items)
-    if not _any_repeat(items, offsets, len(ratings.item_ids)):  # far quicker than finding them
+    # Asking whether there are any is far quicker than finding them.
+    if not peers.sum(_any_repeat(items, offsets, len(ratings.item_ids))):
         return replace(ratings, duplicates=0)
     del items
     order = group_by(ratings.users, offsets)
     repeated = _repeats(order, offsets, ratings.items, len(ratings.item_ids), keep == "last")
-    ratings = replace(ratings, duplicates=int(np.count_nonzero(repeated)))
+    ratings = replace(ratings, duplicates=int(peers.sum(np.count_nonzero(repeated))))
     if keep == "keep":
         return ratings
     if keep == "error":
-        at = repeated.argmax()
-        user, item = ratings.user_ids[ratings.users[at]], ratings.item_ids[ratings.items[at]]
+        first = select(ratings, np.flatnonzero(repeated)[:1])
+        places = [0] if first.positions is None else first.positions
+        own = zip(places, *first.to_arrow().to_pydict().values(), strict=True)
+        _, user, item, _ = min(row for found in peers.gather([*own]) for row in found)
         raise UserError(
             f"{ratings.duplicates:,} ratings repeat a pair, the first being user {user} and item "
             f"{item}. Remove them, or set dataset.duplicates to last, first or keep."

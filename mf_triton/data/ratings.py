@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from mf_triton.data.peers import ALONE, Peers
 from mf_triton.errors import UserError
 
 MOST_RATINGS = 2**31 - 1024  # positions are int32
@@ -21,6 +22,8 @@ class Ratings:
         skipped: how many bad rows were left out.
         implicit: whether the values are counts of events, and not ratings.
         note: how a file without a header was understood.
+        positions, firsts: where workers share the ratings, and these are some users': the place
+            among all of each rating, and of each user's first.
     """
 
     users: NDArray[np.int32]  # positions in user_ids
@@ -33,6 +36,8 @@ class Ratings:
     skipped: int = 0
     implicit: bool = False
     note: str = ""
+    positions: NDArray[np.int64] | None = None
+    firsts: NDArray[np.int64] | None = None
 
     def __len__(self) -> int:
         return len(self.values)
@@ -51,7 +56,9 @@ class Ratings:
 
 def select(ratings: Ratings, which: NDArray[Any]) -> Ratings:
     """Some of the ratings, by mask or position, with the same codes."""
-    columns = {name: getattr(ratings, name) for name in ("users", "items", "values", "times")}
+    columns = {
+        name: getattr(ratings, name) for name in ("users", "items", "values", "times", "positions")
+    }
     return replace(ratings, **{name: x[which] for name, x in columns.items() if x is not None})
 
 
@@ -64,9 +71,11 @@ def as_events(ratings: Ratings, positive_from: float | None = None) -> Ratings:
     return replace(ratings, values=np.ones_like(ratings.values), implicit=True)
 
 
-def positives(ratings: Ratings, judged: NDArray[np.float32], least: float) -> Ratings:
+def positives(
+    ratings: Ratings, judged: NDArray[np.float32], least: float, peers: Peers = ALONE
+) -> Ratings:
     """Those whose value in `judged` reaches the threshold."""
-    if (highest := judged.max()) < np.float32(least):
+    if (highest := max(peers.gather(judged.max(initial=-np.inf)))) < np.float32(least):
         raise UserError(
             f"No rating reaches dataset.positive_from={least:g}: the highest is {highest:g}."
         )

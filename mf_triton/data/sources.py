@@ -43,7 +43,7 @@ class Source:
         return f"{self}, line {numbers[row]}"
 
     def is_parquet(self) -> bool:
-        return self.path.is_dir() or self._magic() == b"PAR1"
+        return self.path.is_dir() or self._magic() == b"PAR1" or self.path.suffix == ".parquet"
 
     @contextmanager
     def open(self, encoding: str) -> Iterator[TextIO]:

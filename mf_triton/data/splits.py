@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from mf_triton.compiled import compiled
 from mf_triton.data.ordering import order_by, pair_numbers
+from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.numbers import as_numbers, as_times
-from mf_triton.data.shuffle import draw_below
+from mf_triton.data.shuffle import draw, draw_below
 from mf_triton.errors import UserError
 from mf_triton.settings import DatasetSettings
 
@@ -37,28 +38,35 @@ def kind_of_split(settings: DatasetSettings) -> str:
 
 
 def split(
-    ratings: Ratings, settings: DatasetSettings, seed: int, *, test: bool
+    ratings: Ratings, settings: DatasetSettings, seed: int, *, test: bool, peers: Peers = ALONE
 ) -> NDArray[np.uint8]:
     """TRAIN, VALID or TEST for each rating. Without `test`, the test set comes from elsewhere."""
-    kind, total = kind_of_split(settings), len(ratings)
+    kind, total = kind_of_split(settings), peers.sum(len(ratings))
     tested, validated = (
         int(total * settings.test_fraction) * test,
         int(total * settings.valid_fraction),
     )
-    parts = np.full(total, TRAIN, np.uint8)
+    parts = np.full(len(ratings), TRAIN, np.uint8)
+
+    def choose(wanted: int, label: int, state: Any) -> None:
+        if wanted:
+            left, positions = parts == TRAIN, ratings.positions
+            ranks = None if positions is None else peers.ranks(positions[left])
+            _draw(parts, ranks, peers.sum(np.count_nonzero(left)), wanted, label, state)
+
     test_state, valid_state = np.random.SeedSequence(seed).generate_state(2, np.uint64)[:, None]
     if kind == "time":
         assert ratings.times is not None
         if settings.test_from is not None:
-            tested = _count_from(ratings.times, settings.test_from)
+            tested = _count_from(ratings.times, settings.test_from, peers)
             if tested + validated >= total:
                 raise UserError(
                     f"Only {total - tested:,} rows are before dataset.test_from, and "
                     "dataset.valid_fraction takes them all. Choose a later date."
                 )
-        latest_first = np.argsort(ratings.times, kind="stable")[::-1]
-        parts[latest_first[:tested]] = TEST
-        parts[latest_first[tested : tested + validated]] = VALID
+        ranks = peers.ranks(ratings.times, ratings.positions)
+        parts[ranks >= total - tested - validated] = VALID
+        parts[ranks >= total - tested] = TEST
         return parts
     if kind == "last" and test and settings.test_fraction:
         parts[_last_of_each_user(ratings, settings.last)] = TEST
@@ -66,23 +74,25 @@ def split(
         # Draw the folds in turn, from the same state whichever is wanted, so that they partition.
         for fold in range((settings.fold or 0) + 1):
             parts[parts == TEST] = VALID
-            _draw(parts, (total + fold) // settings.folds, TEST, test_state)
+            choose((total + fold) // settings.folds, TEST, test_state)
         parts[parts == VALID] = TRAIN
     else:
-        _draw(parts, tested, TEST, test_state)
-    _draw(parts, validated, VALID, valid_state)
+        choose(tested, TEST, test_state)
+    choose(validated, VALID, valid_state)
     return parts
 
 
-def _count_from(times: Any, start: str) -> int:
+def _count_from(times: Any, start: str, peers: Peers) -> int:
     """How many of the times are at or after a date, or a number like themselves."""
-    (moment,), first, last = as_times(pa.array([start])), times.min(), times.max()
+    (moment,) = as_times(pa.array([start]))
+    first = min(peers.gather(times.min(initial=np.inf)))
+    last = max(peers.gather(times.max(initial=-np.inf)))
     if np.isnan(moment):
         raise UserError(f"dataset.test_from={start} is not a number, or a date such as 2024-06-30.")
     is_date = np.isnan(as_numbers(pa.array([start]))[0])
     for unit in TICKS_PER_SECOND if is_date else (1,):
         if first < moment * unit <= last:
-            return int(np.count_nonzero(times >= moment * unit))
+            return int(peers.sum(np.count_nonzero(times >= moment * unit)))
     span = f"{first:.0f} to {last:.0f}"
     if is_date:
         unit = next((unit for unit in TICKS_PER_SECOND if last < unit * 1e11), 1e9)
@@ -94,23 +104,29 @@ def _count_from(times: Any, start: str) -> int:
 def without_later_repeats(events: Ratings, parts: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """The parts of a time split, less the events whose pair is already in an earlier part."""
     pairs = pair_numbers(events)
-    earliest = np.full(pairs.max() + 1, TEST, np.uint8)
+    earliest = np.full(pairs.max(initial=0) + 1, TEST, np.uint8)
     np.minimum.at(earliest, pairs, parts)
     return np.where(parts == earliest[pairs], parts, np.uint8(UNUSED))
 
 
 @compiled
-def _draw(parts: Any, wanted: int, label: int, state: Any) -> None:
-    """Give a label to exactly so many of the training ratings, all choices equally likely."""
-    left = 0
-    for part in parts:
-        left += part == TRAIN
-    for at in range(len(parts) if wanted else 0):
-        if parts[at] == TRAIN:
-            if draw_below(left, state) < wanted:
-                parts[at] = label
-                wanted -= 1
-            left -= 1
+def _draw(parts: Any, ranks: Any, left: int, wanted: int, label: int, state: Any) -> None:
+    """Give a label to exactly so many of the `left` training ratings, all choices equally likely.
+
+    A worker makes everyone's draws, and uses those at the `ranks` of its own training ratings.
+    """
+    at = own = 0
+    for rank in range(left):
+        rest = left - rank
+        drawn = (
+            draw_below(rest, state) if rest <= 2**32 else np.int64(draw(state) % np.uint64(rest))
+        )
+        if ranks is None or (own < len(ranks) and ranks[own] == rank):
+            while parts[at] != TRAIN:
+                at += 1
+            parts[at] = label if drawn < wanted else TRAIN
+            at, own = at + 1, own + 1
+        wanted -= 1 if drawn < wanted else 0
 
 
 def _last_of_each_user(ratings: Ratings, last: int) -> Any:
@@ -122,5 +138,7 @@ def _last_of_each_user(ratings: Ratings, last: int) -> Any:
     )
     order, offsets = order_by(ratings.users[in_time], len(ratings.user_ids))
     counts = np.diff(offsets)
-    taken = [offsets[1:][counts > back] - back for back in range(1, min(last, counts.max()) + 1)]
+    taken = [
+        offsets[1:][counts > back] - back for back in range(1, min(last, counts.max(initial=1)) + 1)
+    ]
     return in_time[order[np.concatenate(taken)]]

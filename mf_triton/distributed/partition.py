@@ -1,23 +1,33 @@
-"""Assigning the ratings to workers. Each partitioner returns a uint8 worker for every rating."""
+"""Assigning the ratings to workers."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from mf_triton.compiled import compiled
-from mf_triton.data.ordering import count
+from mf_triton.data.dataset import Split
 
 MOST_LOAD = 1.05  # times the mean, under the greedy partitioner
 
 
-def partition(offsets: Any, items: Any, item_count: int, kind: str, workers: int) -> Any:
-    """For ratings grouped by user, as in `Dataset`."""
-    if kind == "by_user":
-        return np.repeat(_balance(np.diff(offsets), workers), np.diff(offsets))
-    if kind == "by_item":
-        return _take(_balance(count(items, item_count), workers), items)
-    most = max(int(MOST_LOAD * len(items) / workers), -(-len(items) // workers))
-    return _greedy(offsets, items, item_count, workers, most)
+def partition(
+    split: Split, item_counts: Any, kind: str, workers: int
+) -> Iterator[tuple[slice, slice, Any]]:
+    """Each of `Split.batches`, with a uint8 worker for each of its ratings."""
+    if kind == "greedy":
+        most = max(int(MOST_LOAD * len(split.items) / workers), -(-len(split.items) // workers))
+        state = np.zeros((len(item_counts), workers), np.int8), np.zeros(workers, np.int64)
+    else:
+        of_code = _balance(np.diff(split.offsets) if kind == "by_user" else item_counts, workers)
+    for users, ratings in split.batches():
+        offsets = split.offsets[users.start : users.stop + 1] - ratings.start
+        if kind == "greedy":
+            yield users, ratings, _greedy(offsets, split.items[ratings], *state, most)
+        elif kind == "by_user":
+            yield users, ratings, of_code[users].repeat(np.diff(offsets))
+        else:
+            yield users, ratings, of_code[split.items[ratings]]
 
 
 def _balance(counts: Any, workers: int) -> Any:
@@ -34,19 +44,10 @@ def _to_lightest(counts: Any, order: Any, workers: int) -> Any:
 
 
 @compiled
-def _take(homes: Any, codes: Any) -> Any:
-    """homes[codes], without the 64-bit copy of the codes that NumPy would make."""
-    taken = np.empty(len(codes), np.uint8)
-    for at, code in enumerate(codes):
-        taken[at] = homes[code]
-    return taken
-
-
-@compiled
-def _greedy(offsets: Any, items: Any, item_count: int, workers: int, most: int) -> Any:
+def _greedy(offsets: Any, items: Any, holds_item: Any, loads: Any, most: int) -> Any:
     """A vertex cut: the lightest worker that holds both rows, else either, else any."""
-    homes, loads = np.empty(len(items), np.uint8), np.zeros(workers, np.int64)
-    holds_item, holds_user = np.zeros((item_count, workers), np.int8), np.zeros(workers, np.int8)
+    workers = len(loads)
+    homes, holds_user = np.empty(len(items), np.uint8), np.zeros(workers, np.int8)
     for user in range(len(offsets) - 1):
         holds_user[:] = 0
         for at in range(offsets[user], offsets[user + 1]):

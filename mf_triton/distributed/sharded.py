@@ -1,23 +1,32 @@
 """What all distributed modes have in common: shards, sums over workers, and whole tables."""
 
+from collections.abc import Iterator
+from itertools import starmap
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 
+from mf_triton.data.peers import Peers
 from mf_triton.distributed.messages import Message
 from mf_triton.distributed.replicas import Copies, Originals
-from mf_triton.distributed.shards import Partitioning, to_device
+from mf_triton.distributed.shards import Outline, Partitioning
 from mf_triton.distributed.team import Team
 from mf_triton.kernels.changes import add
 from mf_triton.kernels.contract import Shard, Sums
-from mf_triton.machine import peak_memory, resident_memory
+from mf_triton.machine import available_memory, peak_memory, resident_memory
+from mf_triton.pieces import Arrays
 from mf_triton.settings import DistributedSettings
-from mf_triton.storage.matrices import Matrix, Snapshot
+from mf_triton.storage.matrices import Matrix, Piece, Snapshot
 from mf_triton.storage.tables import SIDES, Table
+from mf_triton.training.checkpoint_parts import new_place, write_parts
+from mf_triton.training.checkpoints import side_of, write_checkpoint
 from mf_triton.training.exchange import Exchange
 
 Held = TypeVar("Held", bound=Copies)
+ROOM_PER_RATING = 64  # bytes: for a shard and its layout, beside other workers on the machine
+CHECKPOINT_PIECE = 2**22  # values
 
 
 class Sharded(Exchange, Generic[Held]):
@@ -26,19 +35,35 @@ class Sharded(Exchange, Generic[Held]):
     def __init__(self, team: Team, settings: DistributedSettings, device: torch.device) -> None:
         self.team, self.settings, self.device = team, settings, device
         self.rank, self.workers = team.rank, team.size
+        self.peers = Peers(team.rank, team.size, lambda make: team.swap(make))
         self.random = torch.Generator()
 
-    def share(self, whole: Shard | None) -> Shard:
-        parts = whole and Partitioning(whole, self.settings.partition, self.workers)
+    def share(self, whole: Shard | None, scratch: Path | None = None) -> Shard:
+        parts = Partitioning(whole, self.settings.partition, self.workers) if whole else None
         self.loads, self.replication = self.broadcast(parts and (parts.loads, parts.replication()))
-        if parts:
-            for worker in range(1, self.workers):
-                self.team.send(parts.part(worker), worker)
-        own = parts.part(0) if parts else self.team.receive(0)
-        shard, self._sides = to_device(own, self.device)
+        for worker in range(1, self.workers) if parts else ():
+            self.team.send(parts and parts.outline(worker), worker)
+        outline: Outline = parts.outline(0) if parts else self.team.receive(0)
+        is_large = self.loads[self.rank] * ROOM_PER_RATING > available_memory()
+        shard, self._sides = outline.filled(
+            self._dealt(parts), self.device, scratch if is_large else None
+        )
+        self._rows = shard.rows
         self.shared = [side for side in SIDES if self.replication[side] > 1]
         self.spans = self.count_spans()
         return shard
+
+    def _dealt(self, parts: Partitioning | None) -> Iterator[Arrays]:
+        """This worker's pieces of the ratings."""
+        if parts is None:
+            yield from iter(lambda: self.team.receive(0), None)
+            return
+        for pieces in parts.deal():
+            for worker in range(1, self.workers):
+                self.team.send(pieces[worker], worker)
+            yield pieces[0]
+        for worker in range(1, self.workers):
+            self.team.send(None, worker)
 
     def count_spans(self) -> int:
         return self.settings.syncs_per_epoch
@@ -115,27 +140,45 @@ class Sharded(Exchange, Generic[Held]):
         }
 
     def gather(self, side: str, table: Table, wanted: Any = None) -> Snapshot | None:
-        held, owners = (x.cpu().numpy() for x in self._sides[side][:2])
-        owned = np.flatnonzero((owners == self.rank) & (wanted is None or np.isin(held, wanted)))
-        own = held[owned], super().gather(side, table, owned)
+        rows = self._rows[side]
+        found, here = rows.find(np.arange(rows.ends[-1]) if wanted is None else wanted)
+        owned = (self._sides[side].owners[here] == self.rank).cpu()
+        own = found[owned.numpy()], table.snapshot(here.to(table.device)[owned])
         if self.rank != 0:
             self.team.send(own, 0)
             return None
-        rows, parts = zip(own, *map(self.team.receive, range(1, self.workers)), strict=True)
+        places, parts = zip(own, *map(self.team.receive, range(1, self.workers)), strict=True)
         factors, columns = zip(*parts, strict=True)
         whole = Snapshot(Matrix.joined(factors), np.concatenate(columns))
         del own, parts, factors
-        return whole.take(np.argsort(np.concatenate(rows)))
+        return whole.take(np.argsort(np.concatenate(places)))
 
-    def scatter(self, side: str, table: Table, whole: Snapshot | None) -> None:
-        held = self._sides[side].held.cpu().numpy()
-        if whole is not None:
-            for worker in range(1, self.workers):
-                self.team.send(whole.take(self.team.receive(worker)), worker)
-            table.restore(whole.take(held))
+    def checkpoint(self, folder: Path, header: dict[str, Any], tables: dict[str, Table]) -> None:
+        """Each worker writes the rows that it owns or, with no shared folder, the first all."""
+        place = self.broadcast(new_place(folder) if self.rank == 0 else None)
+        together = all(self.team.all_gather(place.is_dir()))
+        wanted = []
+        for name, table in tables.items():
+            held, owners = (x.cpu().numpy() for x in self._sides[side_of(name)][:2])
+            total, size = self._rows[side_of(name)].ends[-1], CHECKPOINT_PIECE // table.width
+            rows = held[owners == self.rank] if together else range(total)
+            wanted += [(name, rows[first : first + size]) for first in range(0, len(rows), size)]
+
+        def piece(name: str, numbers: Any) -> Any:
+            side, table, rows = side_of(name), tables[name], np.asarray(numbers)
+            if together:
+                return Piece(
+                    name, rows, table.snapshot(self._rows[side].find(rows)[1].to(table.device))
+                )
+            return (values := self.gather(side, table, rows)) and Piece(name, rows, values)
+
+        pieces = starmap(piece, wanted)
+        if together or self.rank == 0:
+            parts = write_parts(place, self.rank, len(wanted), pieces, together=together)
         else:
-            self.team.send(held, 0)
-            table.restore(self.team.receive(0))
+            list(pieces)
+        if self.rank == 0:
+            write_checkpoint(folder, header, {}, parts)
 
     def close(self) -> None:
         self.team.close()

@@ -1,6 +1,8 @@
 """Cutting the ratings into shards, and working out who holds and who owns each row."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from mf_triton.data.dataset import HeldOut, Split
 from mf_triton.data.ordering import offsets_of
 from mf_triton.distributed.partition import partition
 from mf_triton.kernels.contract import Shard
+from mf_triton.pieces import Arrays, Spool
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.tables import SIDES
 
@@ -27,117 +30,176 @@ class Ownership(NamedTuple):
     copies: Tensor  # (workers, shared rows owned here): each one's ratings of them, or ABSENT
 
 
-Part = tuple[Shard, dict[str, Ownership]]  # one worker's, whose id codes are its rows
+class Holding(NamedTuple):
+    """The ids of one side that one worker holds."""
+
+    codes: Any  # ascending; their positions here are the worker's own codes
+    counts: Any  # its training ratings of each
 
 
-def to_device(part: Part, device: torch.device) -> Part:
-    shard, sides = part
-    sides = {side: Ownership(*(x.to(device) for x in tensors)) for side, tensors in sides.items()}
-    rows = {
-        side: Rows(of_code.to(device), counts.to(device), ends, sides[side].held)
-        for side, (of_code, counts, ends, _) in shard.rows.items()
-    }
-    chances = None if shard.chances is None else shard.chances.to(device)
-    return replace(shard, rows=rows, chances=chances), sides
+class Outline(NamedTuple):
+    """All that a worker is given before its ratings."""
+
+    shard: Shard
+    sides: dict[str, Ownership]
+    codes: dict[str, Any]  # as in `Holding`
+
+    def filled(
+        self, pieces: Iterable[Arrays], device: torch.device, folder: Path | None
+    ) -> tuple[Shard, dict[str, Ownership]]:
+        """With its pieces from `Partitioning.deal`, which stay on any folder's disk."""
+        shard, spool, own = self.shard, Spool(folder), {}
+        for side, codes in self.codes.items():
+            own[f"{side}s"] = np.full(shard.rows[side].ends[-1] + 1, -1, np.int32)  # -1 stays -1
+            own[f"{side}s"][codes] = np.arange(len(codes))
+        for piece in pieces:
+            for name, array in piece.items():
+                column = name.rpartition(".")[2]
+                spool.append({name: own[column][array] if column in own else array})
+        arrays = spool.finish()
+        held_out = {
+            name: HeldOut.unpack(name, arrays)
+            for name in ("valid", "test")
+            if f"{name}.values" in arrays
+        }
+        ratings = Split(shard.ratings.offsets, arrays["items"], arrays["values"], held_out)
+        sides = {side: Ownership(*(x.to(device) for x in own)) for side, own in self.sides.items()}
+        rows = {
+            side: Rows(of_code.to(device), counts.to(device), ends, sides[side].held)
+            for side, (of_code, counts, ends, _) in shard.rows.items()
+        }
+        chances = None if shard.chances is None else shard.chances.to(device)
+        return replace(shard, ratings=ratings, rows=rows, chances=chances), sides
 
 
 class Partitioning:
-    """All the ratings, assigned to workers."""
+    """All the ratings, assigned to workers. It passes over them twice, and keeps none."""
 
     def __init__(self, whole: Shard, kind: str, workers: int) -> None:
-        self._whole, ratings = whole, whole.ratings
+        self._whole, self._kind, self._workers = whole, kind, workers
         self._rows = {side: rows.of_code.cpu().numpy() for side, rows in whole.rows.items()}
-        homes = partition(ratings.offsets, ratings.items, len(self._rows["item"]), kind, workers)
-        self._source = ratings.offsets, ratings.items, ratings.values, homes
-        counted = _count(self._source, self._rows["user"], self._rows["item"], workers)
-        counts = dict(zip(SIDES, counted, strict=True))
-        self._counts = {side: np.where(x > 0, x, np.int32(ABSENT)) for side, x in counts.items()}
-        self._owners = {side: _choose_owners(x > 0) for side, x in counts.items()}
-        self._held_out = {name: self._place(part, kind) for name, part in ratings.held_out.items()}
-        self.loads = counts["user"].sum(axis=1).tolist()
+        self._holdings = self._count()
+        self._owners = {x: _choose_owners(self._holdings[x], self._rows[x]) for x in SIDES}
+        self._hold_for_evaluation()
+        self._copies = {x: _copies(self._holdings[x], len(self._rows[x])) for x in SIDES}
+        self.loads = [int(holding.counts.sum()) for holding in self._holdings["user"]]
 
     def replication(self) -> dict[str, float]:
         """The mean number of copies of a row, on each side and in all."""
-        copies = {side: (counts != ABSENT).sum(axis=0) for side, counts in self._counts.items()}
-        return {
-            side: float(x.mean())
-            for side, x in (copies | {"all": np.concatenate(list(copies.values()))}).items()
-        }
+        copies = self._copies | {"all": np.concatenate([*self._copies.values()])}
+        return {side: float(x.mean()) for side, x in copies.items()}
 
-    def part(self, worker: int) -> Part:
-        rows, sides, local = {}, {}, {}
-        for side, counts in self._counts.items():
-            held = np.flatnonzero(counts[worker] != ABSENT)
-            owners, shared = self._owners[side][held], (counts[:, held] != ABSENT).sum(axis=0) > 1
-            copies = np.ascontiguousarray(counts[:, held[shared & (owners == worker)]])
+    def outline(self, worker: int) -> Outline:
+        whole, rows, sides = self._whole, {}, {}
+        for side, holdings in self._holdings.items():
+            codes, counts = holdings[worker]
+            by_row = np.argsort(self._rows[side][codes])
+            codes, of_code = codes[by_row], np.argsort(by_row).astype(np.int32)
+            owners, shared = self._owners[side][codes], self._copies[side][codes] > 1
+            merged = codes[shared & (owners == worker)]
+            copies = np.stack([_counts_of(holding, merged) for holding in holdings])
+            held = self._rows[side][codes].astype(np.int64)
             sides[side] = Ownership(*map(torch.from_numpy, (held, owners, shared, copies)))
-            own = torch.from_numpy(counts[worker, held]).long()
-            rows[side] = Rows(torch.arange(len(held)).int(), own, self._whole.rows[side].ends)
-            local[side] = np.full(counts.shape[1] + 1, -1, np.int32)  # the last is for unknown ids
-            local[side][held] = np.arange(len(held))
-        offsets = offsets_of(rows["user"].counts.numpy())
-        starts, codes = (
-            offsets[local["user"][self._rows["user"]]],
-            local["item"][self._rows["item"]],
-        )
-        items, values = _extract(self._source, worker, starts, codes, self.loads[worker])
-        ratings = Split(offsets, items, values, {})
-        for name, (part, homes) in self._held_out.items():
-            users, items, values = part.select(homes == worker)
-            ratings.held_out[name] = HeldOut(local["user"][users], local["item"][items], values)
-        whole, chances = self._whole, None
+            own = torch.from_numpy(counts[by_row]).long()
+            rows[side] = Rows(torch.from_numpy(of_code), own, whole.rows[side].ends)
+        chances = None
         if whole.chances is not None:  # A row's draws are shared out as its pairs are.
             each = whole.chances.cpu() / whole.rows["item"].counts.cpu()
             chances = each[sides["item"].held] * rows["item"].counts
         predictors = {
             side: x.take(sides[side].held.numpy()) for side, x in whole.predictors.items()
         }
+        offsets = offsets_of(self._holdings["user"][worker].counts)
+        ratings = Split(offsets, np.zeros(0, np.int32), np.zeros(0, np.float32), {})
         shard = Shard(ratings, rows, whole.loss, chances, whole.sample, predictors, whole.basis)
-        return replace(shard, sample=None, basis=None) if worker else shard, sides
+        codes = {side: holdings[worker].codes for side, holdings in self._holdings.items()}
+        return Outline(replace(shard, sample=None, basis=None) if worker else shard, sides, codes)
 
-    def _place(self, part: HeldOut, kind: str) -> tuple[HeldOut, Any]:
-        """Give each held-out pair, as rows, to the owner of one; who then holds the other too."""
-        rows = {
-            side: np.append(self._rows[side], -1)[codes]
-            for side, codes in zip(SIDES, (part.users, part.items), strict=True)
-        }
-        homes = np.zeros(len(part.values), np.int64)
-        for side in SIDES if kind == "by_item" else SIDES[::-1]:  # The side kept whole decides.
-            homes = np.where(rows[side] >= 0, self._owners[side][rows[side]], homes)
-        for side, counts in self._counts.items():
-            needed = homes[rows[side] >= 0], rows[side][rows[side] >= 0]
-            counts[needed] = np.maximum(counts[needed], 0)
-        return HeldOut(rows["user"], rows["item"], part.values), homes
+    def deal(self) -> Iterator[list[Arrays]]:
+        """The training and then the held-out ratings, in batches with a piece for each worker."""
+        ratings = self._whole.ratings
+        for _, batch, homes in self._homes():
+            yield self._by_home(
+                {"items": ratings.items[batch], "values": ratings.values[batch]}, homes
+            )
+        for name, part in ratings.held_out.items():
+            for pairs in part.batches():
+                yield self._by_home(pairs.pack(name), self._judges(pairs))
+
+    def _by_home(self, columns: Arrays, homes: Any) -> list[Arrays]:
+        ends = np.bincount(homes, minlength=self._workers).cumsum()
+        parts = np.split(np.argsort(homes, kind="stable"), ends[:-1])
+        return [{name: column[part] for name, column in columns.items()} for part in parts]
+
+    def _homes(self) -> Iterator[tuple[slice, slice, Any]]:
+        item_counts = self._whole.rows["item"].counts.cpu().numpy()[self._rows["item"]]
+        return partition(self._whole.ratings, item_counts, self._kind, self._workers)
+
+    def _count(self) -> dict[str, list[Holding]]:
+        ratings, found = self._whole.ratings, []
+        by_item = np.zeros((self._workers, len(self._rows["item"])), np.int32)
+        for users, batch, homes in self._homes():
+            by_user = np.zeros((self._workers, users.stop - users.start), np.int32)
+            _count(ratings.offsets[users.start :], ratings.items[batch], homes, by_user, by_item)
+            found.append([_holding(counts, users.start) for counts in by_user])
+        joined = [
+            Holding(*map(np.concatenate, zip(*own, strict=True)))
+            for own in zip(*found, strict=True)
+        ]
+        return {"user": joined, "item": [_holding(counts, 0) for counts in by_item]}
+
+    def _judges(self, pairs: HeldOut) -> Any:
+        """Each held-out pair goes to the owner of one of its rows: of the side kept whole."""
+        homes, codes = np.zeros(len(pairs.values), np.uint8), dict(zip(SIDES, pairs, strict=False))
+        for side in SIDES if self._kind == "by_item" else SIDES[::-1]:
+            homes = np.where(codes[side] >= 0, self._owners[side][codes[side]], homes)
+        return homes
+
+    def _hold_for_evaluation(self) -> None:
+        """A worker also holds the rows of its held-out pairs."""
+        for pairs in (x for part in self._whole.ratings.held_out.values() for x in part.batches()):
+            homes = self._judges(pairs)
+            for side, codes in zip(SIDES, pairs, strict=False):
+                away = (codes >= 0) & (self._owners[side][codes] != homes)
+                for worker, own in enumerate(self._by_home({side: codes[away]}, homes[away])):
+                    held, needed = self._holdings[side][worker], np.unique(own[side])
+                    added = needed[_counts_of(held, needed) == ABSENT]
+                    at = np.searchsorted(held.codes, added)
+                    grown = np.insert(held.codes, at, added), np.insert(held.counts, at, 0)
+                    self._holdings[side][worker] = Holding(*grown)
 
 
-def _choose_owners(trains: Any) -> Any:
-    """For (workers, rows): one of each row's workers, taken in turn to spread the merging."""
-    nth = np.arange(trains.shape[1]) % trains.sum(axis=0)
-    return (trains.cumsum(axis=0, dtype=np.int16) > nth).argmax(axis=0)
+def _holding(counts: Any, first: int) -> Holding:
+    present = np.flatnonzero(counts)
+    return Holding((first + present).astype(np.int32), counts[present])
+
+
+def _counts_of(holding: Holding, codes: Any) -> Any:
+    at = np.searchsorted(holding.codes, codes)
+    is_held = np.append(holding.codes, np.int32(-1))[at] == codes
+    return np.append(holding.counts, np.int32(ABSENT))[np.where(is_held, at, -1)]
+
+
+def _copies(holdings: list[Holding], size: int) -> Any:
+    copies = np.zeros(size, np.uint8)
+    for codes, _ in holdings:
+        copies[codes] += 1
+    return copies
+
+
+def _choose_owners(holdings: list[Holding], rows: Any) -> Any:
+    """For each id, one of the workers that train it, taken in turn to spread the merging."""
+    owners, waiting = np.zeros(len(rows), np.uint8), rows % _copies(holdings, len(rows))
+    for worker, (codes, _) in enumerate(holdings):
+        owners[codes[waiting[codes] == 0]] = worker
+        waiting[codes] -= 1
+    return owners
 
 
 @compiled
-def _count(source: Any, user_rows: Any, item_rows: Any, workers: int) -> Any:
-    """Each worker's ratings of each user row, and of each item row."""
-    offsets, items, _, homes = source
-    by_user, by_item = (
-        np.zeros((workers, len(user_rows)), np.int32),
-        np.zeros((workers, len(item_rows)), np.int32),
-    )
-    for user, row in enumerate(user_rows):
-        for at in range(offsets[user], offsets[user + 1]):
-            by_user[homes[at], row] += 1
-            by_item[homes[at], item_rows[items[at]]] += 1
-    return by_user, by_item
-
-
-@compiled
-def _extract(source: Any, worker: int, starts: Any, item_codes: Any, load: int) -> Any:
-    offsets, items, values, homes = source
-    own_items, own_values = np.empty(load, np.int32), np.empty(load, np.float32)
-    for user, to in enumerate(starts):
-        for at in range(offsets[user], offsets[user + 1]):
-            if homes[at] == worker:
-                own_items[to], own_values[to] = item_codes[items[at]], values[at]
-                to += 1
-    return own_items, own_values
+def _count(offsets: Any, items: Any, homes: Any, by_user: Any, by_item: Any) -> None:
+    """Add up each worker's ratings of each user of a batch, and of each item."""
+    for user in range(by_user.shape[1]):
+        for at in range(offsets[user] - offsets[0], offsets[user + 1] - offsets[0]):
+            by_user[homes[at], user] += 1
+            by_item[homes[at], items[at]] += 1

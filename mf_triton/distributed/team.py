@@ -5,7 +5,8 @@ import pickle
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -31,7 +32,7 @@ class Team:
         everyone = self.all_reduce(torch.tensor([int(nccl)])).item() == size
         self._nccl = dist.new_group(backend="nccl", timeout=PATIENCE) if everyone else None
         self._counts: Counter[str] = Counter()
-        self._lock = threading.Lock()
+        self._lock, self._courier = threading.Lock(), ThreadPoolExecutor(1)
 
     def all_reduce(self, values: Tensor) -> Tensor:
         summed = values.clone()
@@ -56,7 +57,7 @@ class Team:
         arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
         dist.send_object_list([outline, [len(array) for array in arrays]], worker)
         for array in arrays:
-            dist.send(torch.from_numpy(array), worker)
+            dist.send(torch.from_numpy(np.require(array, requirements="W")), worker)
 
     def receive(self, worker: int) -> Any:
         box: list[Any] = [None, None]
@@ -65,6 +66,16 @@ class Team:
         for array in arrays:
             dist.recv(torch.from_numpy(array), worker)
         return pickle.loads(box[0], buffers=arrays)
+
+    def swap(self, make: Callable[[int], Any]) -> list[Any]:
+        """Send each worker what is made for it, one at a time. Returns what each sent here."""
+        received = {self.rank: make(self.rank)}
+        for shift in range(1, self.size):
+            to, source = (self.rank + shift) % self.size, (self.rank - shift) % self.size
+            sending = self._courier.submit(self.send, make(to), to)
+            received[source] = self.receive(source)
+            sending.result()
+        return [received[worker] for worker in range(self.size)]
 
     def all_to_all(self, outgoing: list[Tensor]) -> list[Tensor]:
         """Send each worker its flat int32 message, and receive one from each."""

@@ -26,7 +26,7 @@ from mf_triton.experiment.run import Run
 from mf_triton.experiment.signals import terminate
 from mf_triton.methods.custom import find_policy
 from mf_triton.settings import RECIPES, Settings, check_loss, validate
-from mf_triton.training.checkpoints import read_checkpoint
+from mf_triton.training.checkpoints import read_header
 
 # A wheel has `conf` inside the package; a checkout has it beside.
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -46,7 +46,7 @@ def train(arguments: list[str]) -> None:
     arguments = overrides.without_passwords(arguments)
     arguments = torchrun.adapt(arguments)
     if (folder := overrides.given(arguments).get("resume", "null")) != "null":
-        saved = read_checkpoint(folder, header_only=True)[0]["settings"]
+        saved = read_header(folder)["settings"]
         arguments = overrides.continuing(arguments, Path(folder).expanduser(), saved)
     else:
         arguments = overrides.for_studies(

@@ -1,6 +1,7 @@
 """What a run tells the person watching, on standard error."""
 
 import sys
+import time
 from typing import Any
 
 from mf_triton.data.dataset import Dataset
@@ -10,6 +11,7 @@ from mf_triton.objective.quality import METRICS, baseline_key
 from mf_triton.settings import TrainSettings
 
 Record = dict[str, Any]
+PROGRESS_SECONDS = 5  # between lines
 
 
 class Console:
@@ -18,6 +20,8 @@ class Console:
     def __init__(self, *, quiet: bool = False, brief: bool = False) -> None:
         self._quiet, self._brief = quiet, brief
         self._bar: Any = None
+        self._spoke: float | None = None  # of streaming
+        self._latest = ""  # epoch
 
     def say(self, text: str) -> None:
         if not self._quiet:
@@ -37,6 +41,17 @@ class Console:
                 f"in {shown(run.folder)}"
             )
 
+    def streaming(self, what: str, done: int, sections: int) -> None:
+        if self._spoke is None:
+            self.say(f"The ratings are streamed in {sections:,} sections, to save memory.")
+            self._spoke = time.monotonic()
+        line = f"{what}: {done:,} of {sections:,} sections"
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], description=f"{self._latest}  {line}")
+        elif time.monotonic() - self._spoke > PROGRESS_SECONDS and not self._brief:
+            self.say(line)
+            self._spoke = time.monotonic()
+
     def epoch(self, record: Record, train: TrainSettings) -> None:
         epochs = train.epochs
         if train.ranks:
@@ -54,6 +69,7 @@ class Console:
             ]
         line = "  ".join(parts)
         line += f"  fp32 rows {record['fp32_share']:.0%}"
+        self._latest = line
         if sys.stderr.isatty() and not self._quiet:
             self._bar = self._bar or _progress_bar(epochs)
             self._bar.update(self._bar.task_ids[0], completed=record["epoch"], description=line)

@@ -1,18 +1,19 @@
 """One job from start to finish, as one of its workers sees it. Only the first has any output."""
 
 import math
+import os
 import shlex
 import signal
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
-from mf_triton.data.catalogue import find_origin, load_dataset
-from mf_triton.data.dataset import Dataset
+from mf_triton.data.catalogue import find_origin, help_load, load_dataset
 from mf_triton.errors import Interrupted, UserError
 from mf_triton.experiment.console import Console
 from mf_triton.experiment.results import write_results
@@ -21,8 +22,10 @@ from mf_triton.experiment.signals import StopRequest
 from mf_triton.experiment.tracking import Tracker
 from mf_triton.kernels.contract import Shard
 from mf_triton.machine import reset_peak_memory
+from mf_triton.model.fitting import orders_of
 from mf_triton.model.warm import doubts_of_earlier, kept_of_factors, load_earlier, warm_rows
-from mf_triton.storage.matrices import Snapshot
+from mf_triton.pieces import Arrays
+from mf_triton.storage.matrices import Piece, Snapshot
 from mf_triton.training import checkpoints
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.exchange import Exchange
@@ -51,21 +54,32 @@ class Job:
         self.console = Console(quiet=not self.leads, brief=bool(run.varied))
         self.tracker = Tracker(run.settings.tracking, self.console.warn)
         self._saved: dict[str, Any] = {"trainer": None, "run_id": None}  # a checkpoint's header
+        self._orders: Arrays = {}  # on the first worker, the row of each id
 
     def execute(self) -> float:
         """Train and write the results. Returns the validation metric times its sign, or NaN."""
         lock = FileLock(self.run.folder / LOCK_FILE, timeout=0)
         try:
-            shard = self.exchange.share(self._begin(lock) if self.leads else None)
+            if not self.leads:
+                help_load(self.exchange.peers)
+            shard = self.exchange.share(self._begin(lock) if self.leads else None, self._scratch())
             for text in self.exchange.doubts(self.settings.train.epochs):
                 self.console.warn(text)
-            trainer = Trainer(shard, self.settings, self.timer, self.exchange)
+            trainer = Trainer(
+                shard,
+                self.settings,
+                self.timer,
+                self.exchange,
+                self._scratch(),
+                self.console.streaming,
+            )
             del shard  # The back end has its own copy of the ratings.
             self._restore(trainer)
             with StopRequest(patient=self.exchange.workers > 1) as stop:
                 self._train(trainer, stop)
+                closing = trainer.evaluator.closing()
+                trained = trainer.result(self._orders, self.run.folder)
                 distributed = self.exchange.summary()
-                trained, closing = trainer.result(), trainer.evaluator.closing()
                 self.exchange.close()
                 metrics = self._finish(trainer, trained, closing, distributed) if self.leads else {}
         except KeyboardInterrupt:
@@ -92,7 +106,7 @@ class Job:
             ) from None
         find_origin(settings.dataset, settings.data_dir, implicit=settings.train.ranks)
         if settings.resume:
-            self._saved = checkpoints.read_checkpoint(settings.resume, header_only=True)[0]
+            self._saved = checkpoints.read_header(settings.resume)
             checkpoints.check_settings(self._saved, settings)
         else:
             self._respect_earlier_run()
@@ -100,7 +114,15 @@ class Job:
         self._earlier = load_earlier(settings.warm_start or "", settings.train) if is_warm else None
         if self.run.varied:  # Distributed jobs of a sweep have no process of their own.
             reset_peak_memory()
-        dataset = self._load()
+        with self.timer("load"):
+            self._dataset = dataset = load_dataset(
+                settings.dataset,
+                settings.data_dir,
+                settings.seed,
+                implicit=settings.train.ranks,
+                peers=self.exchange.peers,
+                scratch=self.run.folder,
+            )
         data: dict[str, Any] = dataset.sizes() | {"fingerprint": dataset.metadata.fingerprint}
         if dataset.features:
             data["features"] = {side: x.fingerprint() for side, x in dataset.features.items()}
@@ -110,11 +132,7 @@ class Job:
             checkpoints.check_data(self._saved, settings, data)
         self.console.begin(self.run, dataset)
         whole = prepare(dataset, settings, self.device, self.timer)
-        self._rows = {side: rows.of_code.cpu().numpy() for side, rows in whole.rows.items()}
-        # A cached data set can be mapped again at the end; until then a worker needs only its part.
-        self._dataset = (
-            dataset if self.exchange.workers == 1 or not settings.dataset.cache_dir else None
-        )
+        self._orders = orders_of(whole.rows)
         self.tracker.start(self.run, self.device, self._saved["run_id"])
         self._saved |= {
             "settings": asdict(settings),
@@ -133,7 +151,7 @@ class Job:
             )
         elif (folder / checkpoints.FILE_NAME).exists():
             try:
-                header = checkpoints.read_checkpoint(folder, header_only=True)[0]
+                header = checkpoints.read_header(folder)
             except UserError as error:
                 cause = str(error).removesuffix(" Copy or save it again.")
                 raise UserError(f"{cause} To start afresh in this folder, delete it.") from error
@@ -141,30 +159,27 @@ class Job:
                 advice = f"Choose another folder to start afresh. {resume_advice(self.run)}"
                 raise UserError(f"{shown(folder)} holds an unfinished run. {advice}")
 
-    def _load(self) -> Dataset:
-        with self.timer("load"):
-            settings = self.settings
-            return load_dataset(
-                settings.dataset, settings.data_dir, settings.seed, implicit=settings.train.ranks
-            )
+    def _scratch(self) -> Path:
+        """The folder for ratings that do not fit in memory."""
+        cache = (
+            self.settings.dataset.cache_dir and Path(self.settings.dataset.cache_dir).expanduser()
+        )
+        return cache if cache and os.access(cache, os.W_OK) else self.run.folder
 
     def _restore(self, trainer: Trainer) -> None:
+        """Only the first worker draws on the pieces."""
         if state := self.exchange.broadcast(self._saved["trainer"]):
-            arrays = (
-                checkpoints.read_checkpoint(self.settings.resume or "")[1] if self.leads else {}
-            )
-            trainer.load_state_dict(state, arrays)
+            trainer.load_state_dict(state, checkpoints.read_rows(self.settings.resume or ""))
             self.console.say(f"Resuming after epoch {len(trainer.history)}.")
             for record in trainer.history:
                 self.tracker.log(record)
         elif self.settings.warm_start:
-            trainer.start_from(partial(self._warm_rows, trainer), kept_of_factors)
+            trainer.start_from(self._warm_rows(trainer), kept_of_factors)
             self._earlier = None
 
-    def _warm_rows(self, trainer: Trainer, side: str, fresh: Snapshot) -> Snapshot:
+    def _warm_rows(self, trainer: Trainer) -> Iterator[Piece]:
         assert self._earlier
-        dataset = self._dataset or self._load()
-        return warm_rows(self._earlier, dataset, trainer.loss, side, self._rows[side], fresh)
+        yield from warm_rows(self._earlier, self._dataset, trainer.loss, self._orders)
 
     def _train(self, trainer: Trainer, stop: StopRequest) -> None:
         last_saved, logged_initial = time.monotonic(), False
@@ -188,9 +203,8 @@ class Job:
                 raise Interrupted(message, 128 + (signal.SIGINT if interrupted else signal.SIGTERM))
 
     def _checkpoint(self, trainer: Trainer) -> None:
-        self._saved["trainer"], arrays = trainer.state_dict()
-        if self.leads:
-            checkpoints.write_checkpoint(self.run.folder, self._saved, arrays)
+        self._saved["trainer"], tables = trainer.state_dict()
+        self.exchange.checkpoint(self.run.folder, self._saved, tables)
 
     def _finish(
         self,
@@ -199,11 +213,8 @@ class Job:
         closing: dict[str, Any],
         distributed: dict[str, Any] | None,
     ) -> dict[str, Any]:
-        dataset = self._dataset or self._load()
-        if dataset.metadata.fingerprint != self._saved["data"]["fingerprint"]:
-            raise UserError("The data changed during the run, so its ids no longer fit the model.")
         extra = closing | {"distributed": distributed, "run_id": self._saved["run_id"]}
-        metrics, files = write_results(self.run, dataset, trainer, trained, self._rows, extra)
+        metrics, files = write_results(self.run, self._dataset, trainer, trained, extra)
         if self._saved["trainer"] is None:
             (self.run.folder / checkpoints.FILE_NAME).unlink(missing_ok=True)
         self.tracker.log_results(metrics, files)

@@ -29,7 +29,6 @@ from mf_triton.objective.quality import METRICS, baseline_key
 from mf_triton.settings import Settings
 from mf_triton.storage.matrices import Snapshot
 from mf_triton.storage.tables import SIDES
-from mf_triton.tensor_files import Arrays
 from mf_triton.training.backends import device_name
 from mf_triton.training.trainer import Trainer
 
@@ -41,12 +40,11 @@ def write_results(
     dataset: Dataset,
     trainer: Trainer,
     trained: dict[str, Snapshot],
-    rows: Arrays,
     extra: dict[str, Any],
 ) -> tuple[dict[str, Any], list[Path]]:
     """Write the model, the metrics and the groups. Returns the metrics and the files."""
     files = [run.folder / FILE_NAME, run.folder / METRICS_FILE]
-    model = as_factors(dataset, trained, rows, trainer)
+    model = as_factors(dataset, trained, trainer)
     save_model(files[0], model, params_of(run.settings))
     with trainer.timer("evaluation"):
         parts = _with_cold_rows(model, dataset) if dataset.features else dataset.held_out

@@ -1,8 +1,8 @@
 """What a back end must do: what the epoch loop hands it, and what it gives back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ Sums = NDArray[np.float64]
 # What an SGD kernel adds up, and where in the array that it is given for them.
 TOTALS = ("loss", "overflows", "8bit/user", "8bit/item", "8bit/backward")
 LOSS, OVERFLOWS, USER_8BIT, ITEM_8BIT, BACKWARD_8BIT = range(len(TOTALS))
+STRIPES = 16  # in a section
 
 
 class Sample(NamedTuple):
@@ -63,6 +64,17 @@ class Shard:
     # For the prior:
     predictors: dict[str, Predictors] = field(default_factory=dict)
     basis: Matrix | None = None  # `Patterns.basis`, on the first worker
+    sections: int = 1  # in which the ratings are streamed, if there are more than one
+
+    def section(self, n: int) -> "Shard":
+        """With the ratings of only some users, taken in stripes from all over their codes."""
+        if self.sections == 1:
+            return self
+        cuts, users = self.ratings.cuts(self.sections * STRIPES), self.rows["user"]
+        stripes = range(n, len(cuts) - 1, self.sections)
+        codes = np.concatenate([np.arange(cuts[at], cuts[at + 1]) for at in stripes])
+        rows = self.rows | {"user": users._replace(of_code=users.of_code[codes])}
+        return replace(self, ratings=self.ratings.of_users(codes), rows=rows, sections=1)
 
 
 class Pairs(NamedTuple):
@@ -121,6 +133,17 @@ class Statistics:
     steps: dict[str, Tensor] = field(default_factory=dict)
     rounding: dict[str, Sums] = field(default_factory=dict)
 
+    def __add__(self, other: "Statistics") -> "Statistics":
+        pairs = (
+            (self.totals, other.totals),
+            (self.gradients, other.gradients),
+            (self.steps, other.steps),
+        )
+        sums: list[Any] = [
+            {key: ours[key] + x for key, x in theirs.items()} for ours, theirs in pairs
+        ]
+        return Statistics(*sums)
+
     @classmethod
     def of_all(cls, parts: list[Self], all_reduce: Callable[[Sums], Sums]) -> Self:
         """The sum over some spans, and then over the workers."""
@@ -130,10 +153,14 @@ class Statistics:
 
 
 class Backend(Protocol):
-    """Is made from a table for each side and a shard, whose ratings it lays out for itself."""
+    """Is made from a table for each side and a shard, whose first section it lays out."""
 
     name: str
     details: dict[str, int]  # how it runs, for the results
+    layout: Any  # the ratings that it trains on, as arrays that can be put away and brought back
+
+    def use(self, section: Shard) -> None:
+        """Lay out a section of the shard, in place of the one before."""
 
     def compile(self, step: Step) -> None:
         """Make ready the kernels for a step on the tables as they are."""
@@ -147,3 +174,6 @@ class PointwiseBackend(Backend, Protocol):
 
     def evaluate(self, pairs: Pairs) -> tuple[float, float]:
         """The pairs' summed loss, and the sum of their rows' squared norms."""
+
+    def evaluate_training(self) -> tuple[float, float]:
+        """The same for the ratings in the layout, with no clipping."""

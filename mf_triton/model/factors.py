@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mf_triton.objective.losses import add_biases
+from mf_triton.pieces import pieces
 from mf_triton.storage.matrices import Matrix
 
 PAIRS_AT_ONCE = 2**21  # values gathered from each side
@@ -103,7 +104,8 @@ class Factors:
 
     def item_counts(self) -> NDArray[np.int64]:
         counts = np.zeros(len(self.items.ids), np.int64)
-        np.add.at(counts, self.rated_items, 1)  # bincount would copy them all to 64 bits
+        for part in pieces(self.rated_items):
+            np.add.at(counts, self.rated_items[part], 1)
         return counts
 
     @property

@@ -10,10 +10,11 @@ import numpy as np
 from mf_triton.data.ids import pack_ids, unpack_ids
 from mf_triton.errors import UserError
 from mf_triton.model.factors import Factors, Side, UserPrior
+from mf_triton.pieces import Arrays
 from mf_triton.settings import check_choice
 from mf_triton.storage.formats import Format
 from mf_triton.storage.matrices import Matrix, pack_matrix, unpack_matrix
-from mf_triton.tensor_files import Arrays, read_tensors, write_tensors
+from mf_triton.tensor_files import read_tensors, write_tensors
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 2

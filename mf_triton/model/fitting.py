@@ -2,23 +2,25 @@
 
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from mf_triton.data.dataset import Dataset, assemble
-from mf_triton.data.ordering import count
+from mf_triton.data.assembly import assemble
+from mf_triton.data.dataset import Dataset
 from mf_triton.data.ratings import Ratings
 from mf_triton.errors import warn
 from mf_triton.kernels.contract import Shard
 from mf_triton.model.cold import with_cold_rows
 from mf_triton.model.factors import Factors, Side, UserPrior
 from mf_triton.model.params import Callback
-from mf_triton.objective.losses import SquaredLoss, unit_length
+from mf_triton.objective.losses import SquaredLoss
+from mf_triton.pieces import Arrays
 from mf_triton.settings import Settings
+from mf_triton.storage.groups import Rows
 from mf_triton.storage.matrices import Snapshot
-from mf_triton.tensor_files import Arrays
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
@@ -59,30 +61,31 @@ def run(
         history.append(record)
         if callback is not None and _says_stop(callback(dict(record))):
             break
-    rows = {side: rows.of_code.cpu().numpy() for side, rows in trainer.rows.items()}
-    return as_factors(dataset, trainer.result(), rows, trainer), history
+    return as_factors(dataset, trainer.result(orders_of(trainer.rows)), trainer), history
+
+
+def orders_of(sides: dict[str, Rows]) -> Arrays:
+    """For each side, the row of each id."""
+    return {side: rows.of_code.cpu().numpy() for side, rows in sides.items()}
 
 
 def _says_stop(answer: object) -> bool:
     return isinstance(answer, bool | np.bool_) and not answer
 
 
-def as_factors(
-    dataset: Dataset, trained: dict[str, Snapshot], rows: Arrays, trainer: Trainer
-) -> Factors:
-    """A model from `Trainer.result` and, for each side, the row of each id."""
+def as_factors(dataset: Dataset, trained: dict[str, Snapshot], trainer: Trainer) -> Factors:
+    """A model from `Trainer.result`, in the order of the ids."""
     loss, rated = trainer.loss, (dataset.offsets, dataset.items)
     users, items = (
-        Side(ids, trained[side].factors.take(rows[side]), trained[side].columns[rows[side], 0])
-        for side, ids in (("user", dataset.user_ids), ("item", dataset.item_ids))
+        Side(ids, trained[side].factors, trained[side].columns[:, 0])
+        for side, ids in dataset.ids.items()
     )
     if isinstance(loss, SquaredLoss):
         scale = loss.offset, loss.unit, loss.mean, loss.low, loss.high
         model = Factors(users, items, *rated, *scale, prior=_user_prior(trainer))
         return with_cold_rows(model, dataset.features)
-    biases = loss.biases(count(dataset.items, len(items.ids)))
-    users = Side(users.ids, users.factors.mapped(unit_length), np.zeros_like(users.biases))
-    items = Side(items.ids, items.factors.mapped(unit_length), biases)
+    users = replace(users, biases=np.zeros_like(users.biases))
+    items = replace(items, biases=loss.biases(dataset.item_counts(len(items.ids))))
     model = Factors(users, items, *rated, 0.0, 1.0, 0.0, -math.inf, math.inf, loss.temperature)
     return with_cold_rows(model, dataset.features)
 

@@ -7,19 +7,20 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from mf_triton.data.dataset import Dataset, Metadata, assemble
+from mf_triton.data.assembly import assemble
+from mf_triton.data.dataset import Dataset, Metadata
 from mf_triton.data.ids import alike, find
 from mf_triton.data.ratings import Ratings
 from mf_triton.errors import UserError
 from mf_triton.model.factors import Factors, Side, with_rated
-from mf_triton.model.fitting import prepared, run
+from mf_triton.model.fitting import orders_of, prepared, run
 from mf_triton.model.params import Callback
 from mf_triton.model.replay import replay
-from mf_triton.model.warm import SQUARES_PER_PAIR, rescaled, with_known_rows
+from mf_triton.model.warm import SQUARES_PER_PAIR, known_rows, rescaled
 from mf_triton.objective.losses import TILT, RankingLoss, SquaredLoss, unit_length
 from mf_triton.settings import Settings
 from mf_triton.storage.formats import Format
-from mf_triton.storage.matrices import Matrix, Snapshot
+from mf_triton.storage.matrices import Matrix, Piece, Snapshot
 from mf_triton.storage.tables import SIDES
 from mf_triton.training.trainer import Record, Trainer
 
@@ -179,17 +180,11 @@ def _continued(fresh: SquaredLoss, model: Factors, new: Metadata) -> SquaredLoss
 
 def _copy_known_rows(trainer: Trainer, dataset: Dataset, model: Factors, columns: Any) -> None:
     """Start the model's rows from its factors, and from a column for each side of it."""
-
-    def known(side: str, fresh: Snapshot) -> Snapshot:
-        own, rows = model.side(side), trainer.rows[side].of_code.cpu().numpy()
-        positions = find(dataset.ids[side], own.ids)
-        used, places = (
-            positions[positions >= 0],
-            np.where(positions < 0, -1, (positions >= 0).cumsum() - 1),
-        )
-        return with_known_rows(fresh, rows, places, own.factors.take(used), columns[side][used])
-
-    trainer.start_from(known)
+    trainer.start_from(
+        Piece(side, rows, Snapshot(known.factors, known.biases[:, None]))
+        for side, order in orders_of(trainer.rows).items()
+        for _, rows, known in known_rows(model.side(side), dataset.ids[side], order, columns[side])
+    )
 
 
 def _merge(old: Factors, new: Factors) -> Factors:

@@ -1,20 +1,22 @@
 """Starting a run from the rows of an earlier model."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from mf_triton.data.dataset import Dataset
 from mf_triton.data.ids import find
-from mf_triton.data.ordering import count
 from mf_triton.errors import UserError
 from mf_triton.model.factors import Factors, Side
 from mf_triton.model.file import load_model
 from mf_triton.model.metrics import overlap
 from mf_triton.objective.losses import Loss, SquaredLoss
+from mf_triton.pieces import Arrays, pieces
 from mf_triton.settings import TrainSettings
-from mf_triton.storage.matrices import Matrix, Snapshot
+from mf_triton.storage.matrices import BATCH, Piece, Snapshot
 
 # The model keeps no Adagrad sums. This is about what training leaves in one, for each of its pairs.
 SQUARES_PER_PAIR = 4.0
@@ -52,35 +54,39 @@ def doubts_of_earlier(model: Factors, dataset: Dataset) -> list[str]:
     ]
 
 
-def warm_rows(
-    model: Factors, dataset: Dataset, loss: Loss, side: str, of_code: Any, fresh: Snapshot
-) -> Snapshot:
-    """A side's rows for training on all the data again."""
-    earlier, positions = model.side(side), find(dataset.ids[side], model.side(side).ids)
-    if not isinstance(loss, SquaredLoss):
-        return with_known_rows(
-            fresh, of_code, positions, earlier.factors, SQUARES_PER_PAIR * model.counts(side)
-        )
-    counts = np.zeros(len(earlier.ids) + 1, np.float32)  # The last is for unknown ids.
-    counts[positions] = (
-        np.diff(dataset.offsets) if side == "user" else count(dataset.items, len(positions))
-    )
-    earlier, counts = rescaled(earlier, model, loss.offset, loss.unit), counts[:-1]
-    factors, biases = (
-        earlier.factors.scaled(kept_of_factors(counts)),
-        earlier.biases * counts / (counts + HALF_OF_BIAS),
-    )
-    return with_known_rows(fresh, of_code, positions, factors, biases)
+def warm_rows(model: Factors, dataset: Dataset, loss: Loss, orders: Arrays) -> Iterator[Piece]:
+    """The model's rows, for training on all the data again. `orders` has the row of each id."""
+    for side, ids in dataset.ids.items():
+        if not isinstance(loss, SquaredLoss):
+            squares = SQUARES_PER_PAIR * model.counts(side)
+            for _, rows, known in known_rows(model.side(side), ids, orders[side], squares):
+                yield Piece(side, rows, Snapshot(known.factors, known.biases[:, None]))
+            continue
+        counts = np.diff(dataset.offsets) if side == "user" else dataset.item_counts(len(ids))
+        for codes, rows, known in known_rows(model.side(side), ids, orders[side]):
+            known, own = (
+                rescaled(known, model, loss.offset, loss.unit),
+                counts[codes].astype(np.float32),
+            )
+            biases = (known.biases * own / (own + HALF_OF_BIAS)).astype(np.float32)
+            yield Piece(
+                side, rows, Snapshot(known.factors.scaled(kept_of_factors(own)), biases[:, None])
+            )
 
 
-def with_known_rows(
-    fresh: Snapshot, of_code: Any, positions: Any, factors: Matrix, column: Any
-) -> Snapshot:
-    """Fresh rows, but for those of the id codes that have a position among the earlier ones."""
-    sources, known = np.arange(len(of_code)), positions >= 0
-    sources[of_code[known]] = len(of_code) + positions[known]
-    columns = np.concatenate([fresh.columns, column[:, None]], dtype=np.float32)
-    return Snapshot(Matrix.joined([fresh.factors, factors]), columns).take(sources)
+def known_rows(
+    earlier: Side, ids: pa.Array, order: Any, column: Any = None
+) -> Iterator[tuple[Any, Any, Side]]:
+    """In pieces: the codes of the ids that a side has, their rows, and that part of the side.
+
+    Any `column` takes the place of its biases.
+    """
+    positions, column = find(ids, earlier.ids), earlier.biases if column is None else column
+    known = np.flatnonzero(positions >= 0)
+    for part in pieces(known, size=BATCH // earlier.factors.shape[1]):
+        codes, own = known[part], positions[known[part]]
+        values = earlier.factors.take(own), column[own].astype(np.float32)
+        yield codes, order[codes], Side(earlier.ids.take(own), *values)
 
 
 def rescaled(side: Side, model: Factors, offset: float, unit: float) -> Side:

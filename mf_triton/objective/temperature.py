@@ -13,6 +13,7 @@ import numpy as np
 
 from mf_triton.compiled import compiled
 from mf_triton.data.dataset import Split
+from mf_triton.pieces import release
 
 # Fitted to the best temperatures on validation parts of the sets in docs/ranking.md.
 LEAST_SHARPNESS, SHARPNESS_PER_ROOT_NAT = 3.2, 3.8
@@ -32,7 +33,10 @@ def walk_gain(split: Split, item_counts: Any) -> float:
     """
     pairs = len(split.items)
     probes = np.random.default_rng(0).choice(pairs, min(PROBES, pairs), replace=False)
-    users, items = np.searchsorted(split.offsets, probes, "right") - 1, split.items[probes]
+    users, items = np.searchsorted(split.offsets, probes, "right") - 1, np.empty_like(probes)
+    for _, batch in split.batches():
+        here = (probes >= batch.start) & (probes < batch.stop)
+        items[here] = split.items[probes[here]]
     walkable = (split.offsets[users + 1] - split.offsets[users] > 1) & (item_counts[items] > 1)
     if not walkable.any():
         return 0.0
@@ -40,17 +44,31 @@ def walk_gain(split: Split, item_counts: Any) -> float:
     slots = np.full(len(item_counts), -1, np.int32)
     slots[distinct] = np.arange(len(distinct))
     neighbours = np.full((len(distinct), NEIGHBOURS), -1, np.int32)
-    _find_neighbours(split.offsets, split.items, item_counts, slots, neighbours)
-    probed = users, distinct[places], neighbours[places]
-    lifts = pairs * _walk(split.offsets, split.items, item_counts, *probed)
+    met = np.zeros(len(neighbours), np.int64)
+    for batch, _ in split.batches():
+        source = split.offsets, split.items, item_counts
+        _find_neighbours(*source, batch.start, batch.stop, slots, met, neighbours)
+    neighbours = neighbours[places]
+    lifts = pairs * _walk(
+        split.offsets, split.items, item_counts, users, distinct[places], neighbours
+    )
+    release(split.items)
     return max(0.0, float(np.log((1 + lifts) / 2).mean()))
 
 
 @compiled
-def _find_neighbours(offsets: Any, items: Any, counts: Any, slots: Any, neighbours: Any) -> None:
+def _find_neighbours(
+    offsets: Any,
+    items: Any,
+    counts: Any,
+    first: int,
+    end: int,
+    slots: Any,
+    met: Any,
+    neighbours: Any,
+) -> None:
     """For each item that has a slot, take users at even intervals among its own."""
-    met = np.zeros(len(neighbours), np.int64)
-    for user in range(len(offsets) - 1):
+    for user in range(first, end):
         for at in range(offsets[user], offsets[user + 1]):
             slot = slots[items[at]]
             if slot >= 0:

@@ -1,6 +1,6 @@
 """Renumbering rows by how often they are rated, and cutting them into groups."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,15 @@ class Rows(NamedTuple):
         if self.held is None:
             return self.ends
         return torch.searchsorted(self.held, self.held.new_tensor(self.ends)).tolist()
+
+    def find(self, rows: Any) -> tuple[Any, Tensor]:
+        """Of some numbers among all rows: the positions of those that are here, and their rows."""
+        wanted = torch.tensor(rows, device=self.counts.device).long()
+        if self.held is None:
+            return slice(None), wanted
+        here = torch.searchsorted(self.held, wanted)
+        found = (torch.searchsorted(self.held, wanted, right=True) > here).nonzero()[:, 0]
+        return found.cpu().numpy(), here[found]
 
 
 def sort_by_count(counts: Tensor) -> tuple[Tensor, Tensor]:

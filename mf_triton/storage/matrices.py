@@ -139,6 +139,22 @@ class Snapshot(NamedTuple):
         return Snapshot(self.factors.take(rows), self.columns[rows])
 
 
+class Piece(NamedTuple):
+    """Some rows of one of a run's tables."""
+
+    table: str  # a side, or "best." and a side
+    rows: NDArray[np.integer]  # their numbers among all rows
+    values: Snapshot
+
+
+def pack_snapshot(name: str, snapshot: Snapshot) -> dict[str, Any]:
+    return pack_matrix(f"{name}.factors", snapshot.factors) | {f"{name}.columns": snapshot.columns}
+
+
+def unpack_snapshot(name: str, arrays: dict[str, Any]) -> Snapshot:
+    return Snapshot(unpack_matrix(f"{name}.factors", arrays), arrays[f"{name}.columns"])
+
+
 def pack_matrix(name: str, matrix: Matrix) -> dict[str, Any]:
     """As plain arrays, for a file."""
     pools = {f"{name}.{key}": pool for key, pool in matrix.pools.items()}

@@ -128,17 +128,26 @@ class Table:
         formats = np.array(self.precision.tiers, np.uint8)[tiers.cpu().numpy()]
         return Snapshot(Matrix(formats, arrays), torch.stack(columns, 1).cpu().numpy())
 
-    def restore(self, snapshot: Snapshot) -> None:
-        """The reverse of `snapshot`, for all rows. It is exact if their formats hold them."""
-        formats = np.array(self.precision.tiers, np.uint8)[self.row_tiers.cpu().numpy()]
-        stored = snapshot.factors.mapped(to=formats).pools
+    def restore(self, snapshot: Snapshot, rows: Tensor) -> None:
+        """The reverse of `snapshot`, for some rows. It is exact if their formats hold them."""
+        formats = np.array(self.precision.tiers, np.uint8)[self.row_tiers[rows].cpu().numpy()]
+        stored, pools = snapshot.factors.mapped(to=formats).pools, []
         for format, pool in zip(self.precision.tiers, self.pools, strict=True):
-            if len(pool):
-                for name, array in self._arrays(format, host := pool.cpu()).items():
-                    array[:] = stored[name]
-                pool.copy_(host)
-        for column, values in zip(self.columns.values(), snapshot.columns.T, strict=True):
-            column.copy_(torch.tensor(values))
+            host = torch.zeros(int((formats == format).sum()), pool.shape[1], dtype=pool.dtype)
+            for name, array in self._arrays(format, host).items() if len(host) else ():
+                array[:] = stored[name]
+            pools.append(host.to(self.device))
+        columns = torch.tensor(snapshot.columns, device=self.device)
+        self.unpack(rows, Packed(pools, [*columns.T]))
+
+    def on_host(self, tiers: Sequence[int] | None = None) -> "Table":
+        """A copy in the CPU's memory or, given other tiers, an empty one."""
+        shape = self.ends, tiers or self.tiers, self.factors, self.precision
+        table = Table(*shape, torch.device("cpu"), [*self.columns], self.normalised)
+        pairs = zip(*([*x.pools, *x.columns.values()] for x in (table, self)), strict=True)
+        for copy, original in () if tiers else pairs:
+            copy.copy_(original)
+        return table
 
     def subset(self, rows: Tensor) -> "Table":
         """A copy of some ascending rows, in the same groups."""

@@ -1,49 +1,72 @@
 """The checkpoint file, and the test of whether a run may continue from it."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mf_triton.errors import UserError
+from mf_triton.pieces import Arrays, pieces, release
 from mf_triton.settings import Settings, flatten
-from mf_triton.storage.matrices import Matrix, Snapshot, pack_matrix, unpack_matrix
-from mf_triton.tensor_files import Arrays, read_tensors, write_tensors
+from mf_triton.storage.matrices import Matrix, Piece, Snapshot, pack_snapshot, unpack_snapshot
+from mf_triton.storage.tables import SIDES
+from mf_triton.tensor_files import read_tensors, write_tensors
+from mf_triton.training.checkpoint_parts import Part, read_part, remove_parts
 
 FILE_NAME = "checkpoint.safetensors"
 FORMAT_VERSION = 2
 
 # A change to these would make the rest of the run another experiment. The data has a fingerprint.
 _DECISIVE = ("method.", "precision", "train.", "seed", "distributed.mode", "warm_start")
-_FREE = ("train.epochs", "train.lanes", "train.warps", "method.lookup")
+_FREE = ("train.epochs", "train.lanes", "train.warps", "train.stream", "method.lookup")
 
 
-def write_checkpoint(folder: Path, header: dict[str, Any], rows: dict[str, Snapshot]) -> None:
+def side_of(table: str) -> str:
+    return table.removeprefix("best.")
+
+
+def write_checkpoint(
+    folder: Path, header: dict[str, Any], rows: dict[str, Snapshot], parts: list[Part] | None = None
+) -> None:
+    """With its rows, or with the parts that already hold them. Only then do earlier parts go."""
     arrays: Arrays = {}
-    for name, (factors, columns) in rows.items():
-        arrays |= pack_matrix(f"{name}.factors", factors) | {f"{name}.columns": columns}
+    for name, snapshot in rows.items():
+        arrays |= pack_snapshot(name, snapshot)
+    header = header | {"parts": parts or []}
     write_tensors(folder / FILE_NAME, "checkpoint", FORMAT_VERSION, header, arrays)
+    remove_parts(folder, but=header["parts"])
 
 
-def read_checkpoint(
-    folder: str | Path, *, header_only: bool = False
-) -> tuple[dict[str, Any], dict[str, Snapshot]]:
+def read_header(folder: str | Path) -> dict[str, Any]:
     path = Path(folder).expanduser() / FILE_NAME
     if not path.is_file():
         finished = (
             " The run there has finished." if path.with_name("model.safetensors").exists() else ""
         )
         raise UserError(f"Cannot resume: there is no {FILE_NAME} in {folder}.{finished}")
-    header, arrays = read_tensors(path, "checkpoint", FORMAT_VERSION, header_only=header_only)
+    header = read_tensors(path, "checkpoint", FORMAT_VERSION, header_only=True)[0]
     header["settings"]["train"].setdefault("prior", 0.0)  # as it was before there was one
-    if "promoted" in (state := header["trainer"] or {}):
-        # Version 1 has two tiers, and every row in fp32, followed by its one column.
+    if "promoted" in (state := header["trainer"] or {}):  # Version 1 has two tiers.
         state["tiers"] = {side: list(map(int, x)) for side, x in state.pop("promoted").items()}
-        return header, {n: Snapshot(Matrix.of(x[:, :-1]), x[:, -1:]) for n, x in arrays.items()}
-    names = (name.removesuffix(".columns") for name in arrays if name.endswith(".columns"))
-    return header, {
-        name: Snapshot(unpack_matrix(f"{name}.factors", arrays), arrays[f"{name}.columns"])
-        for name in names
-    }
+    return header
+
+
+def read_rows(folder: str | Path) -> Iterator[Piece]:
+    folder = Path(folder).expanduser()
+    header, arrays = read_tensors(folder / FILE_NAME, "checkpoint", FORMAT_VERSION, mode="r")
+    yield from (read_part(folder, Part(*part)) for part in header.get("parts", ()))
+    for name, array in arrays.items():
+        if name.endswith(".columns"):
+            whole = unpack_snapshot(table := name.removesuffix(".columns"), arrays)
+            for part in whole.factors.batches():
+                yield Piece(table, np.arange(*part.indices(len(array))), whole.take(part))
+                release(*arrays.values())
+        elif side_of(name) in SIDES:  # Version 1 has every row in fp32, followed by its column.
+            for part in pieces(array):
+                rows = Snapshot(Matrix.of(array[part, :-1]), array[part, -1:])
+                yield Piece(name, np.arange(*part.indices(len(array))), rows)
 
 
 def check_settings(header: dict[str, Any], settings: Settings) -> None:

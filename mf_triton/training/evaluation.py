@@ -1,5 +1,7 @@
 """Scoring the held-out ratings, and the training objective, during a run."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -8,7 +10,6 @@ from mf_triton.kernels.contract import Pairs, PointwiseBackend, Shard
 from mf_triton.objective.losses import SquaredLoss, add_biases
 from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import TrainSettings
-from mf_triton.storage.matrices import BATCH
 from mf_triton.storage.tables import BIAS, Table
 from mf_triton.training.exchange import Exchange
 
@@ -27,27 +28,29 @@ class Evaluator:
         self._backend, self._exchange = backend, exchange
         self._biases = tables["user"].columns[BIAS], tables["item"].columns[BIAS]
         self._mean = shard.loss.as_trained(shard.loss.mean)
-        self._parts = {}  # for each, the pairs of known ids and those with an unknown one
-        for name, part in shard.ratings.held_out.items():
-            unseen = ~part.seen & (train.unseen != "skip")
-            self._parts[name] = [self._pairs(part.select(which)) for which in (part.seen, unseen)]
-        self._training = None
+        self._skips, self._sources = train.unseen == "skip", shard.ratings.held_out
+        self._parts: dict[str, list[tuple[Pairs, Pairs]]] = {}
+        if shard.sections == 1:  # Otherwise they are read again for each epoch.
+            self._parts = {name: list(self._batches(name)) for name in self._sources}
+            self._sources = {}
         self.measures_objective = Schedule(train).needs_objective or exchange.reports_objective
-        if self.measures_objective:
-            self._training = Pairs(*self._pairs(shard.ratings.triples())[:3])  # not clipped
 
     def measure(self) -> dict[str, float | None]:
         """Each part's metric and, if it is wanted, the objective with its terms."""
         loss = self._loss
         metrics: dict[str, float | None] = {f"test_{loss.metric}": None}
-        for name, (known, unknown) in self._parts.items():
-            total = self._backend.evaluate(known)[0] + self._loss_of_unknown(unknown)
-            total, count = self._sum(total, len(known.ratings) + len(unknown.ratings))
+        for name in self._parts or self._sources:
+            sums = np.zeros(2)
+            for known, unknown in self._batches(name):
+                total = self._backend.evaluate(known)[0] + self._loss_of_unknown(unknown)
+                sums += total, len(known.ratings) + len(unknown.ratings)
+            total, count = self._sum(*sums)
             metrics[f"{name}_{loss.metric}"] = loss.measure(total, count)
-            if self._training:
+            if self.measures_objective:
                 metrics[f"{name}_loss"] = total
-        if pairs := self._training:
-            total, norms, count = self._sum(*self._backend.evaluate(pairs), len(pairs.ratings))
+        if self.measures_objective:
+            own = int(self._rows["user"].counts.sum())
+            total, norms, count = self._sum(*self._backend.evaluate_training(), own)
             metrics |= {
                 "train_loss": total,
                 "regulariser": self._reg * norms,
@@ -58,11 +61,24 @@ class Evaluator:
 
     def closing(self) -> dict[str, float | None]:
         """The test metric of always predicting the training mean."""
-        key = f"baseline_{self._loss.metric}"
-        if "test" not in self._parts:
+        key, sums = f"baseline_{self._loss.metric}", np.zeros(2)
+        if "test" not in (self._parts or self._sources):
             return {key: None}
-        errors = torch.cat([pairs.ratings for pairs in self._parts["test"]]).double() - self._mean
-        return {key: self._loss.measure(*self._sum(float(errors.square().sum()), len(errors)))}
+        for batch in self._batches("test"):
+            errors = torch.cat([pairs.ratings for pairs in batch]).double() - self._mean
+            sums += float(errors.square().sum()), len(errors)
+        return {key: self._loss.measure(*self._sum(*sums))}
+
+    def _batches(self, name: str) -> Iterable[tuple[Pairs, Pairs]]:
+        """Of a held-out part: the pairs of known ids, and those with an unknown one."""
+        if name in self._parts:
+            return self._parts[name]
+        return map(self._by_knowledge, self._sources[name].batches())
+
+    def _by_knowledge(self, part: HeldOut) -> tuple[Pairs, Pairs]:
+        seen = part.seen
+        known = part if seen.all() else part.select(seen)
+        return self._pairs(known), self._pairs(part.select(~seen & (not self._skips)))
 
     def _loss_of_unknown(self, pairs: Pairs) -> float:
         if not len(pairs.ratings):
@@ -74,14 +90,11 @@ class Evaluator:
         return self._exchange.all_reduce(np.array(own, float)).tolist()
 
     def _pairs(self, part: HeldOut) -> Pairs:
-        lookups = [
-            torch.nn.functional.pad(rows.of_code, (0, 1), value=-1)  # so that -1 stays -1
-            for rows in self._rows.values()
-        ]
-        users, items, values = (torch.tensor(column, device=lookups[0].device) for column in part)
-        for start in range(0, len(values), BATCH):  # in place, as these may be all the ratings
-            here = slice(start, start + BATCH)
-            users[here], items[here] = lookups[0][users[here]], lookups[1][items[here]]
-            values[here] = self._loss.as_trained(values[here].double())
+        device = self._rows["user"].of_code.device
+        *codes, values = (torch.tensor(column, device=device) for column in part)
+        users, items = (
+            torch.nn.functional.pad(rows.of_code, (1, 0), value=-1).index_select(0, x.add_(1))
+            for rows, x in zip(self._rows.values(), codes, strict=True)  # -1 stays -1
+        )
         bounds = map(self._loss.as_trained, (self._loss.low, self._loss.high))
-        return Pairs(users, items, values, *bounds)
+        return Pairs(users, items, self._loss.as_trained(values.double()).float(), *bounds)

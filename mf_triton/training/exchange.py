@@ -1,30 +1,45 @@
 """Where the epoch loop meets other workers. This base class is the case of having none."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
+from mf_triton.data.peers import ALONE
 from mf_triton.kernels.contract import Shard, Span, Step, Sums
 from mf_triton.storage.matrices import Snapshot
 from mf_triton.storage.tables import Table
+from mf_triton.training.checkpoints import write_checkpoint
+
+Value = TypeVar("Value")
 
 
 class Exchange:
     rank = 0
     workers = 1
+    peers = ALONE  # for reading the data
     spans = 1  # in an epoch
     shared: Sequence[str] = ()  # the sides that have rows on several workers
     reports_objective = False
 
-    def share(self, whole: Shard | None) -> Shard:
-        """This worker's part of the whole, which only the first worker is given."""
+    def share(self, whole: Shard | None, scratch: Path | None = None) -> Shard:
+        """This worker's part of the whole, which only the first worker is given.
+
+        Ratings that would crowd its memory go to the disk of the folder `scratch`.
+        """
         assert whole is not None
         return whole
 
     def broadcast(self, value: Any) -> Any:
         """The first worker's value."""
         return value
+
+    def each(self, values: Iterable[Value]) -> Iterator[Value]:
+        """The first worker's values, one at a time."""
+        source = iter(values if self.rank == 0 else ())
+        while (value := self.broadcast(next(source, None))) is not None:
+            yield value
 
     def doubts(self, epochs: int) -> list[str]:
         """Warnings about settings that do not suit a run of this length."""
@@ -58,13 +73,14 @@ class Exchange:
         return None
 
     def gather(self, side: str, table: Table, wanted: Any = None) -> Snapshot | None:
-        """On the first worker, a side's `Table.snapshot`: of all rows, or of some ascending."""
-        return table.snapshot(None if wanted is None else torch.tensor(wanted).to(table.device))
+        """On the first worker, a side's `Table.snapshot`: of some rows, or of all."""
+        return table.snapshot(
+            None if wanted is None else torch.tensor(wanted).to(table.device).long()
+        )
 
-    def scatter(self, side: str, table: Table, whole: Snapshot | None) -> None:
-        """The reverse of `gather`."""
-        assert whole is not None
-        table.restore(whole)
+    def checkpoint(self, folder: Path, header: dict[str, Any], tables: dict[str, Table]) -> None:
+        """Save the tables, with the first worker's header."""
+        write_checkpoint(folder, header, {name: table.snapshot() for name, table in tables.items()})
 
     def close(self) -> None:
         """End the exchange in good order."""

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from mf_triton.data.dataset import Split
-from mf_triton.data.ordering import offsets_of
 from mf_triton.kernels.cpu.projection import projection_kernel
 
 RANK, SPARE_RANK = 32, 8
@@ -38,30 +37,24 @@ def repeatably() -> Iterator[None]:
 
 
 class Patterns(NamedTuple):
-    """By id code."""
-
-    users: Any  # (users, rank) float16
-    items: Any
+    users: Any  # (users, rank) float16, by row
+    items: Any  # likewise, by id code
     basis: Any  # (items, rank) fp32: a user's pattern is the sum of their items' over sqrt(c_u)
 
 
-def find_patterns(split: Split, item_counts: Any) -> Patterns:
+def find_patterns(split: Split, item_counts: Any, user_rows: Any) -> Patterns:
     """The same for every seed, so that a resumed run finds them again."""
     users, scales = len(split.offsets) - 1, item_counts.astype(np.float32)[:, None] ** -0.25
     rank = min(RANK, min(users, len(item_counts)) // ROWS_TO_A_RANK)
     basis = scales * _right_vectors(split, scales[:, 0], rank)
     own, sums = np.empty((users, RANK), np.float16), np.zeros_like(basis)
-    for first in range(0, users, BATCH):
-        offsets = split.offsets[first : first + BATCH + 1]
-        projection_kernel(RANK)(
-            offsets,
-            split.items,
-            basis,
-            block := np.zeros((len(offsets) - 1, RANK), np.float32),
-            sums,
-        )
-        torch.from_numpy(own[first : first + BATCH]).copy_(torch.from_numpy(block))
-    items = scales**2 * sums  # from all the users, and not only the sample
+    for batch, _ in split.batches():
+        for first in range(batch.start, batch.stop, BATCH):
+            end = min(first + BATCH, batch.stop)
+            block = np.zeros((end - first, RANK), np.float32)
+            projection_kernel(RANK)(split.offsets[first : end + 1], split.items, basis, block, sums)
+            own[user_rows[first:end]] = torch.from_numpy(block).half().numpy()
+    items = np.multiply(sums, scales**2, sums)  # from all the users, and not only the sample
     items /= np.maximum(np.abs(items).max(axis=0), 1e-30)
     return Patterns(own[:, :rank], items[:, :rank].astype(np.float16), basis[:, :rank])
 
@@ -74,12 +67,10 @@ def _right_vectors(split: Split, scales: Any, rank: int) -> Any:
     share = max(SAMPLED_PAIRS, SAMPLED_PER_ITEM * len(scales)) / len(split.items)
     size = min(len(counts), max(round(share * len(counts)), FEWEST_SAMPLED))
     users = np.sort(np.random.default_rng(0).choice(len(counts), size, replace=False))
-    counts, offsets = counts[users], offsets_of(counts[users])
-    items = split.items[
-        np.arange(offsets[-1]) + (split.offsets[users] - offsets[:-1]).repeat(counts)
-    ]
-    values = (counts.astype(np.float32) ** -0.5).repeat(counts) * scales[items]
-    starts, items, values = map(torch.from_numpy, (offsets.astype(np.int32), items, values))
+    sample = split.of_users(users)
+    counts, offsets = counts[users], sample.offsets
+    values = (counts.astype(np.float32) ** -0.5).repeat(counts) * scales[sample.items]
+    starts, items, values = map(torch.tensor, (offsets.astype(np.int32), sample.items, values))
     with repeatably(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
         torch.default_generator.manual_seed(0)
         matrix = torch.sparse_csr_tensor(starts, items, values, (size, len(scales)))

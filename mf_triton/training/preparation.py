@@ -4,7 +4,6 @@ import numpy as np
 import torch
 
 from mf_triton.data.dataset import Dataset, Split
-from mf_triton.data.ordering import count
 from mf_triton.errors import UserError
 from mf_triton.kernels.contract import Shard
 from mf_triton.methods.definitions import DEFINITIONS
@@ -25,7 +24,7 @@ def prepare(dataset: Dataset, settings: Settings, device: torch.device, timer: T
     method = DEFINITIONS[settings.method.name]
     asked, rows = method.complete(settings), {}
     with timer("histogram"):
-        histograms = np.diff(dataset.offsets), count(dataset.items, len(dataset.item_ids))
+        histograms = np.diff(dataset.offsets), dataset.item_counts(len(dataset.item_ids))
     wanted = asked.groups, asked.item_groups
     for side, histogram, groups in zip(SIDES, histograms, wanted, strict=True):
         with timer("renumbering"):

@@ -37,20 +37,22 @@ def predictors_of(
     dataset: Dataset, sides: dict[str, Rows], item_counts: Any
 ) -> tuple[dict[str, Predictors], Matrix]:
     """Each side's, and the basis of users' patterns."""
-    *patterns, basis = find_patterns(dataset, item_counts)
+    of_code = {side: rows.of_code.cpu().numpy() for side, rows in sides.items()}
+    users, items, basis = find_patterns(dataset, item_counts, of_code["user"])
     predictors = {}
-    for (side, rows), own in zip(sides.items(), patterns, strict=True):
-        codes = np.empty(len(own), np.int32)
-        codes[rows.of_code.cpu().numpy()] = np.arange(len(own))
+    for side, rows in sides.items():
+        codes = np.empty(len(rows.counts), np.int32)
+        codes[of_code[side]] = np.arange(len(codes))
+        own = users if side == "user" else items[codes]
         features: Any = np.zeros((len(own), 0), np.int16), np.zeros((len(own), 0), np.float16), 0
         if side in dataset.features:
             described = dataset.features[side].of(dataset.ids[side])
             tested, weights = tested_rows(rows.counts[rows.of_code].cpu().numpy())
-            target = own[tested].astype(np.float32)
+            target = own[of_code[side][tested]].astype(np.float32)
             target = (target - target.mean(0)) / (target.std(0) + 1e-30)
             described = described.only(described.telling(tested, weights, target))
             features = described.columns[codes], described.values[codes], described.width
-        predictors[side] = Predictors(rows.counts.float().cpu().numpy(), own[codes], *features)
+        predictors[side] = Predictors(rows.counts.float().cpu().numpy(), own, *features)
     return predictors, Matrix.of(basis).mapped(to=Format.INT8)
 
 

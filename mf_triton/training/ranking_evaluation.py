@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mf_triton.data.dataset import Dataset, Split
-from mf_triton.data.ordering import offsets_of
+from mf_triton.data.dataset import Dataset, HeldOut
 from mf_triton.kernels.contract import Sample, Shard
 from mf_triton.kernels.top_n import Made, top_n
 from mf_triton.machine import usable_cores
@@ -23,17 +22,19 @@ def sample_users(dataset: Dataset, rows: dict[str, Rows]) -> Sample:
     """The same users for every seed, so that runs on one split can be compared."""
     chosen = np.zeros(len(dataset.user_ids) + 1, bool)  # The last is for unknown users.
     for part in dataset.held_out.values():
-        known = np.unique(part.users[part.users >= 0])
+        present = np.zeros_like(chosen)
+        for batch in part.batches():
+            present[batch.users] = True
+        known = np.flatnonzero(present[:-1])
         chosen[np.random.default_rng(0).permutation(known)[:SAMPLED_USERS]] = True
-    counts, places = np.diff(dataset.offsets), np.cumsum(chosen, dtype=np.int32) - 1
-    parts = {name: part.select(chosen[part.users]) for name, part in dataset.held_out.items()}
-    own = chosen[:-1].repeat(counts)
-    ratings = Split(
-        offsets_of(counts[chosen[:-1]]),
-        dataset.items[own],
-        dataset.values[own],
-        {name: part._replace(users=places[part.users]) for name, part in parts.items()},
+    ratings, places = (
+        dataset.of_users(np.flatnonzero(chosen)),
+        np.cumsum(chosen, dtype=np.int32) - 1,
     )
+    for name, part in dataset.held_out.items():
+        batches = (batch.select(chosen[batch.users]) for batch in part.batches())
+        users, items, values = map(np.concatenate, zip(*batches, strict=True))
+        ratings.held_out[name] = HeldOut(places[users], items, values)
     user_rows, item_rows = (side.of_code.cpu().numpy() for side in rows.values())
     item_counts = rows["item"].counts.cpu().numpy()[item_rows]
     return Sample(ratings, user_rows[chosen[:-1]], item_rows, item_counts)

@@ -2,28 +2,35 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from copy import deepcopy
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from mf_triton.errors import DivergedError
-from mf_triton.kernels.contract import PointwiseBackend, Shard, Span, Statistics, Step
+from mf_triton.kernels.contract import Backend, PointwiseBackend, Shard, Span, Statistics, Step
+from mf_triton.kernels.streaming import Disk, PinnedMemory, Progress, Streamed
 from mf_triton.machine import resident_memory, usable_cores
 from mf_triton.methods.definitions import DEFINITIONS
+from mf_triton.objective.losses import unit_length
 from mf_triton.objective.optimisers import Adagrad, Sgd
 from mf_triton.objective.schedules import Schedule
+from mf_triton.pieces import Arrays, Spool, pieces
 from mf_triton.settings import Settings
 from mf_triton.storage.formats import Format
-from mf_triton.storage.matrices import Snapshot
+from mf_triton.storage.matrices import BATCH, Piece, Snapshot, pack_snapshot, unpack_snapshot
+from mf_triton.storage.tables import Table
 from mf_triton.training.backends import make_backend
 from mf_triton.training.budgeting import plan_budget, rounding_noise
+from mf_triton.training.checkpoints import side_of
 from mf_triton.training.evaluation import Evaluator
 from mf_triton.training.exchange import Exchange
+from mf_triton.training.memory import plan_sections
 from mf_triton.training.prior import INTERVAL, Prior
 from mf_triton.training.ranking_evaluation import RankingEvaluator
-from mf_triton.training.start import check_memory, derive_seed, random_table
+from mf_triton.training.start import derive_seed, random_table
 from mf_triton.training.timers import Timer
 
 Record = dict[str, Any]  # one epoch's metrics
@@ -33,11 +40,18 @@ _INIT, _LAYOUT, _EPOCH = range(3)  # streams of random numbers
 class Trainer:
     """Trains one process's tables. Epochs count from 0 here, and from 1 in records.
 
-    It does not keep the shard's ratings: the back end lays out a copy of its own.
+    It does not keep the shard's ratings: the back end lays out a copy of its own. If that does not
+    fit, it is streamed from the folder `scratch`, and `progress` is told.
     """
 
     def __init__(
-        self, shard: Shard, settings: Settings, timer: Timer, exchange: Exchange | None = None
+        self,
+        shard: Shard,
+        settings: Settings,
+        timer: Timer,
+        exchange: Exchange | None = None,
+        scratch: Path | None = None,
+        progress: Progress = lambda *_: None,
     ) -> None:
         self.rows, self.loss, self.settings, self.timer = shard.rows, shard.loss, settings, timer
         self.exchange = exchange = exchange or Exchange()
@@ -53,9 +67,9 @@ class Trainer:
         self.history: list[Record] = []
         self.initial: Record | None = None  # the metrics before the first epoch, if measured
         self.resident_bytes = 0  # of this process, after its latest epoch
-        self._best: dict[str, Snapshot] = {}
+        self._best: dict[str, Table] = {}
         with timer("setup"):
-            check_memory(shard, settings, self.budget)
+            shard = replace(shard, sections=plan_sections(shard, settings, self.budget))
             self.tables = {
                 side: random_table(
                     rows,
@@ -66,7 +80,12 @@ class Trainer:
                 for stream, (side, rows) in enumerate(self.rows.items())
             }
             seed = derive_seed(settings.seed, _LAYOUT, exchange.rank)
-            self.backend = make_backend(self.tables, shard, settings, seed)
+            backend = make_backend(self.tables, shard, settings, seed)
+            self.backend: Backend | Streamed = backend
+            if shard.sections > 1:
+                device = self.tables["user"].device
+                shelf = PinnedMemory(device) if backend.name == "triton" else Disk(scratch)
+                self.backend = Streamed(backend, shard, shelf, progress)
             self.evaluator = self._evaluator(shard)
             self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
         self.basis, self.priors = shard.basis, dict[str, Prior]()
@@ -76,16 +95,14 @@ class Trainer:
                 table, rows = self.tables[side], self.rows[side]
                 self.priors[side] = Prior(table, rows, predictors, strength, exchange, threads)
 
-    def start_from(self, known: Callable[[str, Snapshot], Snapshot], kept: Any = None) -> None:
-        """Replace each side's rows, which the first worker is given, before any epoch.
+    def start_from(self, known: Iterable[Piece], kept: Any = None) -> None:
+        """Replace some rows, which the first worker is given, before any epoch.
 
         `kept` tells from their counts what share of the factors those rows have. Any prior
         supplies the rest.
         """
         with self.timer("setup"):
-            for side, table in self.tables.items():
-                rows = self.exchange.gather(side, table)
-                self.exchange.scatter(side, table, rows and known(side, rows))
+            self._restore(known)
         for prior in self.priors.values():
             with self.timer("prior"):
                 prior.fill(kept, derive_seed(self.settings.seed, _INIT))
@@ -108,7 +125,7 @@ class Trainer:
             self.history.append(self._run_epoch(len(self.history)))
             if self.settings.train.patience and self.kept() is self.history[-1]:
                 self._best.clear()
-                self._best = deepcopy(self._gather())
+                self._best = {side: table.on_host() for side, table in self.tables.items()}
             self.resident_bytes = resident_memory()
             yield self.history[-1]
 
@@ -220,28 +237,44 @@ class Trainer:
             patience and self.history and len(self.history) - self.kept()["epoch"] >= patience
         )
 
-    def result(self) -> dict[str, Snapshot]:
-        """On the first worker, each side's rows in the kept epoch."""
-        return self._best if self.settings.train.patience else self._gather()
+    def result(self, orders: Arrays, folder: Path | None = None) -> dict[str, Snapshot]:
+        """On the first worker, each side's rows in the kept epoch, in the order that it gives.
 
-    def _gather(self) -> dict[str, Snapshot]:
-        found = {side: self.exchange.gather(side, table) for side, table in self.tables.items()}
-        return {side: rows for side, rows in found.items() if rows is not None}
+        They are gathered a piece at a time, onto the disk of a folder if there is one.
+        """
+        spool = Spool(folder)
+        for side, table in (self._best or self.tables).items():
+            order, size = orders.get(side, np.zeros(0)), BATCH // table.width
+            for wanted in self.exchange.each(order[part] for part in pieces(order, size=size)):
+                if rows := self.exchange.gather(side, table, wanted):
+                    if table.normalised:  # which rounding has left them only nearly
+                        rows = rows._replace(factors=rows.factors.mapped(unit_length))
+                    spool.append(pack_snapshot(side, rows))
+        arrays = spool.finish()
+        return {side: unpack_snapshot(side, arrays) for side in orders}
 
-    def state_dict(self) -> tuple[dict[str, Any], dict[str, Snapshot]]:
-        """What a checkpoint needs, the same for any number of workers: plain values, and rows."""
+    def _all_tables(self) -> dict[str, Table]:
+        return self.tables | {f"best.{side}": table for side, table in self._best.items()}
+
+    def _restore(self, known: Iterable[Piece]) -> None:
+        for name, rows, values in self.exchange.each(known):
+            table, (found, own) = self._all_tables()[name], self.rows[side_of(name)].find(rows)
+            table.restore(values.take(found), own.to(table.device))
+
+    def state_dict(self) -> tuple[dict[str, Any], dict[str, Table]]:
+        """What a checkpoint needs: plain values, the same for any number of workers, and tables."""
         state = {
             "history": self.history,
             "initial": self.initial,
             "schedule": self.schedule.state_dict(),
             "policy": self.policy.state_dict(),
-            "tiers": {side: table.tiers for side, table in self.tables.items()},
+            "tiers": {name: table.tiers for name, table in self._all_tables().items()},
             "prior": {side: prior.weights.tolist() for side, prior in self.priors.items()},
             "seconds": self.timer.state_dict(),
         }
-        return state, self._gather() | {f"best.{side}": rows for side, rows in self._best.items()}
+        return state, self._all_tables()
 
-    def load_state_dict(self, state: dict[str, Any], rows: dict[str, Snapshot]) -> None:
+    def load_state_dict(self, state: dict[str, Any], rows: Iterable[Piece]) -> None:
         """Only the first worker is given the rows."""
         self.history, self.initial = state["history"], state["initial"]
         self.schedule.load_state_dict(state["schedule"])
@@ -250,9 +283,11 @@ class Trainer:
         for side, table in self.tables.items():
             self.budget.tiers[side] = list(state["tiers"][side])
             table.allocate(state["tiers"][side])
-            self.exchange.scatter(side, table, rows.get(side))
+            if self.settings.train.patience:  # Version 1 has the best rows in fp32.
+                widest = [len(table.pools) - 1] * len(table.ends)
+                self._best[side] = table.on_host(state["tiers"].get(f"best.{side}", widest))
+        self._restore(rows)
         for side, prior in self.priors.items():
             prior.weights.copy_(
                 prior.weights.new_tensor(state["prior"][side]).view_as(prior.weights)
             )
-        self._best = {x: deepcopy(rows[f"best.{x}"]) for x in self.tables if f"best.{x}" in rows}

@@ -19,7 +19,7 @@ from mf_triton.storage.formats import Precision
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.tables import SIDES, Table
 from mf_triton.training.backends import choose_backend
-from mf_triton.training.start import gpu_bytes
+from mf_triton.training.memory import gpu_bytes
 from tests.rig import LR, REG, Rig, one_each
 
 triton = pytest.importorskip("triton")
@@ -110,7 +110,7 @@ def test_the_memory_check_covers_the_measured_peak(per_user):
 def test_chunks_of_several_tiles(monkeypatch, lookup):
     monkeypatch.setattr(launch, "FEWEST_CHUNKS", 2)
     rig = Rig("triton", one_each(300), 128, ("mixed", "mixed"), lookup=lookup)
-    assert rig.backend._layout.items.shape[1] > 1
+    assert rig.backend.layout.items.shape[1] > 1
     rig.train(sample_every=3)
     assert rig.matches(rig.expected()[0])
 

@@ -88,7 +88,7 @@ def test_the_cache_parses_once_and_notices_changes(monkeypatch):
     monkeypatch.setattr(catalogue, "read_file", lambda *given: reads.append(1) or read_file(*given))
     with ThreadPoolExecutor(4) as pool:
         datasets = list(pool.map(lambda _: load(), range(4)))
-    assert len(reads) == 1 and isinstance(datasets[0].items.base, np.memmap)
+    assert len(reads) == 1 and isinstance(datasets[0].items.base.base, np.memmap)
     assert datasets[3].user_ids.to_pylist() == load(cache_dir=None).user_ids.to_pylist()
     next(Path("outputs/cache").glob("*/values.npy")).write_bytes(b"damaged")
     assert parts(load()) == parts(load(cache_dir=None))

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from mf_triton import read_ratings
-from mf_triton.data.dataset import assemble
+from mf_triton.data.assembly import assemble
 from mf_triton.distributed.asynchronous import ParameterServer
 from mf_triton.distributed.heartbeat import Heartbeat
 from mf_triton.distributed.synchronous import Gasgd, ModelAverage

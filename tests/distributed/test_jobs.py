@@ -10,7 +10,7 @@ import pytest
 
 from mf_triton import MatrixFactorization
 from mf_triton.experiment.store import open_experiment, tracking_uri
-from mf_triton.training.checkpoints import read_checkpoint
+from mf_triton.training.checkpoints import read_header
 from tests.helpers import (
     COMMAND,
     SMALL,
@@ -52,7 +52,7 @@ def test_a_dead_worker_is_named_and_the_job_resumes_with_another_number():
     assert process.returncode == 1 and f"Worker 1 (process {victim.pid}) died with SIGKILL" in said
     assert all(member.status() == "zombie" for member in psutil.wait_procs(family, 20)[1])
 
-    history = read_checkpoint("run")[0]["trainer"]["history"]
+    history = read_header("run")["trainer"]["history"]
     cli("resume=run", "distributed.workers=3", f"train.epochs={len(history) + 5}")
     metrics = metrics_in("run")
     assert metrics["epochs"][: len(history)] == history and metrics["distributed"]["workers"] == 3
@@ -73,9 +73,7 @@ def test_a_signal_to_the_launcher_checkpoints():
         read_until(process, "epoch")
         process.send_signal(signal.SIGTERM)
         said = process.communicate(timeout=120)[1]
-    assert (
-        process.returncode == 143 and "resume=run" in said and read_checkpoint("run")[0]["trainer"]
-    )
+    assert process.returncode == 143 and "resume=run" in said and read_header("run")["trainer"]
 
 
 def test_a_users_mistake_comes_back_from_the_workers():

@@ -1,3 +1,4 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 import torch
 
 from mf_triton import read_ratings
-from mf_triton.data.dataset import assemble
+from mf_triton.data.assembly import assemble
 from mf_triton.distributed.asynchronous import ParameterServer, warmup_factor
 from mf_triton.distributed.messages import Message
 from mf_triton.distributed.partition import partition
@@ -23,6 +24,12 @@ KINDS = ["by_user", "by_item", "greedy"]
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def _in_several_batches(monkeypatch):
+    monkeypatch.setattr("mf_triton.data.dataset.BATCH", 700)
+    monkeypatch.setattr("mf_triton.pieces.PIECE", 90)
+
+
 @pytest.fixture(scope="module")
 def dataset():
     return assemble(
@@ -32,7 +39,7 @@ def dataset():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_partitions_are_balanced_and_keep_their_side_whole(dataset, kind):
-    homes = partition(dataset.offsets, dataset.items, 80, kind, 4)
+    homes = np.concatenate([x for *_, x in partition(dataset, dataset.item_counts(80), kind, 4)])
     assert np.bincount(homes).max() <= 1.05 * 6000 / 4
     users = np.repeat(np.arange(200), np.diff(dataset.offsets))
     user_copies, item_copies = (
@@ -48,12 +55,13 @@ def test_shards_hold_each_rating_once_and_only_the_rows_they_need(dataset, kind)
     whole = prepare(dataset, Settings(), CPU, Timer(CPU))
     partitioning, found, owned = Partitioning(whole, kind, 3), [], []
     for worker in range(3):
-        shard, sides = partitioning.part(worker)
+        pieces = (batch[worker] for batch in partitioning.deal())
+        shard, sides = partitioning.outline(worker).filled(pieces, CPU, Path() if worker else None)
         (users, items, values), test = shard.ratings.triples(), shard.ratings.held_out["test"]
-        held = sides["user"].held.numpy(), sides["item"].held.numpy()
+        held = [rows.held[rows.of_code].numpy() for rows in shard.rows.values()]
         found += zip(held[0][users], held[1][items], values, strict=True)
         assert {*items, *test.items} - {-1} == set(range(len(held[1])))
-        owned += held[1][sides["item"].owners == worker].tolist()
+        owned += sides["item"].held[sides["item"].owners == worker].tolist()
     users, items, values = dataset.triples()
     rows = whole.rows["user"].of_code.numpy()[users], whole.rows["item"].of_code.numpy()[items]
     assert sorted(found) == sorted(zip(*rows, values, strict=True))

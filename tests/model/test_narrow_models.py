@@ -123,7 +123,7 @@ def test_a_snapshot_holds_a_table_bit_for_bit(precision):
     rows = torch.arange(12)
     table.write(rows, torch.randn(12, 14))
     assert np.array_equal(table.snapshot(rows[4:]).factors[:], table.read(rows[4:])[:, :-1])
-    other.restore(table.snapshot())
+    other.restore(table.snapshot(), rows)
     assert all(map(torch.equal, table.pools, other.pools)) and torch.equal(
         other.read(rows), table.read(rows)
     )

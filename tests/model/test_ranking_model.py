@@ -11,7 +11,7 @@ from scipy import sparse
 from sklearn.model_selection import GridSearchCV, KFold
 
 from mf_triton import MatrixFactorization, read_ratings
-from mf_triton.data.dataset import assemble
+from mf_triton.data.assembly import assemble
 from mf_triton.errors import DataWarning, UserError
 from mf_triton.kernels.cpu import ranking_backend
 from mf_triton.model import replay

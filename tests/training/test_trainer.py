@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from mf_triton import MatrixFactorization, read_ratings
-from mf_triton.data.dataset import assemble
+from mf_triton.data.assembly import assemble
 from mf_triton.errors import DivergedError, UserError
 from mf_triton.objective.losses import SquaredLoss
 from mf_triton.objective.schedules import Schedule

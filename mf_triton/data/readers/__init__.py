@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from mf_triton.data.parts import own_parts
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.collector import Collector, collector_for
 from mf_triton.data.readers.delimited import read_delimited
@@ -17,7 +18,7 @@ HEAD_LINES = 300
 
 
 def read_ratings(source: Any, *, implicit: bool = False, **options: Any) -> Ratings:
-    """Read ratings from a file, a folder of Parquet parts, a data frame or a sparse matrix.
+    """Read ratings from a file, a folder of parts, a data frame or a sparse matrix.
 
     The options are the `dataset.*` settings that concern reading: encoding, delimiter,
     user_column, item_column, rating_column, count_column, positive_from, min_rating, max_rating,
@@ -55,10 +56,26 @@ def _read(source: Any, collector: Collector) -> Ratings:
 
 
 def read_file(source: Source, collector: Collector) -> Ratings:
-    """Read a file in the format that its opening shows."""
+    """Read a file, or this worker's share of a folder's parts."""
+    peers, kinds = collector.peers, dict[str, Source]()
+    with peers.together():
+        for path in own_parts(source.path, peers):
+            part = Source(path, source.member)
+            if path.stat().st_size or path == source.path or path.suffix == ".parquet":
+                kinds.setdefault(_read_part(part, collector), part)
+    kinds = {kind: part for own in peers.gather(kinds)[::-1] for kind, part in own.items()}
+    if len(kinds) > 1:
+        said = " but ".join(f"{part} is {kind}" for kind, part in [*kinds.items()][:2])
+        raise UserError(f"A folder's parts must be alike, and {said}. Mend or remove the odd one.")
+    return collector.finish(source)
+
+
+def _read_part(source: Source, collector: Collector) -> str:
+    """Read a file in the format that its opening shows. Returns what kind it is."""
     if source.is_parquet():
         read_parquet(source.path, collector)
-        return collector.finish(source)
+        return "Parquet"
+    before, note, collector.note = collector.rows, collector.note, ""
     head = first_lines(source, collector.settings.encoding, HEAD_LINES)
     opening = "\n".join(head).lstrip()[:1024].lower()
     if "\0" in opening:
@@ -69,10 +86,14 @@ def read_file(source: Source, collector: Collector) -> Ratings:
     if opening.startswith("%%matrixmarket"):
         dialect, promised = matrix_market(head, source, collector)
         read_delimited(source, dialect, collector)
-        if (found := collector.rows) != promised and collector.settings.bad_rows == "error":
+        if (
+            found := collector.rows - before
+        ) != promised and collector.settings.bad_rows == "error":
             raise UserError(f"{source} promises {promised:,} entries but has {found:,}. Is it cut?")
     elif opening.removeprefix("[").lstrip().startswith(('{"', "{ ", "{\n")):
         read_json_lines(head, source, collector)
     else:
         read_delimited(source, detect(head, source, collector), collector)
-    return collector.finish(source)
+    kind = "text without a header" if collector.note else "text"
+    collector.note = note or collector.note
+    return kind

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from mf_triton.data.encoding import Encoder
 from mf_triton.data.ids import TEXT, as_ids, lengths
+from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import MOST_RATINGS, Ratings, positives, select
 from mf_triton.data.readers.columns import PAIR, RATED
 from mf_triton.data.readers.numbers import as_numbers, as_times
@@ -39,9 +40,13 @@ class Collector:
     """
 
     def __init__(
-        self, settings: ReadSettings, roles: tuple[str, ...], optional: tuple[str, ...] = ()
+        self,
+        settings: ReadSettings,
+        roles: tuple[str, ...],
+        optional: tuple[str, ...] = (),
+        peers: Peers = ALONE,
     ) -> None:
-        self.settings, self.roles = settings, roles
+        self.settings, self.roles, self.peers = settings, roles, peers
         self.required = [role for role in roles if role not in optional]
         self.decimal_commas, self.note = False, ""
         self._ids = {role: Encoder() for role in PAIR}
@@ -102,8 +107,9 @@ class Collector:
             self._numbers[role] += column.data
 
     def finish(self, source: object) -> Ratings:
-        skipped = self.rows - self._count
-        if not self._count:
+        peers = self.peers
+        skipped, count = peers.sum(np.array([self.rows - self._count, self._count])).tolist()
+        if not count:
             bad = f" but {skipped:,} bad rows" if skipped else ""
             raise UserError(
                 f"{source} has no {'ratings' if 'rating' in self.roles else 'pairs'}{bad}."
@@ -117,8 +123,7 @@ class Collector:
                     f"{source}: every {role} id ends in .0, such as {ids[0]}, as when a data frame "
                     "has made floats of them. They are kept as written, so 7 will not find 7.0."
                 )
-        columns: Any = [np.frombuffer(x, KINDS[n]) if x else None for n, x in self._numbers.items()]
-        values, times, counts = columns
+        values, times, counts = (self._column(role, count, source) for role in KINDS)
         self._numbers.clear()
         pa.default_memory_pool().release_unused()
         if values is None and counts is None:
@@ -126,14 +131,27 @@ class Collector:
 
         from mf_triton.data.ordering import settle_repeats  # Pairs alone need not wait for Numba.
 
-        ratings = Ratings(
-            users, items, values, user_ids, item_ids, times, skipped=skipped, note=self.note
-        )
+        note = next(filter(None, peers.gather(self.note)), "")
+        ratings = Ratings(users, items, values, user_ids, item_ids, times, 0, skipped, note=note)
+        judged = None
         if counts is not None:
-            ratings = self._events(replace(ratings, values=counts, implicit=True), values, source)
-        elif self.settings.max_rating is None:
-            _doubt_ratings(values, source)
-        return settle_repeats(ratings, self.settings.duplicates)
+            ratings, judged = replace(ratings, values=counts, implicit=True), values
+        del users, items, values, times, counts, user_ids
+        if peers.size > 1:
+            from mf_triton.data.sharing import spread
+
+            ratings, judged = spread(ratings, judged, peers)
+        if ratings.implicit:
+            ratings = self._events(ratings, judged, source)
+        elif self.settings.max_rating is None and len(ratings):
+            _doubt_ratings(ratings.values, source)
+        return settle_repeats(ratings, self.settings.duplicates, peers)
+
+    def _column(self, role: str, count: int, source: object) -> Any:
+        column = np.frombuffer(self._numbers[role], KINDS[role])
+        if (found := self.peers.sum(len(column))) not in (0, count):
+            raise UserError(f"Only some parts of {source} have a {role} column.")
+        return column if found else None
 
     def _events(self, rows: Ratings, ratings: Any, source: object) -> Ratings:
         """The rows that stand for something that happened."""
@@ -141,12 +159,12 @@ class Collector:
 
         if self.settings.positive_from is not None:
             judged = ratings[deciding_rows(rows, self.settings.duplicates)]
-            rows = positives(rows, judged, self.settings.positive_from)
-        if not rows.values.any():
+            rows = positives(rows, judged, self.settings.positive_from, self.peers)
+        if not self.peers.sum(rows.values.any()):
             raise UserError(f"{source} has no events: every count is 0.")
-        if np.median(rows.values[:: len(rows) // 1000 + 1]) > SUSPICIOUS_COUNT:
+        if len(rows) and np.median(rows.values[:: len(rows) // 1000 + 1]) > SUSPICIOUS_COUNT:
             warn(f"{source}: counts such as {rows.values[0]:.0f} look like timestamps.")
-        if zeros := len(rows) - np.count_nonzero(rows.values):
+        if zeros := self.peers.sum(len(rows) - np.count_nonzero(rows.values)):
             warn(f"{source}: {zeros:,} rows have a count of 0, and were left out.")
             return select(rows, rows.values > 0)
         return rows
@@ -169,7 +187,12 @@ class Collector:
 
 
 def collector_for(
-    settings: ReadSettings, *, implicit: bool, timed: bool = False, time_optional: bool = False
+    settings: ReadSettings,
+    *,
+    implicit: bool,
+    timed: bool = False,
+    time_optional: bool = False,
+    peers: Peers = ALONE,
 ) -> Collector:
     """One for ratings or else for events, with their times if `timed`."""
     roles: tuple[str, ...] = RATED
@@ -184,7 +207,7 @@ def collector_for(
             settings = replace(settings, count_column=settings.rating_column, rating_column=None)
         roles = (*(RATED if judged else PAIR), "count")
         optional += ("count",) * (settings.count_column is None)
-    return Collector(settings, roles + ("time",) * timed, optional)
+    return Collector(settings, roles + ("time",) * timed, optional, peers)
 
 
 def _id_faults(role: str, ids: pa.Array) -> list[Fault]:

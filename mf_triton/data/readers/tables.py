@@ -19,33 +19,21 @@ MOST_COLUMNS = 4  # without names: user, item, rating, time
 
 
 def read_parquet(path: Path, collector: Collector) -> None:
-    """A file, or a folder of parts in the order of their names."""
     import pyarrow.parquet as pq
 
-    for part in _parts(path):
-        try:
-            with pq.ParquetFile(part) as file:
-                names, first = _choose(file.schema_arrow.names, collector, part), 1
-                for batch in file.iter_batches(BATCH, columns=list(names.values())):
-                    columns = {role: as_column(batch[name], name) for role, name in names.items()}
-                    collector.add(collector.check(columns, partial(_place, part, first)))
-                    first += len(batch)
-        except (pa.ArrowException, OSError) as error:
-            raise UserError(f"{part} cannot be read as Parquet: {error}") from error
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            names, first = _choose(file.schema_arrow.names, collector, path), 1
+            for batch in file.iter_batches(BATCH, columns=list(names.values())):
+                columns = {role: as_column(batch[name], name) for role, name in names.items()}
+                collector.add(collector.check(columns, partial(_place, path, first)))
+                first += len(batch)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} cannot be read as Parquet: {error}") from error
 
 
 def _place(part: Path, first: int, row: int) -> str:
     return f"{part}, row {first + row}"
-
-
-def _parts(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    files = sorted(file for file in path.rglob("*") if file.is_file())
-    # Spark and its kin leave markers and checksums whose names start with _ or a dot.
-    return [
-        file for file in files if not any(name[0] in "_." for name in file.relative_to(path).parts)
-    ]
 
 
 def _choose(

@@ -1,17 +1,19 @@
 """Runs the CPU kernels on a pool of threads."""
 
 from collections.abc import Callable
+from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
 
 from mf_triton.kernels.contract import TOTALS, Pairs, Shard, Span, Statistics, Step
 from mf_triton.kernels.cpu.adaptive import QUANTISERS, Refitted
-from mf_triton.kernels.cpu.aliases import Kind
+from mf_triton.kernels.cpu.aliases import Floats, Kind
 from mf_triton.kernels.cpu.evaluate import evaluate_kernel
 from mf_triton.kernels.cpu.fixed_point import Fitted
 from mf_triton.kernels.cpu.index import Index, storage_of_tables
-from mf_triton.kernels.cpu.layout import Layout, assign, count_items, count_users, lay_out
+from mf_triton.kernels.cpu.layout import Layout, assign, count_items, count_users, lay_out, users_of
 from mf_triton.kernels.cpu.lazy import LARGEST_DECAY, lazy
 from mf_triton.kernels.cpu.loss_scaled import InBf16, InFp16
 from mf_triton.kernels.cpu.pipeline import SPARE_ROWS, Work, sgd_kernel
@@ -24,6 +26,7 @@ from mf_triton.storage.tables import SIDES, Table
 
 RATINGS_TO_A_PARTITION = 40  # of an average user; with fewer, too many runs are cut short
 SMALLEST_BLOCK = 40_000  # ratings; with fewer, waking a thread costs more than it saves
+SCORED_TILES = 2**12  # at a time
 COUNTERS = {"user": count_users, "item": count_items}
 
 
@@ -36,23 +39,31 @@ class CpuBackend(Threaded):
         self, tables: dict[str, Table], shard: Shard, run_length: int, threads: int, seed: int
     ) -> None:
         ratings = len(shard.ratings.values)
-        super().__init__(max(1, min(threads, int((ratings / SMALLEST_BLOCK) ** 0.5))))
+        by_ratings = int((ratings / shard.sections / SMALLEST_BLOCK) ** 0.5)
+        super().__init__(max(1, min(threads, by_ratings)))
         self._width, self._precision = tables["user"].width, tables["user"].precision
         partitions = _partitions(ratings // max(len(tables["user"]), 1), self.threads)
         self._sides = {
             side: Index(table, assign(shard.rows[side].counts.numpy(), partitions))
             for side, table in tables.items()
         }
-        users, items = self._sides.values()
-        laid_out = self._pool.map(
-            lambda n: lay_out(shard, users, items, n, partitions, run_length, seed),
-            range(partitions),
-        )
-        self._layouts, self._blocks = map(list, zip(*laid_out, strict=True))
+        self._partitions, self._seeds = partitions, count(seed)
         self.details = {"threads": self.threads, "run_length": run_length}
+        self.use(shard.section(0))
+
+    def use(self, section: Shard) -> None:
+        """The layout is a `Layout` for each partition of users, and then each one's blocks."""
+        (users, items), partitions = self._sides.values(), self._partitions
+        length, seed = self.details["run_length"], next(self._seeds)
+        self.layout: Any = None
+        laid_out = self._pool.map(
+            lambda n: lay_out(section, users, items, n, partitions, length, seed), range(partitions)
+        )
+        self.layout = tuple(map(list, zip(*laid_out, strict=True)))
 
     def compile(self, step: Step) -> None:
-        work, no_chunks = self._work(step, Span(), self._layouts[0]), self._blocks[0][0][:0]
+        layouts, blocks = self.layout
+        work, no_chunks = self._work(step, Span(), layouts[0]), blocks[0][0][:0]
         self._sgd_kernel()(work, no_chunks, np.zeros(0, bool))
         rows, values = np.zeros(0, np.int32), np.zeros(2, np.float32)
         for side in step.counted:
@@ -61,18 +72,18 @@ class CpuBackend(Threaded):
         self._evaluate_kernel()(pairs, work.users, work.items, np.zeros(2))
 
     def train(self, step: Step, span: Span) -> Statistics:
-        sides, kernel = self._sides, self._sgd_kernel()
+        sides, kernel, (layouts, blocks) = self._sides, self._sgd_kernel(), self.layout
         for index in sides.values():
             index.load()
-        works = [self._work(step, span, layout) for layout in self._layouts]
+        works = [self._work(step, span, layout) for layout in layouts]
         steps = {side: np.zeros(len(sides[side].records), np.int32) for side in step.counted}
 
         def train(task: Task) -> None:
             kernel(works[task.users]._replace(key=np.uint32(task.key)), task.chunks, task.sampled)
             for side, counts in steps.items():
-                COUNTERS[side](self._layouts[task.users], task.chunks, counts)
+                COUNTERS[side](layouts[task.users], task.chunks, counts)
 
-        scheduler = Scheduler(plan(self._blocks, step, span), train)
+        scheduler = Scheduler(plan(blocks, step, span), train)
         self._on_each_thread(lambda _: scheduler.work())
         for index in sides.values():
             index.store()
@@ -97,6 +108,22 @@ class CpuBackend(Threaded):
 
         self._on_each_thread(score)
         errors, norms = sums.sum(axis=0).tolist()
+        return errors, norms
+
+    def evaluate_training(self) -> tuple[float, float]:
+        kernel, records = self._evaluate_kernel(), [x.load() for x in self._sides.values()]
+
+        def score(layout: Layout) -> Floats:
+            total, sums = np.zeros(2), np.zeros(2)
+            for first in range(0, len(layout.tiles) - 1, SCORED_TILES):
+                tiles = layout.tiles[first : first + SCORED_TILES + 1]
+                items, values = (x[tiles[0, 1] : tiles[-1, 1]] for x in layout[2:])
+                bounds = np.float32(-np.inf), np.float32(np.inf)
+                kernel((users_of(tiles, layout.users), items, values, *bounds), *records, sums)
+                total += sums
+            return total
+
+        errors, norms = sum(self._pool.map(score, self.layout[0]), np.zeros(2)).tolist()
         return errors, norms
 
     def _sgd_kernel(self) -> Callable[..., int]:

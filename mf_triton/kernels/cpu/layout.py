@@ -4,6 +4,7 @@ Each side's rows are assigned to partitions, and a block has the ratings of one 
 for one of items. A tile is one or two runs, equally long and of different users, interleaved.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -70,28 +71,38 @@ def lay_out(
 ) -> tuple[Layout, list[Ints]]:
     """The runs of one partition of users, and each block's (chunks, 2) ranges of tiles."""
     user_rows, item_rows = (rows.of_code.numpy() for rows in shard.rows.values())
-    mine, split, loss = users.partitions == partition, shard.ratings, shard.loss
+    split, loss = shard.ratings, shard.loss
     assert isinstance(loss, SquaredLoss)
-    codes = np.empty(len(mine), np.int64)
-    codes[user_rows] = np.arange(len(mine))
+    codes = np.flatnonzero(users.partitions[user_rows] == partition)
+    by_row = np.argsort(user_rows[codes])
     state = np.random.SeedSequence([seed, partition]).generate_state(1, np.uint64)
-    source = split.offsets, split.items, split.values, codes[mine], items.partitions[item_rows]
+    source = split.offsets, split.items, split.values, codes[by_row], items.partitions[item_rows]
 
-    counts = _count(source, partitions)
+    def batches() -> Iterator[Ints]:
+        """Positions among the partition's users, whose ratings are near each other in the split."""
+        positions = np.argsort(by_row)
+        for batch, _ in split.batches():
+            yield np.sort(positions[slice(*np.searchsorted(codes, [batch.start, batch.stop]))])
+
+    counts = np.zeros((partitions, len(codes)), np.int32)
+    for batch in batches():
+        _count(source, batch, counts)
     # Runs are numbered by block, and then by user. This is each user's first in each block.
     firsts = offsets_of(-(-counts.ravel() // run_length))
-    bounds = firsts[np.arange(partitions + 1) * mine.sum()]
+    bounds = firsts[np.arange(partitions + 1) * len(codes)]
     chunks = max(CHUNKS_TO_A_PARTITION, partitions * CHUNKS_TO_A_BLOCK)
     chunk = int(np.clip(bounds[-1] // chunks, SHORTEST_CHUNK, LONGEST_CHUNK))
-    band = int(np.clip(len(mine) // BANDS_WANTED, 1, WIDEST_BAND))
+    band = int(np.clip(len(user_rows) // BANDS_WANTED, 1, WIDEST_BAND))
     tiles, run_users, places = _place(
-        counts, firsts, users.slots[mine], run_length, band, chunk, state
+        counts, firsts, users.slots[user_rows[source[3]]], run_length, band, chunk, state
     )
     size = tiles[-1, 1] + OVERRUN
     layout = Layout(tiles, run_users, np.zeros(size, np.uint32), np.zeros(size, np.float32))
     slots = items.slots[item_rows].astype(np.uint32)
     piles = np.empty((partitions, counts.max(initial=0)), np.uint32)
-    _fill(layout, source, slots, piles, firsts, places, run_length, loss.offset, loss.unit, state)
+    scale = loss.offset, loss.unit
+    for batch in batches():
+        _fill(layout, source, batch, slots, piles, firsts, places, run_length, *scale, state)
 
     blocks: list[Ints] = []
     for first, end in pairwise(bounds):
@@ -119,14 +130,23 @@ def count_items(layout: Layout, chunks: Ints, steps: Ints) -> None:
 
 
 @compiled
-def _count(source: Source, partitions: int) -> Ints:
-    """How many ratings each block has of each user."""
+def users_of(tiles: Ints, users: Ints) -> Ints:
+    """The user of each rating, from the first of some tiles up to the last."""
+    found = np.empty(tiles[-1, 1] - tiles[0, 1], np.uint32)
+    for tile in range(len(tiles) - 1):
+        (first, start), (last, end) = tiles[tile], tiles[tile + 1]
+        for at in range(end - start):
+            found[start - tiles[0, 1] + at] = users[last - 1 if at % LANES else first]
+    return found
+
+
+@compiled
+def _count(source: Source, batch: Ints, counts: Ints) -> None:
+    """How many ratings each block has of some of the partition's users."""
     offsets, items, _, users, item_partitions = source
-    counts = np.zeros((partitions, len(users)), np.int32)
-    for index, user in enumerate(users):
-        for item in items[offsets[user] : offsets[user + 1]]:
+    for index in batch:
+        for item in items[offsets[users[index]] : offsets[users[index] + 1]]:
             counts[item_partitions[np.uint32(item)], index] += 1
-    return counts
 
 
 @compiled
@@ -211,6 +231,7 @@ def _take_distinct(waiting: Ints, owners: Ints, placed: Ints) -> int:
 def _fill(
     layout: Layout,
     source: Source,
+    batch: Ints,
     item_slots: Ints,
     piles: Ints,
     firsts: Ints,
@@ -220,15 +241,15 @@ def _fill(
     unit: float,
     state: Ints,
 ) -> None:
-    """Spread each user's ratings, in random order, over that user's runs.
+    """Spread the ratings of each user of a batch, in random order, over that user's runs.
 
     `piles` has room for any user's ratings in each block.
     """
     offsets, items, values, users, item_partitions = source
     starts, strides = places
     heights = np.empty(len(piles), np.uint32)
-    for index, user in enumerate(users):
-        heights[:] = 0
+    for index in batch:
+        user, heights[:] = users[index], 0
         for rating in range(np.uint64(offsets[user]), np.uint64(offsets[user + 1])):
             block = item_partitions[np.uint32(items[rating])]
             place = np.uint64(draw_below(heights[block] + 1, state))  # a shuffle from the inside

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from mf_triton.kernels.cpu.schedule import Scheduler, Task, plan
 from mf_triton.kernels.cpu.threads import Threaded, private
 from mf_triton.objective.losses import RankingLoss
 from mf_triton.objective.optimisers import SQUARES
+from mf_triton.pieces import read_only
 from mf_triton.storage.tables import SIDES, Table
 
 SMALLEST_BLOCK = 4000  # pairs; with fewer, waking a thread costs more than it saves
@@ -48,7 +49,7 @@ class CpuRankingBackend(Threaded):
     def __init__(self, tables: dict[str, Table], shard: Shard, threads: int) -> None:
         assert isinstance(shard.loss, RankingLoss) and shard.chances is not None
         split, (users, items) = shard.ratings, shard.rows.values()
-        by_pairs = int((len(split.values) / SMALLEST_BLOCK) ** 0.5)
+        by_pairs = int((len(split.values) / shard.sections / SMALLEST_BLOCK) ** 0.5)
         super().__init__(max(1, min(threads, by_pairs, len(items.counts) // FEWEST_ITEMS - 1)))
         self._partitions = self.threads + (self.threads > 1)  # so that a free thread finds a block
         self._tables, self._loss, self._chances = tables, shard.loss, shard.chances.numpy()
@@ -57,21 +58,25 @@ class CpuRankingBackend(Threaded):
             self._records[side]["group"] = table.per_row(range(len(table.ends))).numpy()
         self._item_counts = items.counts.numpy()
 
-        weights = shard.loss.as_trained(split.values)
-        rows = users.of_code.numpy(), items.of_code.numpy()
-        self._source = split.offsets, split.items, weights, *rows
-        homes = assign(users.counts.numpy(), self._partitions)[rows[0]]
-        self._users = [np.flatnonzero(homes == n) for n in range(self._partitions)]
-        self._pairs = [np.zeros(np.diff(split.offsets)[own].sum(), PAIR) for own in self._users]
+        self._homes = assign(users.counts.numpy(), self._partitions)
         self._tile = tile_pairs(len(split.values), shard.loss.negatives)
-        self._scratches = [self._scratch() for _ in self._users]
+        self._scratches = [self._scratch() for _ in range(self._partitions)]
+        self._pairs = [np.zeros(0, PAIR)] * self._partitions
         self._epoch: Epoch | None = None
         self.details = {"threads": self.threads, "tile": self._tile}
+        self.use(shard.section(0))
+
+    def use(self, section: Shard) -> None:
+        """The layout is the `Source` that each epoch shuffles, and each partition's users in it."""
+        split, rows = section.ratings, [x.of_code.numpy() for x in section.rows.values()]
+        weights = read_only(self._loss.as_trained(split.values))
+        users = [np.flatnonzero(self._homes[rows[0]] == n) for n in range(self._partitions)]
+        self.layout: Any = (split.offsets, split.items, weights, *rows), users
 
     def compile(self, step: Step) -> None:
         none, state = np.zeros((0, self._loss.negatives), np.int32), np.zeros(1, np.uint64)
-        nobody, homes = self._users[0][:0], np.zeros(0, np.uint16)
-        shuffle_into_blocks(self._source, nobody, homes, 1, self._pairs[0], state)
+        nobody, homes = np.zeros(0, np.int64), np.zeros(0, np.uint16)
+        shuffle_into_blocks(self.layout[0], nobody, homes, 1, self._pairs[0], state)
         draw_negatives(none.ravel(), self._chances, none.ravel(), state)
         work = self._works(step)[0]
         self._kernel()(work, self._pairs[0], np.zeros((0, 2), int), none, np.zeros(0, bool))
@@ -119,8 +124,11 @@ class CpuRankingBackend(Threaded):
         states = random.integers(2**64, size=(count, 1), dtype=np.uint64)
 
         def tiles_of(n: int) -> list[Ints]:
-            users, pairs = self._users[n], self._pairs[n]
-            starts = shuffle_into_blocks(self._source, users, homes, count, pairs, states[n])
+            source, users = self.layout[0], self.layout[1][n]
+            if len(self._pairs[n]) < (size := (source[0][users + 1] - source[0][users]).sum()):
+                self._pairs[n] = np.zeros(size, PAIR)
+            pairs = self._pairs[n]
+            starts = shuffle_into_blocks(source, users, homes, count, pairs, states[n])
             cuts = (np.append(np.arange(a, b, self._tile), b) for a, b in pairwise(starts))
             return [np.stack([x[:-1], x[1:]], axis=1) for x in cuts]
 

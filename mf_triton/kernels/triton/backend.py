@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from mf_triton.settings import TrainSettings
 from mf_triton.storage.tables import BIAS, Table
 
 EVALUATION_WARPS = 2**13  # at most: about as many as the largest GPUs hold
+SCORED_RATINGS = 2**22  # of the layout, at a time
 
 
 class TritonBackend:
@@ -54,9 +56,12 @@ class TritonBackend:
         users, ratings = tables["user"], len(shard.ratings.values)
         length = choose_run_length(shard.rows["user"].counts, train.run_length)
         gpu, overwrite = None if INTERPRETED else active_gpu(), train.conflicts == "overwrite"
-        launch = plan_launch(gpu, users.width, ratings, length, train.lanes, train.warps)
+        section = ratings // shard.sections
+        launch = plan_launch(gpu, users.width, section, length, train.lanes, train.warps)
         self._launch, self.device = launch, users.device
-        self._layout = lay_out(shard, launch.tiles, length, launch.tile_lanes, seed)
+        self.details = {"lanes": 0, "warps": launch.warps, "run_length": length}
+        self._seeds = count(seed)
+        self.use(shard.section(0))
         tile = Variant(users.width, launch.columns, launch.tile_lanes, users.precision)
         self._scoring = replace(tile, pools=DIRECT.value)
         self._base = replace(
@@ -66,8 +71,9 @@ class TritonBackend:
             overwrite=overwrite,
             vector_atomics=gpu is None or gpu.arch >= VECTOR_ATOMICS_ARCH or overwrite,
         )
+        among = {"user": max(section, 1), "item": max(ratings, 1)}  # A user is in one section.
         self._sides = {
-            side: Viewer(table, BIAS, shard.rows[side].counts / max(ratings, 1), self._base.slots)
+            side: Viewer(table, BIAS, shard.rows[side].counts / among[side], self._base.slots)
             for side, table in tables.items()
         }
         # One buffer, cleared in one go: a counter of chunks for each launch, then the totals.
@@ -75,7 +81,11 @@ class TritonBackend:
         *counters, self._totals = self._scratch.split([2, 2, len(TOTALS)])
         self._taken = [counter.view(torch.int32) for counter in counters]
         self._programs: dict[Variant, int] = {}  # of each kernel that is compiled
-        self.details = {"lanes": 0, "warps": launch.warps, "run_length": length}
+
+    def use(self, section: Shard) -> None:
+        shape = self._launch.tiles, self.details["run_length"], self._launch.tile_lanes
+        self.layout: Any = None
+        self.layout = lay_out(section, *shape, next(self._seeds))
 
     def compile(self, step: Step) -> None:
         now = self._variant(step)
@@ -94,7 +104,7 @@ class TritonBackend:
 
     def train(self, step: Step, span: Span) -> Statistics:
         self.compile(step)
-        part, plain = span.of(len(self._layout.users)), self._variant(step)
+        part, plain = span.of(len(self.layout.users)), self._variant(step)
         # The order is random, so its first nth is as fair a sample as every nth chunk.
         sampled = triton.cdiv(part.stop - part.start, step.sample_every) if step.sample_every else 0
         middle = part.start + sampled
@@ -120,8 +130,18 @@ class TritonBackend:
         errors, norms = sums.tolist()
         return errors, norms
 
+    def evaluate_training(self) -> tuple[float, float]:
+        errors = norms = 0.0
+        size = max(1, SCORED_RATINGS // self.layout.items.shape[1:].numel())
+        for users, items, ratings in zip(*(x.split(size) for x in self.layout), strict=True):
+            live = items >= 0
+            users = users[:, :, None].expand_as(items)
+            found = self.evaluate(Pairs(users[live], items[live], ratings[live]))
+            errors, norms = errors + found[0], norms + found[1]
+        return errors, norms
+
     def _steps(self, side: str, step: Step, part: slice) -> torch.Tensor:
-        users, items, _ = self._layout
+        users, items, _ = self.layout
         chunks = Order.draw(len(users), step.key).of(part, self.device)
         items = items[chunks]
         rows = items if side == "item" else users[chunks][:, :, None].where(items >= 0, -1)
@@ -159,10 +179,10 @@ class TritonBackend:
         return {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}
 
     def _arguments(self, step: Step, first: int, end: int, variant: Variant) -> tuple[Any, ...]:
-        (chunks, tiles, run_length, _), sgd = self._layout.items.shape, step.optimiser
+        (chunks, tiles, run_length, _), sgd = self.layout.items.shape, step.optimiser
         assert isinstance(sgd, Sgd)
         return (
-            self._layout,
+            self.layout,
             tiles,
             run_length,
             *Order.draw(chunks, step.key),

@@ -1,6 +1,7 @@
 """Launches the ranking kernel."""
 
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -39,18 +40,19 @@ class TritonRankingBackend:
         assert isinstance(shard.loss, RankingLoss) and shard.chances is not None
         self._tables, self._loss, self.device = tables, shard.loss, tables["user"].device
         users, pairs = tables["user"], len(shard.ratings.values)
+        section = pairs // shard.sections
         gpu = None if INTERPRETED else active_gpu()
         self._launch = launch = plan_ranking_launch(
-            gpu, users.width, pairs, train.lanes, train.warps
+            gpu, users.width, section, train.lanes, train.warps
         )
-        self._layout = lay_out(shard, 1, 1, launch.tile_lanes, seed)
+        self._seeds = count(seed)
+        self.use(shard.section(0))
         tile = Variant(users.width, launch.columns, launch.tile_lanes, users.precision)
         self._base = replace(tile, slots=group_slots(tables), matrix=True)
         self._cumulative = (shard.chances / shard.chances.sum()).cumsum(0)
         # How often each row is expected in a tile.
-        shares = {
-            x: rows.counts * launch.tile_lanes / max(pairs, 1) for x, rows in shard.rows.items()
-        }
+        among = {"user": max(section, 1), "item": max(pairs, 1)}  # A user is in one section.
+        shares = {x: rows.counts * launch.tile_lanes / among[x] for x, rows in shard.rows.items()}
         shares["item"] += self._loss.negatives * shard.chances / shard.chances.sum()
         self._sides = {x: Viewer(tables[x], SQUARES, shares[x], self._base.slots) for x in tables}
         self._groups = tuple(table.per_row(range(len(table.ends))) for table in tables.values())
@@ -61,6 +63,10 @@ class TritonRankingBackend:
         self._drawn: tuple[int, Tensor] | None = None  # an epoch's key, and its negatives
         self._programs: dict[Variant, int] = {}  # of each kernel that is compiled
         self.details = {"lanes": 0, "warps": launch.warps, "tile": launch.tile_lanes}
+
+    def use(self, section: Shard) -> None:
+        self.layout: Any = None
+        self.layout = lay_out(section, 1, 1, self._launch.tile_lanes, next(self._seeds))
 
     def compile(self, step: Step) -> None:
         variant = self._variant()
@@ -73,7 +79,7 @@ class TritonRankingBackend:
 
     def train(self, step: Step, span: Span) -> Statistics:
         self.compile(step)
-        part = span.of(len(self._layout.users))
+        part = span.of(len(self.layout.users))
         self._total.zero_()
         for side in self._sides.values():
             side.load()
@@ -88,7 +94,7 @@ class TritonRankingBackend:
         )
 
     def _steps(self, side: str, step: Step, part: slice) -> Tensor:
-        (users, items, _), negatives = self._layout, self._negatives(step.key)
+        (users, items, _), negatives = self.layout, self._negatives(step.key)
         chunks = Order.draw(len(users), step.key).of(part, self.device)
         rows = (users if side == "user" else items)[chunks].flatten()
         if side == "item":
@@ -99,14 +105,14 @@ class TritonRankingBackend:
     def _negatives(self, key: int) -> Tensor:
         """(draws, negatives) item rows, each within one of its expected number of times."""
         if self._drawn is None or self._drawn[0] != key:
-            items, count = len(self._cumulative), self._loss.negatives
-            most = max(MOST_DRAWN, MOST_DRAWN_PER_ITEM * items) // count
-            size = max(1, min(len(self._layout.users), most)) * count
+            items, each = len(self._cumulative), self._loss.negatives
+            most = max(MOST_DRAWN, MOST_DRAWN_PER_ITEM * items) // each
+            size = max(1, min(len(self.layout.users), most)) * each
             source = torch.Generator(self.device).manual_seed(key)
             points = torch.randperm(size, generator=source, device=self.device).double()
             points.add_(torch.rand((), generator=source, device=self.device)).div_(size)
             rows = torch.searchsorted(self._cumulative, points, right=True, out_int32=True)
-            self._drawn = key, rows.clamp_(max=items - 1).view(-1, count)
+            self._drawn = key, rows.clamp_(max=items - 1).view(-1, each)
         return self._drawn[1]
 
     def _variant(self) -> Variant:
@@ -120,10 +126,10 @@ class TritonRankingBackend:
         negatives, variant = self._negatives(step.key), self._variant()
         sampled = triton.cdiv(part.stop - part.start, step.sample_every) if step.sample_every else 0
         return (
-            self._layout,
+            self.layout,
             negatives,
             *negatives.shape,
-            *Order.draw(len(self._layout.users), step.key),
+            *Order.draw(len(self.layout.users), step.key),
             part.start,
             part.start + sampled,
             part.stop,

@@ -1,0 +1,146 @@
+"""From ratings to a data set: grouping them by user, measuring them, and doubting them."""
+
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mf_triton.data.dataset import BATCH, Dataset, HeldOut, Metadata
+from mf_triton.data.ids import find
+from mf_triton.data.ordering import count, group_by, locate_pairs, offsets_of, order_by
+from mf_triton.data.peers import ALONE, Peers
+from mf_triton.data.ratings import Ratings
+from mf_triton.data.sharing import joined
+from mf_triton.errors import TRY_RANKING, UserError
+from mf_triton.pieces import pieces
+
+OUTLYING = 10  # times the range of the middle 98% of the ratings, beyond its ends
+
+
+def assemble(
+    ratings: Ratings, training: NDArray[np.bool_] | None = None, **parts: Ratings | None
+) -> Dataset:
+    """A data set of the ratings in a mask (or all of them), and held-out parts by name."""
+    dataset = assemble_together(ratings, training, parts, ALONE, None)
+    assert dataset
+    return dataset
+
+
+def assemble_together(
+    ratings: Ratings,
+    training: NDArray[np.bool_] | None,
+    given: dict[str, Ratings | None],
+    peers: Peers,
+    folder: Path | None,
+) -> Dataset | None:
+    """The same from each worker's users. The first gets the whole, on the disk of a folder."""
+    training = np.ones(len(ratings), bool) if training is None else training
+    parts = {name: x for name, x in given.items() if x is not None and peers.sum(len(x))}
+    user_counts = count(ratings.users, len(ratings.user_ids), training)
+    item_counts = peers.sum(count(ratings.items, len(ratings.item_ids), training))
+    if not item_counts.any():
+        raise UserError(
+            f"The split leaves none of the {peers.sum(len(ratings)):,} ratings to train on. "
+            "Lower dataset.test_fraction or dataset.valid_fraction."
+        )
+    with ThreadPoolExecutor(2) as pool:
+        by_user = partial(group_by, ratings.users, offsets_of(user_counts), chosen=training)
+        items, values = pool.map(by_user, (ratings.items, ratings.values))
+    if not item_counts.all():
+        item_codes = (np.cumsum(item_counts > 0) - 1).astype(np.int32)
+        for part in pieces(items):
+            items[part] = item_codes[items[part]]
+    metadata = Metadata(0, 0, 0, 0, "", ratings.duplicates, ratings.skipped, ratings.implicit)
+    ids = ratings.user_ids.filter(user_counts > 0), ratings.item_ids.filter(item_counts > 0)
+    own = Dataset(offsets_of(user_counts[user_counts > 0]), items, values, {}, *ids, metadata, {})
+    doubts = []
+    for name, held in parts.items():
+        codes = find(held.user_ids, ids[0])[held.users], find(held.item_ids, ids[1])[held.items]
+        own.held_out[name] = HeldOut(*codes, held.values)
+        own.unknown_ids[f"{name}.users"] = held.user_ids.take(held.users[codes[0] < 0])
+        own.unknown_ids[f"{name}.items"] = held.item_ids.take(held.items[codes[1] < 0])
+        doubts += _doubts(own, name, held.user_ids is ratings.user_ids, peers)
+    dataset: Dataset | None = own
+    if ratings.firsts is not None:
+        positions = {name: held.positions for name, held in parts.items()}
+        dataset = joined(own, ratings.firsts[user_counts > 0], positions, peers, folder)
+    if dataset is None:
+        return None
+    _measure(dataset)
+    metadata.note = ratings.note
+    metadata.outlier = "" if ratings.implicit else _outlier(dataset.values, metadata)
+    metadata.warnings += [*filter(None, [metadata.outlier]), *doubts]
+    if metadata.low == metadata.high and len(dataset.values) > 1 and not ratings.implicit:
+        metadata.warnings.append(
+            f"Every rating is {metadata.low:g}, so there is nothing to predict. {TRY_RANKING}"
+        )
+    return dataset
+
+
+def _measure(dataset: Dataset) -> None:
+    values, metadata = dataset.values, dataset.metadata
+
+    def batches(array: NDArray[Any]) -> Any:
+        return (array[part] for part in pieces(array, size=BATCH))
+
+    found = [(x.sum(dtype=np.float64), x.min(), x.max()) for x in batches(values)]
+    sums, lows, highs = zip(*found, strict=True)
+    metadata.low, metadata.high = float(min(lows)), float(max(highs))
+    metadata.mean = mean = float(sum(sums)) / len(values)
+    squares = sum(float(np.square(x.astype(np.float64) - mean).sum()) for x in batches(values))
+    checksum, held_out = 0, (x for part in dataset.held_out.values() for x in part)
+    for array in (values, dataset.offsets, dataset.items, *held_out):
+        for batch in batches(array):
+            checksum = zlib.crc32(np.ascontiguousarray(batch).data, checksum)
+    metadata.deviation, metadata.fingerprint = (squares / len(values)) ** 0.5, f"{checksum:08x}"
+
+
+def _outlier(values: NDArray[np.float32], metadata: Metadata) -> str:
+    step = len(values) // 100_000 + 1
+    parts = pieces(values, size=step * -(-BATCH // step))
+    sample = np.sort(np.concatenate([values[part][::step].copy() for part in parts]))
+    trimmed = max(1, len(sample) // 100)
+    if len(sample) < 10 * trimmed:
+        return ""
+    low, high = sample[trimmed], sample[-1 - trimmed]
+    for bound, extreme in (("max", metadata.high), ("min", metadata.low)):
+        if max(extreme - high, low - extreme) > OUTLYING * (high - low) > 0:
+            return (
+                f"A rating of {extreme:g} lies far outside the usual {low:g} to {high:g}. If it is "
+                f"a mistake, leave it out with dataset.{bound}_rating and dataset.bad_rows=skip."
+            )
+    return ""
+
+
+def _doubts(dataset: Dataset, name: str, is_split_off: bool, peers: Peers) -> list[str]:
+    """What suggests that a held-out part does not belong with the training set."""
+    part, doubts = dataset.held_out[name], []
+    seen = part.seen
+    counts = len(seen), *map(np.count_nonzero, (~seen, part.users < 0, part.items < 0))
+    total, unseen, users, items = peers.sum(np.array(counts))
+    if unseen > total / 2:
+        cause = "Check that both sets write ids and order columns alike."
+        if is_split_off:
+            side = "users" if users >= items else "items"
+            cause = (
+                f"The split leaves many {side} with nothing before or outside it, so the {name} "
+                "says little of the model. dataset.split=last keeps every user in training."
+            )
+        doubts.append(
+            f"{unseen:,} of {total:,} {name} ratings have a user or item that "
+            f"is unknown in training. {cause}"
+        )
+    wanted = order_by(part.users[seen], len(dataset.user_ids))
+    found = locate_pairs(
+        dataset.offsets, dataset.items, len(dataset.item_ids), wanted, part.items[seen]
+    )
+    if leaked := peers.sum(np.count_nonzero(found >= 0)):
+        effect = f"flatters the {name} RMSE"
+        if dataset.metadata.implicit:
+            effect = "makes them misses, since a list leaves out a user's training items"
+        doubts.append(f"{leaked:,} {name} pairs are also in training, which {effect}.")
+    return doubts

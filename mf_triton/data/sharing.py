@@ -1,0 +1,124 @@
+"""Ratings that several workers read: each user's go to one worker, and at last all to the first."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mf_triton.compiled import compiled
+from mf_triton.data.dataset import Dataset, HeldOut
+from mf_triton.data.ids import TEXT, alike, encode, pack_ids
+from mf_triton.data.ordering import offsets_of
+from mf_triton.data.peers import Peers
+from mf_triton.data.ratings import Ratings
+from mf_triton.pieces import Spool
+
+PIECE = 2**19  # ratings that a worker sends the first at a time
+
+
+def spread(ratings: Ratings, other: Any, peers: Peers) -> tuple[Ratings, Any]:
+    """From what each worker read: all the ratings of this one's users, and any other column.
+
+    Their order, and the items' codes, are those that one reader would have.
+    """
+    item_codes, item_ids = _merged(peers.gather(ratings.item_ids))
+    start = sum(peers.gather(len(ratings))[: peers.rank])
+    homes = np.empty(len(ratings.user_ids), np.uint8)
+    for first in range(0, len(homes), PIECE):
+        text, ends = pack_ids("", ratings.user_ids[first : first + PIECE].cast(TEXT)).values()
+        _hash(text.copy(), ends, peers.size, homes[first:])
+    of_rating = homes[ratings.users]
+
+    def share(worker: int) -> tuple[pa.Array, dict[str, Any]]:
+        at, own = np.flatnonzero(of_rating == worker), homes == worker
+        columns = {"values": ratings.values, "times": ratings.times, "other": other}
+        return ratings.user_ids.filter(own), {
+            "users": (own.cumsum(dtype=np.int32) - 1)[ratings.users[at]],
+            "items": item_codes[peers.rank][ratings.items[at]],
+            "positions": start + at,
+            **{name: column[at] for name, column in columns.items() if column is not None},
+        }
+
+    ids, received = zip(*peers.swap(share), strict=True)
+    user_codes, user_ids = _merged(list(ids))
+    for codes, own in zip(user_codes, received, strict=True):
+        own["users"] = codes[own["users"]]
+    columns: Any = {
+        name: np.concatenate([x.pop(name) for x in received]) for name in [*received[0]]
+    }
+    is_new = np.diff(np.maximum.accumulate(columns["users"]), prepend=np.int32(-1)) > 0
+    other, firsts = columns.pop("other", None), columns["positions"][is_new]
+    return replace(ratings, **columns, user_ids=user_ids, item_ids=item_ids, firsts=firsts), other
+
+
+def joined(
+    own: Dataset, firsts: Any, positions: dict[str, Any], peers: Peers, folder: Path | None
+) -> Dataset | None:
+    """On the first worker, and the disk of a folder, the data set of which each has some users.
+
+    `firsts` and each held-out part's `positions` are as in `Ratings`.
+    """
+    codes, spool, ids, counts = peers.ranks(firsts), Spool(folder), [], []
+
+    def users(part: slice) -> dict[str, Any]:
+        ends = own.offsets[part.start : part.stop + 1]
+        lists = {
+            name: pa.LargeListArray.from_arrays(ends - ends[0], column[ends[0] : ends[-1]])
+            for name, column in (("items", own.items), ("values", own.values))
+        }
+        return lists | {"ids": pa.concat_arrays([own.user_ids[part]]), "counts": np.diff(ends)}
+
+    marks = [x for x in own.cuts(-(-len(own.items) // PIECE)) if x < len(codes)]
+    for table in peers.in_order(codes, marks, users):
+        spool.append({x: table[x].chunk(0).flatten().to_numpy() for x in ("items", "values")})
+        ids.append(table["ids"].chunk(0))
+        counts.append(table["counts"].to_numpy())
+    unknown: dict[str, list[pa.Array]] = {name: [] for name in own.unknown_ids}
+    codes = np.append(codes, -1).astype(np.int32)
+    for name, part in own.held_out.items():
+        columns = part._replace(users=codes[part.users])._asdict()
+        for side in ("users", "items"):
+            at = pa.array((columns[side] < 0).cumsum() - 1, mask=columns[side] >= 0)
+            columns[f"unknown_{side}"] = own.unknown_ids[f"{name}.{side}"].take(at)
+        table = pa.table(columns)
+        for piece in peers.in_order(positions[name], slice(0, None, PIECE), partial(_rows, table)):
+            spool.append({f"{name}.{x}": piece[x].to_numpy() for x in HeldOut._fields})
+            for side in ("users", "items"):
+                unknown[f"{name}.{side}"].append(piece[f"unknown_{side}"].chunk(0).drop_null())
+    if peers.rank:
+        return None
+    arrays = spool.finish()
+    return replace(
+        own,
+        offsets=offsets_of(np.concatenate(counts)),
+        items=arrays["items"],
+        values=arrays["values"],
+        held_out={x: HeldOut.unpack(x, arrays) for x in own.held_out},
+        user_ids=pa.concat_arrays(ids),
+        unknown_ids={name: pa.concat_arrays(parts) for name, parts in unknown.items()},
+    )
+
+
+def _rows(table: pa.Table, part: slice) -> dict[str, Any]:
+    """Copies, since a slice would travel with all of its table."""
+    rows = table.take(np.arange(part.start, part.stop))
+    return dict(zip(rows.column_names, rows.columns, strict=True))
+
+
+def _merged(lists: list[pa.Array]) -> tuple[list[Any], pa.Array]:
+    """Each list's codes among the distinct ids of them all, and those ids."""
+    codes, ids = encode(pa.concat_arrays(alike(*lists)))
+    return np.split(codes, np.cumsum([len(own) for own in lists])[:-1]), ids
+
+
+@compiled
+def _hash(text: Any, ends: Any, workers: int, homes: Any) -> None:
+    """Each id's worker, by the FNV-1a of its text."""
+    for at in range(len(ends) - 1):
+        bits = np.uint64(0xCBF29CE484222325)
+        for byte in text[ends[at] : ends[at + 1]]:
+            bits = (bits ^ np.uint64(byte)) * np.uint64(0x100000001B3)
+        homes[at] = (bits >> np.uint64(16)) % np.uint64(workers)

@@ -1,0 +1,144 @@
+"""Training on ratings that do not fit beside the model, a section at a time.
+
+A section has all the ratings of some users. Each is laid out once and put on a shelf. An epoch
+takes them in random order, and the next is fetched while one trains.
+"""
+
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+import numpy as np
+import torch
+
+from mf_triton.files import writing
+from mf_triton.kernels.contract import (
+    Backend,
+    Pairs,
+    PointwiseBackend,
+    Shard,
+    Span,
+    Statistics,
+    Step,
+)
+from mf_triton.pieces import nameless_file, write_all
+
+Progress = Callable[[str, int, int], None]  # what is under way, and so many sections of so many
+
+
+class Shelf(Protocol):
+    def put(self, layout: Any) -> Callable[[], Any]:
+        """Put a layout away. Returns the function that fetches it, on one other thread."""
+
+
+class Disk:
+    """One file in a folder, which is written and read in order."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder or Path(tempfile.gettempdir())
+        with writing(self._folder):
+            self._file: Any = nameless_file(self._folder)
+
+    def put(self, layout: Any) -> Callable[[], Any]:
+        buffers: list[pickle.PickleBuffer] = []
+        outline = pickle.dumps(layout, protocol=5, buffer_callback=buffers.append)
+        start, sizes = self._file.tell(), [buffer.raw().nbytes for buffer in buffers]
+        with writing(self._folder):
+            for buffer in buffers:
+                write_all(self._file, np.frombuffer(buffer.raw(), np.uint8))
+
+        def fetch() -> Any:
+            self._file.seek(start)
+            arrays = [np.fromfile(self._file, np.uint8, size) for size in sizes]
+            return pickle.loads(outline, buffers=arrays)
+
+        return fetch
+
+
+class PinnedMemory:
+    """The host's, from which a second stream copies to the GPU beside the running kernel."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._on_gpu = device, device.type == "cuda"
+        self._training = torch.cuda.current_stream(device) if self._on_gpu else None
+        self._copying = torch.cuda.Stream(device) if self._on_gpu else None
+
+    def put(self, layout: Any) -> Callable[[], Any]:
+        kind = type(layout)
+        held = [
+            torch.empty(x.shape, dtype=x.dtype, pin_memory=self._on_gpu).copy_(x) for x in layout
+        ]
+
+        def fetch() -> Any:
+            if not (self._copying and self._training):
+                return kind(*(x.to(self._device) for x in held))
+            with torch.cuda.stream(self._copying):
+                copies = [x.to(self._device, non_blocking=True) for x in held]
+            self._copying.synchronize()
+            for copy in copies:
+                copy.record_stream(self._training)
+            return kind(*copies)
+
+        return fetch
+
+
+def visits(sections: int, key: int, span: Span) -> list[tuple[int, Span]]:
+    """The sections that a span trains, and which part of each."""
+    order = np.random.default_rng([key, 3]).permutation(sections).tolist()
+    parts = range(span.part * sections, (span.part + 1) * sections)
+    return [(order[n // span.parts], Span(n % span.parts, span.parts)) for n in parts]
+
+
+class Streamed:
+    """A back end that was made with a shard's first section, and is given each in turn."""
+
+    def __init__(self, backend: Backend, shard: Shard, shelf: Shelf, progress: Progress) -> None:
+        self._backend, self._progress, self.name = backend, progress, backend.name
+        self.details, self.details["sections"] = backend.details, shard.sections
+        self._fetches: list[Callable[[], Any]] = []
+        for section in range(shard.sections):
+            if section:
+                backend.use(shard.section(section))
+            self._fetches.append(shelf.put(backend.layout))
+            progress("Laying out the ratings", section + 1, shard.sections)
+        self._courier = ThreadPoolExecutor(1, "mf-triton")
+        self._fetched: dict[int, Future[Any]] = {}
+
+    def compile(self, step: Step) -> None:
+        self._backend.compile(step)
+
+    def train(self, step: Step, span: Span) -> Statistics:
+        total, sections = None, len(self._fetches)
+        wanted = visits(sections, step.key, span)
+        for n, section in enumerate(self._in_turn([section for section, _ in wanted])):
+            key = np.random.SeedSequence([step.key, section]).generate_state(1)[0] >> 1
+            found = self._backend.train(replace(step, key=int(key)), wanted[n][1])
+            total = found if total is None else total + found
+            done = (span.part * sections + n + 1) // span.parts
+            self._progress(f"Epoch {step.epoch + 1}", done, sections)
+        assert total
+        return total
+
+    def evaluate(self, pairs: Pairs) -> tuple[float, float]:
+        return cast(PointwiseBackend, self._backend).evaluate(pairs)
+
+    def evaluate_training(self) -> tuple[float, float]:
+        backend, sections = cast(PointwiseBackend, self._backend), list(range(len(self._fetches)))
+        errors, norms = np.sum([backend.evaluate_training() for _ in self._in_turn(sections)], 0)
+        return float(errors), float(norms)
+
+    def _in_turn(self, sections: list[int]) -> Iterator[int]:
+        """Give the back end each, with at most one other in memory."""
+        for n, section in enumerate(sections):
+            self._backend.layout = None
+            needed = section, next((x for x in sections[n:] if x != section), section)
+            self._fetched = {x: self._fetched[x] for x in needed if x in self._fetched}
+            for x in needed:
+                if x not in self._fetched:
+                    self._fetched[x] = self._courier.submit(self._fetches[x])
+            self._backend.layout = self._fetched[section].result()
+            yield section

@@ -1,0 +1,97 @@
+"""Arrays that may be larger than memory: mapped from files, and read or written in pieces."""
+
+import math
+import mmap
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mf_triton.files import writing
+
+Arrays = dict[str, NDArray[Any]]
+PIECE = 2**21  # values
+MAPPED_AT_ONCE = 2**21  # bytes, at most, around one that is touched
+
+
+def pieces(*arrays: NDArray[Any], size: int = 0) -> Iterator[slice]:
+    """Slices of equally long arrays. Each is released once it has been used."""
+    size = size or PIECE // max(math.prod(arrays[0].shape[1:]), 1)
+    for first in range(0, len(arrays[0]), size):
+        yield (part := slice(first, first + size))
+        release(*(array[part] for array in arrays))
+
+
+def release(*arrays: NDArray[Any]) -> None:
+    """Give back the memory of any that are read-only maps. They are read again when touched."""
+    for array in arrays:
+        owner: Any = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if array.size and isinstance(owner, mmap.mmap) and hasattr(owner, "madvise"):
+            whole = np.frombuffer(owner, np.uint8)
+            start = max(0, array.ctypes.data - whole.ctypes.data - MAPPED_AT_ONCE)
+            if not whole.flags.writeable:
+                start -= start % mmap.PAGESIZE
+                owner.madvise(mmap.MADV_DONTNEED, start, array.nbytes + 3 * MAPPED_AT_ONCE)
+
+
+def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def nameless_file(folder: Path | None) -> IO[bytes]:
+    """One that vanishes with this process, however that ends."""
+    if folder is not None:
+        folder.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=folder, buffering=0)
+
+
+def write_all(file: IO[bytes], array: NDArray[Any]) -> None:
+    """To an unbuffered file, which may take only a part at a time."""
+    left = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    while len(left):
+        left = left[file.write(left.data) :]
+
+
+class Spool:
+    """Named arrays that grow a piece at a time: on the disk of a folder, or else in memory."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._stores: dict[str, Any] = {}
+        self._kinds: Arrays = {}  # with no rows
+
+    def append(self, arrays: Arrays) -> None:
+        with writing(self._folder):
+            for name, array in arrays.items():
+                if name not in self._stores:
+                    self._kinds[name] = array[:0].copy()
+                    self._stores[name] = (
+                        nameless_file(self._folder) if self._folder else bytearray()
+                    )
+                if self._folder:
+                    write_all(self._stores[name], array)
+                else:
+                    self._stores[name] += np.ascontiguousarray(array).data
+
+    def finish(self) -> Arrays:
+        """Those on disk are read-only maps."""
+        arrays = self._kinds
+        for name, store in self._stores.items():
+            kind = arrays[name]
+            if store.tell() if self._folder else store:
+                flat = (
+                    np.memmap(store, kind.dtype, "r")
+                    if self._folder
+                    else np.frombuffer(store, kind.dtype)
+                )
+                arrays[name] = np.asarray(flat).reshape(-1, *kind.shape[1:])
+            if self._folder:
+                store.close()
+        return arrays

@@ -1,0 +1,91 @@
+"""A distributed run's rows, in a folder of `torch.distributed.checkpoint` with a file a worker.
+
+Each piece is one item, made only when its turn comes. The checkpoint's header says where each
+lies, so reading them needs neither the same workers nor that library's pickled index.
+"""
+
+import io
+import secrets
+import shutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from mf_triton.errors import UserError
+from mf_triton.files import writing
+from mf_triton.storage.matrices import Piece, pack_snapshot, unpack_snapshot
+from mf_triton.tensor_files import checksum
+
+PREFIX, DIGITS = "checkpoint-", 12
+
+
+class Part(NamedTuple):
+    file: str  # within the run's folder
+    offset: int
+    length: int
+
+
+def new_place(folder: Path) -> Path:
+    """A folder for the next checkpoint's parts, which leaves the last one's alone."""
+    place = folder / f"{PREFIX}{secrets.token_hex(DIGITS // 2)}"
+    with writing(place):
+        place.mkdir()
+    return place
+
+
+def remove_parts(folder: Path, but: list[Part]) -> None:
+    kept = {Path(part.file).parts[0] for part in but}
+    for place in folder.glob(PREFIX + "[0-9a-f]" * DIGITS):
+        if place.name not in kept:
+            shutil.rmtree(place, ignore_errors=True)
+
+
+def write_parts(
+    place: Path, rank: int, count: int, pieces: Iterator[Piece], *, together: bool
+) -> list[Part]:
+    """Write so many pieces, alone or with every other worker. Returns everyone's parts."""
+    import torch.distributed.checkpoint as dcp
+
+    class Planner(dcp.DefaultSavePlanner):
+        def transform_object(self, write_item: Any, object: Any) -> Any:
+            table, rows, values = next(pieces)
+            arrays = pack_snapshot("values", values) | {"rows": rows}
+            tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+            item = table, tensors, checksum(place.name + table, arrays)
+            return super().transform_object(write_item, item)
+
+    items: dict[str, Any] = {f"{rank}/{n}": None for n in range(count)}
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that one worker writes alone
+            saved = dcp.save(items, checkpoint_id=place, planner=Planner(), no_dist=not together)
+    except dcp.CheckpointException as failed:
+        shutil.rmtree(place, ignore_errors=True)
+        worker, (error, _) = min(failed.failures.items())
+        with writing(f"worker {worker}'s part of {place}"):
+            raise error from None
+    found = saved.storage_data.values()
+    return sorted(Part(f"{place.name}/{x.relative_path}", x.offset, x.length) for x in found)
+
+
+def read_part(folder: Path, part: Part) -> Piece:
+    path = folder / part.file
+    remedy = "Copy the run's folder again, or start a new run."
+    if not path.is_file():
+        raise UserError(f"Cannot resume: the checkpoint's part {path} is missing. {remedy}")
+    damaged = UserError(f"Cannot resume: the checkpoint's part {path} is damaged. {remedy}")
+    try:
+        with path.open("rb") as file:
+            file.seek(part.offset)
+            table, tensors, signed = torch.load(
+                io.BytesIO(file.read(part.length)), weights_only=True
+            )
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        is_whole = checksum(path.parent.name + table, arrays) == signed
+    except Exception as error:  # PyTorch raises whatever its parsers do.
+        raise damaged from error
+    if not is_whole:
+        raise damaged
+    return Piece(table, arrays["rows"], unpack_snapshot("values", arrays))

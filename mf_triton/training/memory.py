@@ -1,0 +1,81 @@
+"""Whether a run fits in memory, and in how many sections its ratings must be streamed."""
+
+from typing import NamedTuple
+
+import torch
+
+from mf_triton.kernels.contract import Shard
+from mf_triton.machine import available_memory, require_memory, usable_cores
+from mf_triton.methods.budget import Budget
+from mf_triton.methods.definitions import DEFINITIONS
+from mf_triton.settings import Settings
+
+# A rating's share of the layout, at its peak while that is built.
+CPU_BYTES_PER_RATING, CPU_BYTES_PER_RUN, GPU_BYTES_PER_RATING = 8, 26, 26
+CPU_BYTES_PER_PAIR = 16  # under a ranking loss
+BYTES_PER_ROW = 64  # its bias twice, its place, its count, and where its runs start
+BYTES_PER_HELD_OUT, PINNED_BYTES_PER_RATING = 12, 12
+# A section is long enough for each thread, and for the work that it takes for each row.
+SECTION_PER_THREAD, SECTION_PER_ROW, GPU_SECTION = 2**22, 4, 2**25
+FEWEST_SECTIONS, SHORTEST_SECTION, SECTIONS_HELD = 8, 2**20, 3
+REMEDY = "Lower train.factors, try precision=int8, or train on more machines."
+
+
+class _Need(NamedTuple):
+    """Bytes, where the model is."""
+
+    model: int  # at the start
+    growth: int  # at most, by promotions
+    per_rating: float
+    held_out: int
+    free: int
+
+
+def gpu_bytes(ratings: int, rows: int) -> int:
+    """The most that the Triton back end holds beside the tables, which is while it is set up."""
+    return ratings * GPU_BYTES_PER_RATING + rows * BYTES_PER_ROW
+
+
+def plan_sections(shard: Shard, settings: Settings, budget: Budget) -> int:
+    """1 if the ratings stay in memory. Refuses what cannot fit, as opposed to being killed."""
+    train, ratings = settings.train, len(shard.ratings.values)
+    users, items = (len(rows.counts) for rows in shard.rows.values())
+    what = (
+        f"{users:,} users and {items:,} items with {train.factors} factors, on {ratings:,} ratings,"
+    )
+    on_gpu = shard.rows["user"].counts.is_cuda
+    need, where = _need(shard, settings, budget), f"On the GPU, {what}" if on_gpu else what
+    whole = int(need.model + need.held_out + ratings * need.per_rating)
+    streams = train.stream
+    if streams is None:
+        streams = whole + need.growth > need.free and ratings > SHORTEST_SECTION
+    if not streams:
+        remedy = REMEDY if train.stream is None else "Leave out train.stream=false."
+        require_memory(whole, where, remedy, need.free)
+        return 1
+    threads, each = settings.threads or usable_cores(), SECTIONS_HELD * need.per_rating
+    size = GPU_SECTION if on_gpu else max(threads, 2) * SECTION_PER_THREAD
+    size = min(max(size, SECTION_PER_ROW * (users + items)), -(-ratings // FEWEST_SECTIONS))
+    while size > SHORTEST_SECTION and need.model + size * each > need.free:
+        size //= 2
+    require_memory(int(need.model + size * each), where, REMEDY, need.free)
+    if on_gpu:
+        require_memory(ratings * PINNED_BYTES_PER_RATING, what, "Train on more machines.")
+    return max(1, -(-ratings // max(size, 1)))
+
+
+def _need(shard: Shard, settings: Settings, budget: Budget) -> _Need:
+    train, rows = settings.train, sum(len(rows.counts) for rows in shard.rows.values())
+    pools = budget.spent() * rows // sum(map(sum, budget.rows.values()))
+    model = pools + rows * BYTES_PER_ROW
+    # A promotion holds a table twice for a moment, and may double it.
+    growth = 2 * pools * DEFINITIONS[settings.method.name].policy.promotes
+    held_out = BYTES_PER_HELD_OUT * sum(len(x.values) for x in shard.ratings.held_out.values())
+    if (device := shard.rows["user"].counts.device).type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return _Need(model, growth, GPU_BYTES_PER_RATING, held_out, free)
+    each = CPU_BYTES_PER_RATING + CPU_BYTES_PER_RUN / train.run_length
+    growth += pools * bool(train.patience)
+    return _Need(
+        model, growth, CPU_BYTES_PER_PAIR if train.ranks else each, held_out, available_memory()
+    )
