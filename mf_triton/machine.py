@@ -1,5 +1,6 @@
 """Metadata about the machine and this process."""
 
+import ctypes
 import os
 import platform
 import sys
@@ -9,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
 
 from mf_triton.errors import UserError
 
@@ -48,6 +50,13 @@ def peak_memory() -> int:
 def reset_peak_memory() -> None:
     with suppress(OSError):  # Only Linux can.
         Path("/proc/self/clear_refs").write_text("5")
+
+
+def trim_memory() -> None:
+    """Give back what the allocators have kept of arrays that are gone."""
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def available_memory() -> int:

@@ -42,6 +42,8 @@ def program() -> NoReturn:
     # PyTorch and MLflow make a million objects on import, and the collector would spend a quarter
     # of a short run looking through them, then and at exit.
     gc.set_threshold(200_000)
+    # Arrow would otherwise reserve a gigabyte, all of which counts against `ulimit -d`.
+    os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "64MiB")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="")
     status = main(sys.argv[1:])

@@ -49,23 +49,29 @@ class Peers:
 
     def ranks(self, keys: Any, ties: Any = None) -> Any:
         """Each key's place among everyone's. Equal keys go by their `ties`, or as they stand."""
-        order = np.argsort(keys, kind="stable")
         if self.size == 1:
-            return _inverse(order)
-        keys, ties = keys[order], None if ties is None else ties[order]
-        sample = np.sort(np.concatenate(self.gather(keys[:: len(keys) // SAMPLED_KEYS + 1].copy())))
-        if not len(sample):
-            return order
-        cuts = np.searchsorted(keys, sample[np.arange(1, self.size) * len(sample) // self.size])
-        received = [self.scatter(np.split(x, cuts)) for x in (ties, keys) if x is not None]
-        sizes = [len(part) for part in received[0]]
-        del keys, ties
-        found = _inverse(np.lexsort([np.concatenate(x) for x in received])).astype(np.int64)
-        del received
-        found += sum(self.gather(len(found))[: self.rank])
-        ranks = np.empty(len(order), np.int64)
-        ranks[order] = np.concatenate(self.scatter(np.split(found, np.cumsum(sizes))))
+            return _inverse(np.argsort(keys, kind="stable"), np.int32)
+        kind = self.range_of(len(keys))[1]
+        order = np.argsort(keys, kind="stable") if (keys[1:] < keys[:-1]).any() else slice(None)
+        columns = [column[order] for column in (ties, keys) if column is not None]
+        sample = columns[-1][:: len(keys) // SAMPLED_KEYS + 1].copy()
+        if not len(sample := np.sort(np.concatenate(self.gather(sample)))):
+            return np.zeros(0, kind)
+        bounds = sample[np.arange(1, self.size) * len(sample) // self.size]
+        cuts = np.searchsorted(columns[-1], bounds)
+        ends = np.cumsum(self.scatter(np.diff([0, *cuts, len(keys)]).tolist()))
+        columns = [np.concatenate(self.scatter(np.split(column, cuts))) for column in columns]
+        found = _inverse(np.lexsort(columns), kind)
+        del columns
+        found += self.range_of(len(found))[0]
+        ranks: Any = np.empty(len(keys), kind)
+        ranks[order] = np.concatenate(self.scatter(np.split(found, ends)))
         return ranks
+
+    def range_of(self, count: int) -> tuple[int, type]:
+        """Where so many rows start among everyone's, and an integer type that numbers them all."""
+        counts = self.gather(count)
+        return sum(counts[: self.rank]), np.int32 if sum(counts) < 2**31 else np.int64
 
     def in_order(
         self, keys: Any, marks: Any, rows: Callable[[slice], dict[str, Any]]
@@ -82,8 +88,8 @@ class Peers:
                 yield pa.concat_tables(found).sort_by("key").combine_chunks()
 
 
-def _inverse(order: Any) -> Any:
-    places = np.empty(len(order), np.int32)
+def _inverse(order: Any, kind: type) -> Any:
+    places: Any = np.empty(len(order), kind)
     places[order] = np.arange(len(order), dtype=np.int32)
     return places
 

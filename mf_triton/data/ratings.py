@@ -36,8 +36,8 @@ class Ratings:
     skipped: int = 0
     implicit: bool = False
     note: str = ""
-    positions: NDArray[np.int64] | None = None
-    firsts: NDArray[np.int64] | None = None
+    positions: NDArray[np.integer] | None = None
+    firsts: NDArray[np.integer] | None = None
 
     def __len__(self) -> int:
         return len(self.values)

@@ -14,6 +14,7 @@ from mf_triton.data.ids import TEXT, alike, encode, pack_ids
 from mf_triton.data.ordering import offsets_of
 from mf_triton.data.peers import Peers
 from mf_triton.data.ratings import Ratings
+from mf_triton.machine import trim_memory
 from mf_triton.pieces import Spool
 
 PIECE = 2**19  # ratings that a worker sends the first at a time
@@ -25,7 +26,7 @@ def spread(ratings: Ratings, other: Any, peers: Peers) -> tuple[Ratings, Any]:
     Their order, and the items' codes, are those that one reader would have.
     """
     item_codes, item_ids = _merged(peers.gather(ratings.item_ids))
-    start = sum(peers.gather(len(ratings))[: peers.rank])
+    start, kind = peers.range_of(len(ratings))
     homes = np.empty(len(ratings.user_ids), np.uint8)
     for first in range(0, len(homes), PIECE):
         text, ends = pack_ids("", ratings.user_ids[first : first + PIECE].cast(TEXT)).values()
@@ -38,19 +39,22 @@ def spread(ratings: Ratings, other: Any, peers: Peers) -> tuple[Ratings, Any]:
         return ratings.user_ids.filter(own), {
             "users": (own.cumsum(dtype=np.int32) - 1)[ratings.users[at]],
             "items": item_codes[peers.rank][ratings.items[at]],
-            "positions": start + at,
+            "positions": (start + at).astype(kind),
             **{name: column[at] for name, column in columns.items() if column is not None},
         }
 
     ids, received = zip(*peers.swap(share), strict=True)
+    trim_memory()
     user_codes, user_ids = _merged(list(ids))
     for codes, own in zip(user_codes, received, strict=True):
         own["users"] = codes[own["users"]]
     columns: Any = {
         name: np.concatenate([x.pop(name) for x in received]) for name in [*received[0]]
     }
-    is_new = np.diff(np.maximum.accumulate(columns["users"]), prepend=np.int32(-1)) > 0
-    other, firsts = columns.pop("other", None), columns["positions"][is_new]
+    firsts = np.searchsorted(
+        np.maximum.accumulate(columns["users"]), np.arange(len(user_ids), dtype=np.int32)
+    )
+    other, firsts = columns.pop("other", None), columns["positions"][firsts]
     return replace(ratings, **columns, user_ids=user_ids, item_ids=item_ids, firsts=firsts), other
 
 

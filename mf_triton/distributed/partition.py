@@ -31,7 +31,7 @@ def partition(
 
 
 def _balance(counts: Any, workers: int) -> Any:
-    return _to_lightest(counts, np.argsort(-counts, kind="stable"), workers)
+    return _to_lightest(counts, np.argsort(-counts.astype(np.int32), kind="stable"), workers)
 
 
 @compiled

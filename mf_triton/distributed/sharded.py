@@ -15,7 +15,7 @@ from mf_triton.distributed.shards import Outline, Partitioning
 from mf_triton.distributed.team import Team
 from mf_triton.kernels.changes import add
 from mf_triton.kernels.contract import Shard, Sums
-from mf_triton.machine import available_memory, peak_memory, resident_memory
+from mf_triton.machine import available_memory, peak_memory, resident_memory, trim_memory
 from mf_triton.pieces import Arrays
 from mf_triton.settings import DistributedSettings
 from mf_triton.storage.matrices import Matrix, Piece, Snapshot
@@ -26,7 +26,7 @@ from mf_triton.training.exchange import Exchange
 
 Held = TypeVar("Held", bound=Copies)
 ROOM_PER_RATING = 64  # bytes: for a shard and its layout, beside other workers on the machine
-CHECKPOINT_PIECE = 2**22  # values
+CHECKPOINT_PIECE, PUBLISHED_AT_ONCE = 2**22, 2**23  # values
 
 
 class Sharded(Exchange, Generic[Held]):
@@ -43,6 +43,7 @@ class Sharded(Exchange, Generic[Held]):
         self.loads, self.replication = self.broadcast(parts and (parts.loads, parts.replication()))
         for worker in range(1, self.workers) if parts else ():
             self.team.send(parts and parts.outline(worker), worker)
+        trim_memory()
         outline: Outline = parts.outline(0) if parts else self.team.receive(0)
         is_large = self.loads[self.rank] * ROOM_PER_RATING > available_memory()
         shard, self._sides = outline.filled(
@@ -87,12 +88,11 @@ class Sharded(Exchange, Generic[Held]):
     def publish(self, side: str, changed: torch.Tensor) -> None:
         """All workers together: send the originals in a mask to every worker with a copy."""
         originals = self.originals[side]
-        messages = [
-            originals.pack((changed & originals.held_by(w)).nonzero()[:, 0])
-            for w in range(self.workers)
-        ]
-        for words in self.team.all_to_all(messages):
-            self.copies[side].receive(Message.read(words, originals.table))
+        wanted = [(changed & originals.held_by(w)).nonzero()[:, 0] for w in range(self.workers)]
+        rounds = -(-self._rows[side].ends[-1] * originals.table.width // PUBLISHED_AT_ONCE)
+        for parts in zip(*(slots.tensor_split(rounds) for slots in wanted), strict=True):
+            for words in self.team.all_to_all([originals.pack(slots) for slots in parts]):
+                self.copies[side].receive(Message.read(words, originals.table))
 
     def publish_all(self) -> None:
         for side, originals in self.originals.items():

@@ -20,7 +20,7 @@ def group_table(trainer: "Trainer", counts: dict[str, Any]) -> Iterator[tuple[An
     """`counts` has each side's numbers of ratings, in any order."""
     yield HEADER
     for side, table in trainer.tables.items():
-        ends, ascending = trainer.rows[side].ends, np.sort(counts[side][counts[side] > 0])
+        ends, up_to = trainer.rows[side].ends, np.bincount(counts[side])[1:].cumsum()
         for n, (first, end) in enumerate(zip([0, *ends], ends, strict=False)):
             promotions = list(_promotions(trainer, side, n))
             epochs, reasons = (" and ".join(x[at] for x in promotions) for at in (0, 1))
@@ -29,8 +29,7 @@ def group_table(trainer: "Trainer", counts: dict[str, Any]) -> Iterator[tuple[An
                 side,
                 n,
                 end - first,
-                ascending[first],
-                ascending[end - 1],
+                *1 + np.searchsorted(up_to, [first, end - 1], "right"),
                 format,
                 epochs,
                 reasons,

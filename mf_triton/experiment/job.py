@@ -21,10 +21,10 @@ from mf_triton.experiment.run import METRICS_FILE, Run, shown
 from mf_triton.experiment.signals import StopRequest
 from mf_triton.experiment.tracking import Tracker
 from mf_triton.kernels.contract import Shard
-from mf_triton.machine import reset_peak_memory
+from mf_triton.machine import reset_peak_memory, trim_memory
 from mf_triton.model.fitting import orders_of
 from mf_triton.model.warm import doubts_of_earlier, kept_of_factors, load_earlier, warm_rows
-from mf_triton.pieces import Arrays
+from mf_triton.pieces import Arrays, release
 from mf_triton.storage.matrices import Piece, Snapshot
 from mf_triton.training import checkpoints
 from mf_triton.training.backends import choose_backend
@@ -65,6 +65,8 @@ class Job:
             shard = self.exchange.share(self._begin(lock) if self.leads else None, self._scratch())
             for text in self.exchange.doubts(self.settings.train.epochs):
                 self.console.warn(text)
+            if self.leads:
+                release(self._dataset.offsets)
             trainer = Trainer(
                 shard,
                 self.settings,
@@ -131,7 +133,9 @@ class Job:
         if settings.resume:
             checkpoints.check_data(self._saved, settings, data)
         self.console.begin(self.run, dataset)
+        trim_memory()
         whole = prepare(dataset, settings, self.device, self.timer)
+        trim_memory()
         self._orders = orders_of(whole.rows)
         self.tracker.start(self.run, self.device, self._saved["run_id"])
         self._saved |= {

@@ -12,7 +12,7 @@ import numpy as np
 from mf_triton.errors import DivergedError
 from mf_triton.kernels.contract import Backend, PointwiseBackend, Shard, Span, Statistics, Step
 from mf_triton.kernels.streaming import Disk, PinnedMemory, Progress, Streamed
-from mf_triton.machine import resident_memory, usable_cores
+from mf_triton.machine import resident_memory, trim_memory, usable_cores
 from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.objective.losses import unit_length
 from mf_triton.objective.optimisers import Adagrad, Sgd
@@ -69,6 +69,7 @@ class Trainer:
         self.resident_bytes = 0  # of this process, after its latest epoch
         self._best: dict[str, Table] = {}
         with timer("setup"):
+            trim_memory()
             shard = replace(shard, sections=plan_sections(shard, settings, self.budget))
             self.tables = {
                 side: random_table(
@@ -86,6 +87,7 @@ class Trainer:
                 device = self.tables["user"].device
                 shelf = PinnedMemory(device) if backend.name == "triton" else Disk(scratch)
                 self.backend = Streamed(backend, shard, shelf, progress)
+            trim_memory()
             self.evaluator = self._evaluator(shard)
             self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
         self.basis, self.priors = shard.basis, dict[str, Prior]()
@@ -116,6 +118,7 @@ class Trainer:
     def epochs(self) -> Iterator[Record]:
         """Train, pausing after each epoch to give its record."""
         with self.timer("setup"):
+            trim_memory()
             self.exchange.attach(self.tables)
         with self.timer("compile"):
             self.exchange.compile()
@@ -242,6 +245,7 @@ class Trainer:
 
         They are gathered a piece at a time, onto the disk of a folder if there is one.
         """
+        trim_memory()
         spool = Spool(folder)
         for side, table in (self._best or self.tables).items():
             order, size = orders.get(side, np.zeros(0)), BATCH // table.width

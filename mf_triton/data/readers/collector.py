@@ -15,7 +15,7 @@ from mf_triton.data.ratings import MOST_RATINGS, Ratings, positives, select
 from mf_triton.data.readers.columns import PAIR, RATED
 from mf_triton.data.readers.numbers import as_numbers, as_times
 from mf_triton.errors import TRY_RANKING, UserError, warn
-from mf_triton.machine import require_memory
+from mf_triton.machine import require_memory, trim_memory
 from mf_triton.settings import ReadSettings
 
 LONGEST_ID = 1024  # bytes
@@ -116,7 +116,7 @@ class Collector:
             )
         if skipped:
             warn(f"Skipped {skipped:,} bad rows of {source}.")
-        (users, user_ids), (items, item_ids) = (self._ids[role].finish() for role in PAIR)
+        (users, user_ids), (items, item_ids) = (self._ids.pop(role).finish() for role in PAIR)
         for role, ids in zip(PAIR, (user_ids, item_ids), strict=True):
             if ids.type == TEXT and pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py():
                 warn(
@@ -125,7 +125,7 @@ class Collector:
                 )
         values, times, counts = (self._column(role, count, source) for role in KINDS)
         self._numbers.clear()
-        pa.default_memory_pool().release_unused()
+        trim_memory()
         if values is None and counts is None:
             return Ratings(users, items, np.zeros(len(users), np.float32), user_ids, item_ids)
 
@@ -141,6 +141,7 @@ class Collector:
             from mf_triton.data.sharing import spread
 
             ratings, judged = spread(ratings, judged, peers)
+            trim_memory()
         if ratings.implicit:
             ratings = self._events(ratings, judged, source)
         elif self.settings.max_rating is None and len(ratings):
