@@ -64,19 +64,17 @@ class ParameterServer(Sharded[DriftingCopies]):
             for owner, changes in enumerate(copies.progress(steps[side]))
             if len(changes.rows)
         }
-        self._land(taken)
+        if self.settings.pipeline:
+            self._land(taken)
         is_last = span.part == span.parts - 1
-        overlaps = self.settings.pipeline and not is_last
-        if overlaps:
-            for (side, _), changes in taken.items():
-                self.copies[side].rebase(changes.rows)
         messages = {route: changes.words for route, changes in taken.items()}
+        del taken  # Each is freed once it is delivered.
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         factor = warmup_factor(self.settings, step.epoch * span.parts + span.part + 1)
         self._in_flight = self._courier.submit(self._deliver, messages, step.pace, factor)
         self.team.count(syncs=1)
-        if not overlaps:
+        if is_last or not self.settings.pipeline:
             self._land({})
         if is_last:
             with self.team.timing("waiting"):
@@ -90,16 +88,14 @@ class ParameterServer(Sharded[DriftingCopies]):
 
     def _land(self, unseen: dict[Route, Message]) -> None:
         """Take the rows pulled by the exchange in flight, keeping the progress made meanwhile."""
-        if self._in_flight is not None:
-            with self.team.timing("waiting"):
-                pulled, self._in_flight = self._in_flight.result(), None
-            for route, words in pulled.items():
-                copies = self.copies[route[0]]
+        with self.team.timing("waiting"):
+            pulled, self._in_flight = self._in_flight.result() if self._in_flight else {}, None
+        for route in sorted(pulled.keys() | unseen.keys()):
+            copies, arrived = self.copies[route[0]], None
+            if route in pulled:
                 with self.team.timing("copying"):
-                    arrived = Message.read(words.to(self.device), copies.table)
-                copies.receive(arrived)
-                if route in unseen:
-                    copies.restore(arrived, unseen[route], self.random)
+                    arrived = Message.read(pulled.pop(route).to(self.device), copies.table)
+            copies.catch_up(arrived, unseen.get(route), self.random)
 
     def _deliver(
         self, messages: dict[Route, Tensor], pace: float, factor: float
@@ -108,7 +104,7 @@ class ParameterServer(Sharded[DriftingCopies]):
         routes = sorted(messages, key=lambda route: (route[1] - self.rank - 1) % self.workers)
         return {
             (side, owner): self._server.exchange(
-                owner, Push(side, self._to_host(messages[side, owner]), pace, factor)
+                owner, Push(side, self._to_host(messages.pop((side, owner))), pace, factor)
             )
             for side, owner in routes
         }

@@ -91,18 +91,29 @@ class DriftingCopies(Copies):
             subtract(self.table, local, self.base, slots, messages[-1].packed)
         return messages
 
-    def rebase(self, rows: Tensor) -> None:
-        """Count these rows' changes as given, for a worker that trains on before they return."""
-        slots = self._slots(rows)
-        self.base.unpack(slots, self.table.pack(self._local[slots]))
-
     def receive(self, message: Message) -> None:
         super().receive(message)
         self.base.unpack(self._slots(message.rows), message.packed)
 
-    def restore(self, received: Message, unseen: Message, random: torch.Generator) -> None:
-        """Put back on the rows just received the changes that their owner had not yet seen."""
-        arrived = torch.zeros(len(self._rows), device=self.table.device)
-        arrived.index_fill_(0, self._slots(received.rows), 1)
-        slots = self._slots(unseen.rows)
-        add(self.table, [Term(self._local[slots], unseen.packed, arrived[slots])], random)
+    def catch_up(
+        self, received: Message | None, unseen: Message | None, random: torch.Generator
+    ) -> None:
+        """Take an owner's rows, and put back on them the changes that it had not yet seen.
+
+        Those changes then count as given, since this worker trains on before they return.
+        """
+        stale = torch.zeros(len(self._rows), dtype=torch.bool, device=self.table.device)
+        if received:
+            super().receive(received)
+            stale[self._slots(received.rows)] = True
+        if unseen:
+            slots = self._slots(unseen.rows)
+            if received:
+                add(
+                    self.table,
+                    [Term(self._local[slots], unseen.packed, stale[slots].float())],
+                    random,
+                )
+            stale[slots] = True
+        slots = stale.nonzero()[:, 0]
+        self.base.unpack(slots, self.table.pack(self._local[slots]))

@@ -38,6 +38,7 @@ class Server:
         self._lock = threading.Lock()
         self._random = torch.Generator().manual_seed(team.rank)
         self._applied = dict.fromkeys(originals, 0)
+        self._dampings: dict[str, tuple[float, Tensor]] = {}  # by side, for the latest pace
         self._seen = {side: [0] * team.size for side in originals}
         self._thread = threading.Thread(target=self._serve, name=SERVER_THREAD, daemon=True)
         self._thread.start()
@@ -82,11 +83,7 @@ class Server:
         originals = self._originals[push.side]
         changes = Message.read(push.words.to(originals.table.device), originals.table)
         slots = originals.slots(changes.rows)
-        # The other workers' steps are not known, so take what each is expected to make.
-        expected = originals.copies[:, slots].clamp(min=0) / self._periods[:, None]
-        scale = push.factor * damping(
-            expected.sum(0), progress(expected, push.pace).sum(0), push.pace
-        )
+        scale = push.factor * self._damping(push.side, push.pace).index_select(0, slots)
         with self._lock:
             add(originals.table, [Term(slots, changes.packed, scale)], self._random)
             self._team.count(
@@ -95,3 +92,11 @@ class Server:
             self._applied[push.side] += 1
             self._seen[push.side][worker] = self._applied[push.side]
             return originals.pack(slots).cpu()
+
+    def _damping(self, side: str, pace: float) -> Tensor:
+        """The other workers' steps are not known, so take what each is expected to make."""
+        if (known := self._dampings.get(side)) is None or known[0] != pace:
+            expected = self._originals[side].copies.clamp(min=0) / self._periods[:, None]
+            known = pace, damping(expected.sum(0), progress(expected, pace).sum(0), pace)
+            self._dampings[side] = known
+        return known[1]

@@ -81,6 +81,10 @@ class Partitioning:
         self._holdings = self._count()
         self._owners = {x: _choose_owners(self._holdings[x], self._rows[x]) for x in SIDES}
         self._hold_for_evaluation()
+        # The greedy cut puts like items together, so negatives from among them would be no sample.
+        self._draws_all = whole.chances is not None and kind == "greedy"
+        for worker in range(workers) if self._draws_all else ():
+            self._hold("item", worker, np.arange(len(self._rows["item"])))
         self._copies = {x: _copies(self._holdings[x], len(self._rows[x])) for x in SIDES}
         self.loads = [int(holding.counts.sum()) for holding in self._holdings["user"]]
 
@@ -102,9 +106,9 @@ class Partitioning:
             sides[side] = Ownership(*map(torch.from_numpy, (held, owners, shared, copies)))
             own = torch.from_numpy(counts[by_row]).long()
             rows[side] = Rows(torch.from_numpy(of_code), own, whole.rows[side].ends)
-        chances = None
-        if whole.chances is not None:  # A row's draws are shared out as its pairs are.
-            each = whole.chances.cpu() / whole.rows["item"].counts.cpu()
+        chances = None if whole.chances is None else whole.chances.cpu()
+        if chances is not None and not self._draws_all:
+            each = chances / whole.rows["item"].counts.cpu()  # shared out as its pairs are
             chances = each[sides["item"].held] * rows["item"].counts
         predictors = {
             side: x.take(sides[side].held.numpy()) for side, x in whole.predictors.items()
@@ -162,11 +166,14 @@ class Partitioning:
             for side, codes in zip(SIDES, pairs, strict=False):
                 away = (codes >= 0) & (self._owners[side][codes] != homes)
                 for worker, own in enumerate(self._by_home({side: codes[away]}, homes[away])):
-                    held, needed = self._holdings[side][worker], np.unique(own[side])
-                    added = needed[_counts_of(held, needed) == ABSENT]
-                    at = np.searchsorted(held.codes, added)
-                    grown = np.insert(held.codes, at, added), np.insert(held.counts, at, 0)
-                    self._holdings[side][worker] = Holding(*grown)
+                    self._hold(side, worker, np.unique(own[side]))
+
+    def _hold(self, side: str, worker: int, codes: Any) -> None:
+        held = self._holdings[side][worker]
+        added = codes[_counts_of(held, codes) == ABSENT]
+        at = np.searchsorted(held.codes, added)
+        grown = np.insert(held.codes, at, added), np.insert(held.counts, at, 0)
+        self._holdings[side][worker] = Holding(*grown)
 
 
 def _holding(counts: Any, first: int) -> Holding:

@@ -105,10 +105,12 @@ def _local_worker(run: Run, folder: Path) -> float:
 
 
 def _print(error: BaseException) -> None:
-    if os.environ["RANK"] == "0" or isinstance(error, WorkerLostError):
-        print(
-            error.args[0] if isinstance(error, Interrupted) else f"Error: {error}", file=sys.stderr
-        )
+    """Every worker says its error, since a full disk or a bad part may be its alone."""
+    rank = int(os.environ["RANK"])
+    if not isinstance(error, Interrupted):
+        print(f"Error{f' on worker {rank}' if rank else ''}: {error}", file=sys.stderr)
+    elif rank == 0:
+        print(error.args[0], file=sys.stderr)
 
 
 def _work(

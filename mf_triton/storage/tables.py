@@ -110,8 +110,11 @@ class Table:
     def unpack(self, rows: Tensor, packed: Packed) -> None:
         """The reverse of `pack`, for rows that are in the same tiers as they were there."""
         for (pool, _, indices), values in zip(self._by_tier(rows), packed.pools, strict=True):
-            # PyTorch scatters an element at a time, so give it whole words.
-            pool.view(torch.int32).index_copy_(0, indices.long(), values.view(torch.int32))
+            words, new = pool.view(torch.int32), values.view(torch.int32)
+            if pool.is_cpu:  # NumPy scatters whole rows, and PyTorch an element at a time.
+                words.numpy()[indices.numpy()] = new.numpy()
+            else:
+                words.index_copy_(0, indices.long(), new)
         for column, values in zip(self.columns.values(), packed.columns, strict=True):
             column.index_copy_(0, rows, values)
 

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from mf_triton.errors import UserError
 from mf_triton.files import writing
 from mf_triton.storage.matrices import Piece, pack_snapshot, unpack_snapshot
@@ -47,6 +45,7 @@ def write_parts(
     place: Path, rank: int, count: int, pieces: Iterator[Piece], *, together: bool
 ) -> list[Part]:
     """Write so many pieces, alone or with every other worker. Returns everyone's parts."""
+    import torch
     import torch.distributed.checkpoint as dcp
 
     class Planner(dcp.DefaultSavePlanner):
@@ -71,6 +70,8 @@ def write_parts(
 
 
 def read_part(folder: Path, part: Part) -> Piece:
+    import torch
+
     path = folder / part.file
     remedy = "Copy the run's folder again, or start a new run."
     if not path.is_file():

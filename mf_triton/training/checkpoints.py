@@ -1,4 +1,4 @@
-"""The checkpoint file, and the test of whether a run may continue from it."""
+"""The checkpoint file, and the test of whether a run may continue from it. Needs no PyTorch."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -11,7 +11,6 @@ from mf_triton.errors import UserError
 from mf_triton.pieces import Arrays, pieces, release
 from mf_triton.settings import Settings, flatten
 from mf_triton.storage.matrices import Matrix, Piece, Snapshot, pack_snapshot, unpack_snapshot
-from mf_triton.storage.tables import SIDES
 from mf_triton.tensor_files import read_tensors, write_tensors
 from mf_triton.training.checkpoint_parts import Part, read_part, remove_parts
 
@@ -63,7 +62,7 @@ def read_rows(folder: str | Path) -> Iterator[Piece]:
             for part in whole.factors.batches():
                 yield Piece(table, np.arange(*part.indices(len(array))), whole.take(part))
                 release(*arrays.values())
-        elif side_of(name) in SIDES:  # Version 1 has every row in fp32, followed by its column.
+        elif "." not in side_of(name):  # Version 1 has each row in fp32, followed by its column.
             for part in pieces(array):
                 rows = Snapshot(Matrix.of(array[part, :-1]), array[part, -1:])
                 yield Piece(name, np.arange(*part.indices(len(array))), rows)

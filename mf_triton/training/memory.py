@@ -36,8 +36,11 @@ def gpu_bytes(ratings: int, rows: int) -> int:
     return ratings * GPU_BYTES_PER_RATING + rows * BYTES_PER_ROW
 
 
-def plan_sections(shard: Shard, settings: Settings, budget: Budget) -> int:
-    """1 if the ratings stay in memory. Refuses what cannot fit, as opposed to being killed."""
+def plan_sections(shard: Shard, settings: Settings, budget: Budget, *, spools: bool) -> int:
+    """1 if the ratings stay in memory. Refuses what cannot fit, as opposed to being killed.
+
+    `spools` says that the finished model goes to disk, and so needs no memory.
+    """
     train, ratings = settings.train, len(shard.ratings.values)
     users, items = (len(rows.counts) for rows in shard.rows.values())
     what = (
@@ -45,6 +48,10 @@ def plan_sections(shard: Shard, settings: Settings, budget: Budget) -> int:
     )
     on_gpu = shard.rows["user"].counts.is_cuda
     need, where = _need(shard, settings, budget), f"On the GPU, {what}" if on_gpu else what
+    if on_gpu and not spools:
+        require_memory(need.model, what, REMEDY)
+    elif not spools:
+        need = need._replace(model=2 * need.model)
     whole = int(need.model + need.held_out + ratings * need.per_rating)
     streams = train.stream
     if streams is None:

@@ -70,7 +70,8 @@ class Trainer:
         self._best: dict[str, Table] = {}
         with timer("setup"):
             trim_memory()
-            shard = replace(shard, sections=plan_sections(shard, settings, self.budget))
+            sections = plan_sections(shard, settings, self.budget, spools=scratch is not None)
+            shard = replace(shard, sections=sections)
             self.tables = {
                 side: random_table(
                     rows,

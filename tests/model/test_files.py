@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 
-from mf_triton import MatrixFactorization, tensor_files
+from mf_triton import MatrixFactorization
 from mf_triton.cli.main import main
 from mf_triton.errors import UserError
 from mf_triton.model import file
@@ -74,12 +74,11 @@ def test_bad_files_say_what_they_are(model, monkeypatch):
     [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(28, "No space left"), UserError)],
 )
 def test_an_interrupted_save_leaves_the_old_file(model, monkeypatch, fault, raised):
-    def fail(arrays, path, metadata):
-        path.write_bytes(b"half")
+    def fail(*_):
         raise fault
 
     before = Path("m").read_bytes()
-    monkeypatch.setattr(tensor_files, "save_file", fail)
+    monkeypatch.setattr("os.fsync", fail)
     with pytest.raises(raised):
         model.save("m")
     assert Path("m").read_bytes() == before and [path.name for path in Path().iterdir()] == ["m"]
