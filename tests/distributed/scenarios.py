@@ -1,7 +1,11 @@
 """What each real worker process does in the exchange tests. Each returns what it saw."""
 
+import resource
 import time
-from dataclasses import replace
+from contextlib import chdir
+from dataclasses import asdict, replace
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,6 +17,7 @@ from mf_triton.distributed.asynchronous import ParameterServer
 from mf_triton.distributed.heartbeat import Heartbeat
 from mf_triton.distributed.synchronous import Gasgd, ModelAverage
 from mf_triton.distributed.team import Team
+from mf_triton.errors import UserError
 from mf_triton.kernels.contract import Span, Step
 from mf_triton.objective.optimisers import Sgd
 from mf_triton.storage.tables import SIDES
@@ -95,3 +100,33 @@ def with_a_stalled_worker(trainer, store):
 
     trainer.backend.train = stalling
     return list(trainer.epochs())
+
+
+def _checkpoint(folder, trainer):
+    state, tables = trainer.state_dict()
+    header = {"settings": asdict(trainer.settings), "trainer": state}
+    with patch("mf_triton.distributed.sharded.CHECKPOINT_PIECE", 500):
+        trainer.exchange.checkpoint(folder, header, tables)
+
+
+def checkpoint_until_a_disk_is_full(folder, trainer, store):
+    """The rows at the second epoch's checkpoint, and the error of the third's."""
+    limits, rows = resource.getrlimit(resource.RLIMIT_FSIZE), None
+    try:
+        for record in trainer.epochs():
+            if (record["epoch"], trainer.exchange.rank) == (3, 1):
+                resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+            _checkpoint(folder, trainer)
+            rows = held_rows(trainer)
+    except UserError as error:
+        return rows, str(error)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def checkpoint_with_no_shared_folder(folder, trainer, store):
+    (own := folder / str(trainer.exchange.rank)).mkdir()
+    list(trainer.epochs())
+    with chdir(own):
+        _checkpoint(Path(), trainer)
+    return held_rows(trainer)

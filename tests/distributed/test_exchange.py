@@ -3,12 +3,14 @@
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
 from mf_triton import MatrixFactorization
+from mf_triton.errors import UserError
 from mf_triton.settings import (
     METHODS,
     PRECISIONS,
@@ -18,6 +20,7 @@ from mf_triton.settings import (
     Settings,
     TrainSettings,
 )
+from mf_triton.training.checkpoints import read_header, read_rows
 from tests.distributed import scenarios
 from tests.helpers import WARM, clicks, planted
 
@@ -175,6 +178,43 @@ def test_ranking_with_an_empty_shard(run):
             backend=backend,
         )
         assert min(len(rows) for _, rows in seen) == 0 and seen[1][0][-1]["test_recall"] == 1
+
+
+def assert_checkpoint_holds(folder, workers_rows):
+    """Every row, once."""
+    found = [
+        ((side, row), np.append(factors, column))
+        for side, rows, values in read_rows(folder)
+        for row, factors, column in zip(rows, values.factors[:], values.columns, strict=True)
+    ]
+    assert len(assert_replicas_agree([dict(found), *workers_rows])) == len(found) == 280
+    assert len(dict(found)) == 280
+
+
+def test_with_no_shared_folder_the_first_worker_checkpoints_for_all(run, tmp_path):
+    seen = run(partial(scenarios.checkpoint_with_no_shared_folder, tmp_path), 2, {"mode": "gasgd"})
+    assert_checkpoint_holds(tmp_path / "0", seen)
+    assert not list((tmp_path / "1").iterdir())
+
+
+def test_each_worker_checkpoints_its_rows_and_a_full_disk_leaves_the_last(run, tmp_path):
+    scenario = partial(scenarios.checkpoint_until_a_disk_is_full, tmp_path)
+    seen = run(scenario, 3, {"mode": "gasgd", "partition": "greedy"}, method="mascot", epochs=3)
+    assert all("Cannot write worker 1's part" in x and "too large" in x for _, x in seen)
+    assert len(read_header(tmp_path)["trainer"]["history"]) == 2
+    (place,) = tmp_path.glob("checkpoint-*")
+    assert len(parts := sorted(place.glob("*.distcp"))) == 3
+    assert_checkpoint_holds(tmp_path, [rows for rows, _ in seen])
+
+    whole = parts[2].read_bytes()
+    at = whole.index(list(read_rows(tmp_path))[-1].values.columns.tobytes())
+    for damaged in (whole[:-200], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+        parts[2].write_bytes(damaged)
+        with pytest.raises(UserError, match=f"{parts[2].name} is damaged"):
+            list(read_rows(tmp_path))
+    parts[1].unlink()
+    with pytest.raises(UserError, match=f"{parts[1].name} is missing"):
+        list(read_rows(tmp_path))
 
 
 def test_triton_trains_distributed_too(run):

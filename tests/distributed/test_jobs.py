@@ -1,6 +1,7 @@
 """Distributed jobs from the command line, and their failures."""
 
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -42,9 +43,12 @@ def worker(process, rank):
 
 
 def test_a_dead_worker_is_named_and_the_job_resumes_with_another_number():
-    with running(
-        *COMMAND, *SMALL, *ENDLESS, "distributed=parameter_server", "method.groups=3"
-    ) as process:
+    header, *lines = Path("ratings.csv").read_text().splitlines(keepends=True)
+    Path("parts").mkdir()
+    for n in range(4):
+        Path(f"parts/part-{n}.csv").write_text("".join([header, *lines[n::4]]))
+    settings = "dataset.path=parts", "distributed=parameter_server", "method.groups=3"
+    with running(*COMMAND, *SMALL, *ENDLESS, *settings) as process:
         read_until(process, "epoch      3/")
         victim, family = worker(process, 1)
         victim.kill()
@@ -64,6 +68,14 @@ def test_a_dead_worker_is_named_and_the_job_resumes_with_another_number():
     client, experiment = open_experiment(tracking_uri(), "mf_triton")
     (run,) = client.search_runs([experiment])
     assert run.info.status == "FINISHED" and run.data.metrics["exchange/bytes"] > 0
+
+
+def test_two_workers_stored_checkpoint_gives_one_worker_their_model():
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/v2/sharded", ".", dirs_exist_ok=True)
+    cli("resume=.", "distributed.workers=1", "hydra.run.dir=again")
+    wanted, found = (MatrixFactorization.load(folder) for folder in (".", "again"))
+    assert wanted.user_factors() == found.user_factors()
+    assert wanted.item_factors() == found.item_factors()
 
 
 def test_a_signal_to_the_launcher_checkpoints():

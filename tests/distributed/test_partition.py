@@ -13,12 +13,12 @@ from mf_triton.distributed.partition import partition
 from mf_triton.distributed.shards import Partitioning
 from mf_triton.distributed.synchronous import merge
 from mf_triton.kernels.changes import add
-from mf_triton.settings import DistributedSettings, Settings
+from mf_triton.settings import RECIPES, DistributedSettings, Settings
 from mf_triton.storage.formats import Precision
 from mf_triton.storage.tables import Table
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
-from tests.helpers import planted
+from tests.helpers import clicks, planted
 
 KINDS = ["by_user", "by_item", "greedy"]
 CPU = torch.device("cpu")
@@ -66,6 +66,13 @@ def test_shards_hold_each_rating_once_and_only_the_rows_they_need(dataset, kind)
     rows = whole.rows["user"].of_code.numpy()[users], whole.rows["item"].of_code.numpy()[items]
     assert sorted(found) == sorted(zip(*rows, values, strict=True))
     assert sorted(owned) == list(range(80))
+
+
+def test_under_the_greedy_cut_every_worker_draws_negatives_from_all_items():
+    settings = Settings(train=RECIPES["ranking"])
+    whole = prepare(assemble(read_ratings(clicks(), implicit=True)), settings, CPU, Timer(CPU))
+    partitioning = Partitioning(whole, "greedy", 3)
+    assert all(partitioning.outline(n).shard.chances.equal(whole.chances) for n in range(3))
 
 
 def f(steps):
