@@ -20,7 +20,7 @@ Sums = NDArray[np.float64]
 # What an SGD kernel adds up, and where in the array that it is given for them.
 TOTALS = ("loss", "overflows", "8bit/user", "8bit/item", "8bit/backward")
 LOSS, OVERFLOWS, USER_8BIT, ITEM_8BIT, BACKWARD_8BIT = range(len(TOTALS))
-STRIPES = 16  # in a section
+STRIPES = 64  # in a section; with fewer, a section of an ordered file is no fair sample of users
 
 
 class Sample(NamedTuple):
