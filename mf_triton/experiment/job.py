@@ -41,8 +41,12 @@ def run_job(run: Run) -> float:
 
 
 def resume_advice(run: Run) -> str:
-    argument = shlex.quote(f"resume={shown(run.folder)}")
-    return f"To continue from the last checkpoint:\n  python -m mf_triton {argument}"
+    folders = [Path(x).expanduser() for x in (run.folder, run.settings.resume) if x]
+    saved = [folder for folder in folders if (folder / checkpoints.FILE_NAME).exists()]
+    command = "python -m mf_triton " + shlex.quote(f"resume={shown((saved or folders)[0])}")
+    if saved:
+        return f"To continue from the last checkpoint:\n  {command}"
+    return f"This machine has no checkpoint, so start again. If another has one:\n  {command}"
 
 
 class Job:

@@ -5,12 +5,15 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from mf_triton import MatrixFactorization
+from mf_triton.experiment.job import resume_advice
 from mf_triton.experiment.store import open_experiment, tracking_uri
+from mf_triton.settings import Settings
 from mf_triton.training.checkpoints import read_header
 from tests.helpers import (
     COMMAND,
@@ -86,6 +89,15 @@ def test_a_signal_to_the_launcher_checkpoints():
         process.send_signal(signal.SIGTERM)
         said = process.communicate(timeout=120)[1]
     assert process.returncode == 143 and "resume=run" in said and read_header("run")["trainer"]
+
+
+def test_only_a_checkpoint_that_exists_is_advised():
+    run = SimpleNamespace(folder=Path("new").absolute(), settings=Settings(resume="old"))
+    assert "no checkpoint" in resume_advice(run)
+    for folder in ("old", "new"):
+        Path(folder).mkdir()
+        Path(folder, "checkpoint.safetensors").touch()
+        assert resume_advice(run).endswith(f"checkpoint:\n  python -m mf_triton resume={folder}")
 
 
 def test_a_users_mistake_comes_back_from_the_workers():
