@@ -104,6 +104,7 @@ def _build(request: Request, peers: Peers, scratch: Path | None) -> Dataset | No
     settings = request.settings
     with recorded_warnings() as messages:
         ratings, test = request.origin(peers).read()
+    messages = [message for own in peers.gather(messages) for message in own]
     if kind_of_split(settings) == "last" and ratings.times is None:
         messages.append(
             "No time column was found, so each user's last ratings are those last in the file."

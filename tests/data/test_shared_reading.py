@@ -1,10 +1,13 @@
 """A folder that several workers read, here as threads, gives what one reader gets."""
 
+import gzip
+import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from queue import Queue
+from threading import get_ident
 
 import numpy as np
 import pyarrow as pa
@@ -25,8 +28,28 @@ FOLDER = DatasetSettings(name="file", path="parts", cache_dir=None)
 @pytest.fixture(autouse=True)
 def _in_small_pieces(monkeypatch):
     monkeypatch.setattr("mf_triton.data.sharing.PIECE", 150)
-    # Python's way of recording warnings is not for threads.
-    monkeypatch.setattr("mf_triton.data.catalogue.recorded_warnings", lambda: nullcontext([]))
+
+
+@pytest.fixture(autouse=True)
+def _with_warnings_by_thread(monkeypatch):
+    """Python's own way of recording them is for a whole process."""
+    own, warn = {}, warnings.warn
+
+    @contextmanager
+    def recorded():
+        try:
+            yield own.setdefault(get_ident(), [])
+        finally:
+            del own[get_ident()]
+
+    def noting(message, category=None, *rest, **named):
+        if category is DataWarning and get_ident() in own:
+            own[get_ident()].append(message)
+        else:
+            warn(message, category, *rest, **named)
+
+    monkeypatch.setattr("mf_triton.data.catalogue.recorded_warnings", recorded)
+    monkeypatch.setattr(warnings, "warn", noting)
 
 
 def write_parts(folder="parts", kind="parquet", parts=5, rows=3000, seed=0):
@@ -92,7 +115,6 @@ def contents(dataset):
     ],
     ids=lambda changes: " ".join(changes),
 )
-@pytest.mark.filterwarnings("ignore:Skipped")
 def test_ids_repeats_and_splits_are_those_of_one_reader(changes, implicit):
     kind = "csv" if "split" in changes else "parquet"
     write_parts(kind=kind)
@@ -102,6 +124,34 @@ def test_ids_repeats_and_splits_are_those_of_one_reader(changes, implicit):
     alone = contents(load_dataset(settings, "", 7, implicit=implicit))
     for size in (3, 7):  # The second is more than there are parts.
         assert contents(load(size, settings, implicit)[0]) == alone
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "doubt"),
+    [
+        ("{n},{n},4", "{n},9,3\n# 5,7,2", "left out as comments"),
+        ("{n},{n},4", "{n},9,3,0,0", "It has 5 columns"),
+        ("{n}.0,{n},4", "{n}.0,9,3", "every user id ends in .0"),
+        ("{n}.0,{n},4", "{n},9,3", None),
+        ("{n},{n},170000000{n}", "{n},9,1700000000", "look like ids or timestamps"),
+    ],
+)
+def test_warnings_are_those_of_one_reader(first, last, doubt):
+    Path("parts").mkdir()
+    for part, row in enumerate([first, first, last]):
+        Path(f"parts/{part}.csv").write_text("\n".join(row.format(n=n) for n in range(3, 9)))
+    settings = replace(FOLDER, test_fraction=0)
+    alone = load_dataset(settings, "", 7).metadata.warnings
+    assert load(3, settings)[0].metadata.warnings == alone
+    assert doubt in str(alone) if doubt else not alone
+
+
+@pytest.mark.parametrize("empty", [b"", b"\n", gzip.compress(b"")], ids=["bare", "line", "gzip"])
+def test_an_empty_part_fits_among_parts_without_headers(empty):
+    Path("parts").mkdir()
+    for part, content in enumerate([b"4,7,3\n", empty, b"5,7,2\n"]):
+        Path(f"parts/{part}.csv").write_bytes(content)
+    assert read_ratings("parts").values.tolist() == [3, 2]
 
 
 def test_more_workers_than_users():

@@ -57,15 +57,19 @@ def _read(source: Any, collector: Collector) -> Ratings:
 
 def read_file(source: Source, collector: Collector) -> Ratings:
     """Read a file, or this worker's share of a folder's parts."""
-    peers, kinds = collector.peers, dict[str, Source]()
+    peers, kinds, firsts = collector.peers, dict[str, Source](), dict[str, Source]()
     with peers.together():
         for path in own_parts(source.path, peers):
-            part = Source(path, source.member)
+            part, before = Source(path, source.member), collector.rows
             if path.stat().st_size or path == source.path or path.suffix == ".parquet":
-                kinds.setdefault(_read_part(part, collector), part)
-    kinds = {kind: part for own in peers.gather(kinds)[::-1] for kind, part in own.items()}
-    if len(kinds) > 1:
-        said = " but ".join(f"{part} is {kind}" for kind, part in [*kinds.items()][:2])
+                kind = _read_part(part, collector)
+                if collector.rows > before:
+                    kinds.setdefault(kind, part)
+    for own in peers.gather(kinds):
+        for kind, part in own.items():
+            firsts.setdefault(kind, part)
+    if len(firsts) > 1:
+        said = " but ".join(f"{part} is {kind}" for kind, part in [*firsts.items()][:2])
         raise UserError(f"A folder's parts must be alike, and {said}. Mend or remove the odd one.")
     return collector.finish(source)
 

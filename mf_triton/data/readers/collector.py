@@ -118,11 +118,7 @@ class Collector:
             warn(f"Skipped {skipped:,} bad rows of {source}.")
         (users, user_ids), (items, item_ids) = (self._ids.pop(role).finish() for role in PAIR)
         for role, ids in zip(PAIR, (user_ids, item_ids), strict=True):
-            if ids.type == TEXT and pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py():
-                warn(
-                    f"{source}: every {role} id ends in .0, such as {ids[0]}, as when a data frame "
-                    "has made floats of them. They are kept as written, so 7 will not find 7.0."
-                )
+            _doubt_ids(ids, role, source, peers)
         values, times, counts = (self._column(role, count, source) for role in KINDS)
         self._numbers.clear()
         trim_memory()
@@ -144,8 +140,8 @@ class Collector:
             trim_memory()
         if ratings.implicit:
             ratings = self._events(ratings, judged, source)
-        elif self.settings.max_rating is None and len(ratings):
-            _doubt_ratings(ratings.values, source)
+        elif self.settings.max_rating is None:
+            _doubt_ratings(self._sample(ratings.values, 100_000), source)
         return settle_repeats(ratings, self.settings.duplicates, peers)
 
     def _column(self, role: str, count: int, source: object) -> Any:
@@ -153,6 +149,11 @@ class Collector:
         if (found := self.peers.sum(len(column))) not in (0, count):
             raise UserError(f"Only some parts of {source} have a {role} column.")
         return column if found else None
+
+    def _sample(self, values: Any, size: int) -> Any:
+        """About so many of all the workers' values, the same for each."""
+        step = self.peers.sum(len(values)) // size + 1
+        return np.concatenate(self.peers.gather(values[::step].copy()))
 
     def _events(self, rows: Ratings, ratings: Any, source: object) -> Ratings:
         """The rows that stand for something that happened."""
@@ -163,8 +164,8 @@ class Collector:
             rows = positives(rows, judged, self.settings.positive_from, self.peers)
         if not self.peers.sum(rows.values.any()):
             raise UserError(f"{source} has no events: every count is 0.")
-        if len(rows) and np.median(rows.values[:: len(rows) // 1000 + 1]) > SUSPICIOUS_COUNT:
-            warn(f"{source}: counts such as {rows.values[0]:.0f} look like timestamps.")
+        if np.median(sample := self._sample(rows.values, 1000)) > SUSPICIOUS_COUNT:
+            warn(f"{source}: counts such as {sample.max():.0f} look like timestamps.")
         if zeros := self.peers.sum(len(rows) - np.count_nonzero(rows.values)):
             warn(f"{source}: {zeros:,} rows have a count of 0, and were left out.")
             return select(rows, rows.values > 0)
@@ -230,8 +231,17 @@ def _unreadable(role: str, written: pa.Array, wanted: str) -> Callable[[int], st
     return describe
 
 
-def _doubt_ratings(values: Any, source: object) -> None:
-    sample = values[:: len(values) // 100_000 + 1]
+def _doubt_ids(ids: pa.Array, role: str, source: object, peers: Peers) -> None:
+    floats = ids.type == TEXT and pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py()
+    if all(peers.gather(floats or not len(ids))):
+        example = next(x for own in peers.gather(ids[:1].to_pylist()) for x in own)
+        warn(
+            f"{source}: every {role} id ends in .0, such as {example}, as when a data frame "
+            "has made floats of them. They are kept as written, so 7 will not find 7.0."
+        )
+
+
+def _doubt_ratings(sample: Any, source: object) -> None:
     distinct = len(np.unique(sample))
     if (sample == np.floor(sample)).all() and (
         np.median(sample) > SUSPICIOUS_RATING or distinct > 200
