@@ -122,11 +122,10 @@ def loading() -> Result:
 def distributed() -> Result:
     common, runs = ("dataset=synthetic_netflix", "threads=1", "train.epochs=5"), []
     trained(common[0], "train.epochs=1", "train.factors=16")  # fills the cache
-    in_turn = [("none", 1), ("gasgd", 2), ("parameter_server", 2)]
-    for mode, workers in [*in_turn * DISTRIBUTED_ROUNDS, ("gasgd", 4)]:
-        metrics = trained(*common, f"distributed={mode}", f"distributed.workers={workers}")[
-            "metrics"
-        ]
+    in_turn = [("none", 1, 16), ("gasgd", 2, 16), *(("parameter_server", 2, n) for n in (16, 4))]
+    for mode, workers, syncs in [*in_turn * DISTRIBUTED_ROUNDS, ("gasgd", 4, 16)]:
+        keys = f"distributed.workers={workers}", f"distributed.syncs_per_epoch={syncs}"
+        metrics = trained(*common, f"distributed={mode}", *keys)["metrics"]
         epochs, team = metrics["epochs"], metrics["distributed"] or {}
         speeds = [
             e.get("exchange/ratings_per_second") or metrics["data"]["train"] / e["seconds/update"]
@@ -136,6 +135,7 @@ def distributed() -> Result:
             {
                 "mode": mode,
                 "workers": workers,
+                "syncs": epochs[-1].get("exchange/syncs", 0),
                 "updates_per_second": speeds,
                 "rmse": metrics["test_rmse"],
             }

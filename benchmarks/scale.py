@@ -22,7 +22,7 @@ from mf_triton.data.synthetic import Shape, generate
 
 LIMIT = 2 * 10**9  # bytes
 MANY_USERS, TINY = Shape(5_000_000, 500_000, 30_000_000), Shape(2_000, 500, 30_000)
-PARTS, WORKERS, SEEDS = 16, 4, 3
+PARTS, WORKERS, SEEDS = 16, 4, 5
 CHECKPOINTED = "train.epochs=2", "checkpoint.every_seconds=0"
 REAL = {
     "ml-latest-small": "csv",
@@ -43,9 +43,9 @@ def write_parts(shape: Shape, folder: str) -> None:
         )
 
 
-def peaks(*arguments: str) -> list[int]:
+def peaks(run: Result) -> list[int]:
     """Of each worker, or of the one process."""
-    metrics = trained(*arguments)["metrics"]
+    metrics = run["metrics"]
     team = metrics["distributed"] or {"peak_bytes": []}
     return [metrics["peak_memory_bytes"], *team["peak_bytes"][1:]]
 
@@ -55,7 +55,7 @@ def idle(*arguments: str) -> list[int]:
     if not Path("tiny").exists():
         write_parts(TINY, "tiny")
     tiny = "dataset=file", "dataset.path=tiny", "dataset.cache_dir=null"
-    return [peaks(*tiny, *arguments) for _ in range(2)][-1]
+    return [peaks(trained(*tiny, *arguments)) for _ in range(2)][-1]
 
 
 def confine(pid: int) -> None:
@@ -76,7 +76,7 @@ def one_machine() -> Result:
     for data, watches in (("synthetic_netflix", [None]), ("synthetic_yahoo", [None, confine] * 2)):
         trained(f"dataset={data}", "train.epochs=1", "train.factors=16")  # fills the cache
         for watch in watches:
-            found = trained(f"dataset={data}", "train.epochs=8", watch=watch)
+            found = trained(f"dataset={data}", watch=watch)
             metrics = found.pop("metrics")
             kept = "factor_bytes", "updates_per_second", "test_rmse", "data", "device", "seconds"
             runs.append(
@@ -91,10 +91,10 @@ def workers() -> Result:
     runs: list[Result] = []
     for mode, count in (("none", 1), ("gasgd", WORKERS), ("parameter_server", WORKERS)):
         team = f"distributed={mode}", f"distributed.workers={count}", *CHECKPOINTED
-        base, began = idle(*team), time.perf_counter()
-        found = peaks("dataset=file", "dataset.path=parts", f"dataset.cache_dir={mode}", *team)
-        runs.append({"mode": mode, "idle_bytes": base, "peak_bytes": found})
-        runs[-1]["seconds"] = time.perf_counter() - began
+        base = idle(*team)
+        found = trained("dataset=file", "dataset.path=parts", f"dataset.cache_dir={mode}", *team)
+        runs.append({"mode": mode, "idle_bytes": base, "peak_bytes": peaks(found)})
+        runs[-1] |= {key: found["metrics"][key] for key in ("factor_bytes", "data", "seconds")}
     return {"runs": runs}
 
 
