@@ -343,7 +343,7 @@ def streaming(results: Result) -> str:
             f"{beyond(run) / run['data']['train']:.1f}",
             f"{run['updates_per_second'] / 1e6:.1f}",
             f"{run['seconds']['total']:.0f}",
-            f"{run['test_rmse']:.4f}",
+            f"{run['test_rmse']:#.4g}",
         ]
         for run in results["runs"]
     )
