@@ -68,7 +68,7 @@ class TrainSettings:
     reg: float = _within(0.04, 0)
     biases: bool = _one_of(True, False)
     prior: float = _within(0.7, 0, 1)
-    schedule: str = _one_of("decay", "constant", "bold_driver")
+    schedule: str = _one_of("balanced", "decay", "constant", "bold_driver")
     run_length: int = _within(8, 1, 64)
     conflicts: str = _one_of("add", "overwrite")
     scale: str = _one_of("standard", "raw", "published")
@@ -102,7 +102,9 @@ _AS_PUBLISHED: dict[str, Any] = {
 }
 RECIPES = {
     "default": TrainSettings(),
-    "paper": TrainSettings(epochs=50, lr=0.01, reg=0.015, scale="published", **_AS_PUBLISHED),
+    "paper": TrainSettings(
+        epochs=50, lr=0.01, reg=0.015, schedule="decay", scale="published", **_AS_PUBLISHED
+    ),
     "gasgd": TrainSettings(
         factors=50,
         epochs=30,
@@ -114,7 +116,9 @@ RECIPES = {
         init_scale=0.5,
         **_AS_PUBLISHED,
     ),
-    "ranking": TrainSettings(loss="softmax", lr=1.5, decay=0.03, reg=0.0, prior=0.0),
+    "ranking": TrainSettings(
+        loss="softmax", lr=1.5, decay=0.03, reg=0.0, prior=0.0, schedule="decay"
+    ),
 }
 # The settings that one kind of loss alone reads.
 _FOR_RATINGS = (

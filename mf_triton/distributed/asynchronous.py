@@ -72,7 +72,7 @@ class ParameterServer(Sharded[DriftingCopies]):
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         factor = warmup_factor(self.settings, step.epoch * span.parts + span.part + 1)
-        self._in_flight = self._courier.submit(self._deliver, messages, step.pace, factor)
+        self._in_flight = self._courier.submit(self._deliver, messages, step, factor)
         self.team.count(syncs=1)
         if is_last or not self.settings.pipeline:
             self._land({})
@@ -98,13 +98,14 @@ class ParameterServer(Sharded[DriftingCopies]):
             copies.catch_up(arrived, unseen.get(route), self.random)
 
     def _deliver(
-        self, messages: dict[Route, Tensor], pace: float, factor: float
+        self, messages: dict[Route, Tensor], step: Step, factor: float
     ) -> dict[Route, Tensor]:
         # Each worker starts with the next, so that they do not all queue at one server.
         routes = sorted(messages, key=lambda route: (route[1] - self.rank - 1) % self.workers)
         return {
             (side, owner): self._server.exchange(
-                owner, Push(side, self._to_host(messages.pop((side, owner))), pace, factor)
+                owner,
+                Push(side, self._to_host(messages.pop((side, owner))), step.pace(side), factor),
             )
             for side, owner in routes
         }

@@ -99,10 +99,9 @@ class Step:
     sample_every: int = 0  # sum the gradients of every nth chunk; 0 sums none
     counted: Sequence[str] = ()  # the sides whose rows' steps are wanted
 
-    @property
-    def pace(self) -> float:
+    def pace(self, side: str) -> float:
         """The constant of the damping."""
-        return self.optimiser.lr * self.loss.curvature
+        return self.optimiser.highest_lr(side) * self.loss.curvature
 
 
 class Span(NamedTuple):

@@ -72,9 +72,9 @@ def _with_ratings(
     model: Factors, ratings: Ratings, settings: Settings, callback: Callback | None
 ) -> tuple[Factors, list[Record]]:
     dataset = assemble(ratings)
-    settings = replace(
-        settings, train=replace(settings.train, prior=0.0)
-    )  # It needs all the pairs.
+    # The prior needs all the pairs, and the balance is for rows that start from nothing.
+    schedule = settings.train.schedule.replace("balanced", "decay")
+    settings = replace(settings, train=replace(settings.train, prior=0.0, schedule=schedule))
     shard, timer = prepared(dataset, settings)
     assert isinstance(shard.loss, SquaredLoss)
     model = _rescaled(model, dataset) if settings.train.scale == "standard" else model

@@ -35,6 +35,7 @@ class SquaredLoss:
     high: float = math.inf
     metric_unit: float = 1.0  # the metric is that of the ratings as trained, times this
     doubt: str = ""  # about the data, which may explain a divergence
+    largest: float = 1.0  # in size, of the ratings as trained
 
     @classmethod
     def calibrate(cls, data: "Metadata", settings: Settings) -> Self:
@@ -47,9 +48,9 @@ class SquaredLoss:
             offset = data.mean
         low, high = (data.low, data.high) if train.clip else (-math.inf, math.inf)
         rms = float(np.hypot(data.mean - offset, data.deviation)) / unit
-        return cls(
-            offset, unit, data.mean, rms, low, high, 1.0 if published else unit, data.outlier
-        )
+        metric_unit = 1.0 if published else unit
+        largest = max(data.high - offset, offset - data.low) / unit
+        return cls(offset, unit, data.mean, rms, low, high, metric_unit, data.outlier, largest)
 
     def as_trained(self, rating: Number) -> Number:
         return (rating - self.offset) / self.unit

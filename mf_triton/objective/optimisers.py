@@ -1,11 +1,12 @@
 """How gradients change a row, and how concurrent changes to one are combined."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from mf_triton.objective.schedules import SideRates
 from mf_triton.storage.tables import BIAS
 
 SQUARES = "squares"
@@ -21,14 +22,20 @@ class Sgd:
     lr: float
     reg: float
     biases: bool = True
+    sides: dict[str, SideRates] = field(default_factory=dict)  # in place of lr
 
-    @property
-    def bias_lr(self) -> float:
-        return self.lr * self.biases
+    def factor_lr(self, side: str) -> float:
+        return self.sides[side].factors if self.sides else self.lr
 
-    def rates(self, columns: dict[str, Tensor]) -> Tensor | float:
+    def bias_lr(self, side: str) -> float:
+        return (self.sides[side].biases if self.sides else self.lr) * self.biases
+
+    def highest_lr(self, side: str) -> float:
+        return max(self.factor_lr(side), self.bias_lr(side))
+
+    def rates(self, side: str, columns: dict[str, Tensor]) -> Tensor | float:
         """What each row's gradient is multiplied by."""
-        return self.lr
+        return self.factor_lr(side)
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,10 @@ class Adagrad:
 
     lr: float
 
-    def rates(self, columns: dict[str, Tensor]) -> Tensor | float:
+    def highest_lr(self, side: str) -> float:
+        return self.lr
+
+    def rates(self, side: str, columns: dict[str, Tensor]) -> Tensor | float:
         return self.lr * (columns[SQUARES] + EPSILON).rsqrt()
 
 

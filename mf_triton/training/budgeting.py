@@ -49,7 +49,7 @@ def rounding_noise(
     """This worker's part of `Statistics.rounding`."""
     spacings = torch.zeros(len(table), device=table.device)
     spacings[table.row_tiers == 0] = scales_of(table.pools[0])[:, 0]
-    each = table.factors * ROUNDING_VARIANCE * (spacings / by.rates(table.columns)).square()
+    each = table.factors * ROUNDING_VARIANCE * (spacings / by.rates(side, table.columns)).square()
     return _by_group(each * _writes(side, rows, train), rows)
 
 

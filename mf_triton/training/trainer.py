@@ -14,7 +14,7 @@ from mf_triton.kernels.contract import Backend, PointwiseBackend, Shard, Span, S
 from mf_triton.kernels.streaming import Disk, PinnedMemory, Progress, Streamed
 from mf_triton.machine import resident_memory, trim_memory, usable_cores
 from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.objective.losses import unit_length
+from mf_triton.objective.losses import SquaredLoss, unit_length
 from mf_triton.objective.optimisers import Adagrad, Sgd
 from mf_triton.objective.schedules import Schedule
 from mf_triton.pieces import Arrays, Spool, pieces
@@ -91,6 +91,9 @@ class Trainer:
             trim_memory()
             self.evaluator = self._evaluator(shard)
             self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
+        if isinstance(self.loss, SquaredLoss):
+            counts = {side: self.ratings / rows.ends[-1] for side, rows in self.rows.items()}
+            self.schedule.balance(counts, self.loss.largest)
         self.basis, self.priors = shard.basis, dict[str, Prior]()
         strength, threads = settings.train.prior, settings.threads or usable_cores()
         for side, predictors in shard.predictors.items():
@@ -142,9 +145,10 @@ class Trainer:
             self.initial = {"epoch": 0, **self._evaluate()}
 
         if self.priors and epoch % INTERVAL == (not self.settings.warm_start):
-            rates = sum(map(self.schedule.rate, range(epoch, epoch + INTERVAL)))
             with timer("prior"):
-                for prior in self.priors.values():
+                for side, prior in self.priors.items():
+                    coming = range(epoch, epoch + INTERVAL)
+                    rates = sum(self.schedule.of_side(side, n).factors for n in coming)
                     prior.pull(rates * self.settings.train.reg, step.key)
                 exchange.reconcile()
         statistics = self._train(step)
@@ -185,9 +189,12 @@ class Trainer:
 
     def _step(self, epoch: int) -> Step:
         train, sampled = self.settings.train, self.policy.samples(epoch)
-        lr = self.schedule.rate(epoch)
+        lr, sides = (
+            self.schedule.rate(epoch),
+            {x: self.schedule.of_side(x, epoch) for x in self.rows},
+        )
         return Step(
-            optimiser=Adagrad(lr) if train.ranks else Sgd(lr, train.reg, train.biases),
+            optimiser=Adagrad(lr) if train.ranks else Sgd(lr, train.reg, train.biases, sides),
             loss=self.loss,
             epoch=epoch,
             key=derive_seed(self.settings.seed, _EPOCH, epoch, self.exchange.rank),

@@ -18,6 +18,7 @@ from mf_triton.kernels.cpu.lazy import LARGEST_DECAY, lazy
 from mf_triton.kernels.cpu.loss_scaled import InBf16, InFp16
 from mf_triton.kernels.cpu.pipeline import SPARE_ROWS, Work, sgd_kernel
 from mf_triton.kernels.cpu.schedule import Scheduler, Task, plan
+from mf_triton.kernels.cpu.sgd import Rates
 from mf_triton.kernels.cpu.threads import Threaded, private
 from mf_triton.objective.arithmetics import Adaptive, FixedPoint, LossScaled, Plain
 from mf_triton.objective.optimisers import Sgd
@@ -144,8 +145,8 @@ class CpuBackend(Threaded):
             totals=private(len(TOTALS), dtype=np.float64),
             spare=private(SPARE_ROWS, self._width),
             arithmetic=self._arithmetic(step, span, ratings=layout.tiles[-1, 1]),
-            lr=np.float32(step.optimiser.lr),
-            bias_lr=np.float32(step.optimiser.bias_lr),
+            lr=Rates(*np.array([*map(step.optimiser.factor_lr, SIDES)], np.float32)),
+            bias_lr=Rates(*np.array([*map(step.optimiser.bias_lr, SIDES)], np.float32)),
             reg=np.float32(step.optimiser.reg),
             key=np.uint32(0),
         )
@@ -153,7 +154,7 @@ class CpuBackend(Threaded):
     def _arithmetic(self, step: Step, span: Span, ratings: int) -> Kind:
         """The step's arithmetic as the kernel takes it, for a partition with so many ratings."""
         assert isinstance(step.optimiser, Sgd)
-        lr, reg, precision = step.optimiser.lr, step.optimiser.reg, self._precision
+        precision, reg = self._precision, step.optimiser.reg
         match step.arithmetic:
             case LossScaled(scale):
                 return (InFp16 if precision.format == Format.FP16 else InBf16)(np.float32(scale))
@@ -164,7 +165,10 @@ class CpuBackend(Threaded):
                 eager[0] = ratings * (eager_share - span.part / span.parts)
                 constants = map(np.float32, (tolerance, momentum, patience))
                 return Refitted(private(*QUANTISERS), eager, precision.stochastic, *constants)
-        return lazy(lr, reg, self.details["run_length"]) if lr * reg <= LARGEST_DECAY else Plain()
+        user_lr, item_lr = map(step.optimiser.factor_lr, SIDES)
+        if user_lr * reg > LARGEST_DECAY:
+            return Plain()
+        return lazy(user_lr, item_lr, reg, self.details["run_length"])
 
 
 def _partitions(ratings_to_a_user: int, threads: int) -> int:

@@ -10,7 +10,15 @@ import numpy as np
 
 from mf_triton.kernels.cpu.aliases import Float, Floats, Key, Kind, Position, Rule
 from mf_triton.kernels.cpu.rows import Row, held
-from mf_triton.kernels.cpu.sgd import PlainRule, backward, gradients, stepped, unscaled, user_row
+from mf_triton.kernels.cpu.sgd import (
+    PlainRule,
+    Rates,
+    backward,
+    gradients,
+    stepped,
+    unscaled,
+    user_row,
+)
 from mf_triton.kernels.cpu.vectors import Vector
 
 LARGEST_DECAY = 0.5  # lr reg; with more, 1 / keep^n could overflow within a run
@@ -18,7 +26,7 @@ SCALE, NEXT_SCALE, PULL_P, PULL_Q = range(4)
 
 
 class Lazy(NamedTuple):
-    keep: np.float32
+    keep: np.float32  # of an item's row
     powers: Floats  # (run length, 4) fp32
 
 
@@ -32,11 +40,11 @@ class LazyRule(NamedTuple):
     pull_q: Float
 
 
-def lazy(lr: float, reg: float, run_length: int) -> Lazy:
-    keep = 1 - lr * reg
+def lazy(user_lr: float, item_lr: float, reg: float, run_length: int) -> Lazy:
+    keep = 1 - user_lr * reg
     scales = keep ** np.arange(run_length)
-    columns = scales, scales * keep, lr / (scales * keep), lr * scales
-    return Lazy(np.float32(keep), np.stack(columns, axis=1, dtype=np.float32))
+    columns = scales, scales * keep, user_lr / (scales * keep), item_lr * scales
+    return Lazy(np.float32(1 - item_lr * reg), np.stack(columns, axis=1, dtype=np.float32))
 
 
 @user_row.register(Lazy)
@@ -59,7 +67,7 @@ def _gradients(rule: Rule, p: Vector, q: Vector) -> tuple[Vector, Vector]:
 
 
 @stepped.register(LazyRule)
-def _stepped(rule: Rule, p: Vector, q: Vector, lr: Float) -> tuple[Vector, Vector]:
+def _stepped(rule: Rule, p: Vector, q: Vector, lr: Rates) -> tuple[Vector, Vector]:
     return p + rule.pull_p * q, rule.keep * q + rule.pull_q * p
 
 

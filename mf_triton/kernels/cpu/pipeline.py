@@ -38,7 +38,7 @@ from mf_triton.kernels.cpu.rows import (
     storage_of,
     zeros,
 )
-from mf_triton.kernels.cpu.sgd import Terms, error
+from mf_triton.kernels.cpu.sgd import Rates, Terms, error
 from mf_triton.kernels.cpu.vectors import Vector, here, partial_sums, pin
 
 # How many ratings, or for a user runs, before their use a row and its record are fetched.
@@ -58,8 +58,8 @@ class Work(NamedTuple):
     totals: Floats  # (len(TOTALS),) float64
     spare: Floats  # (SPARE_ROWS, width) fp32
     arithmetic: Kind
-    lr: Float
-    bias_lr: Float
+    lr: Rates
+    bias_lr: Rates
     reg: Float
     key: Key
 

@@ -23,6 +23,11 @@ class Terms(NamedTuple):
     arithmetic: Kind  # as `forward` left it
 
 
+class Rates(NamedTuple):
+    user: Float
+    item: Float
+
+
 class PlainRule(NamedTuple):
     e: Float
     reg: Float
@@ -44,16 +49,15 @@ def gradients(rule: Rule, p: Vector, q: Vector) -> tuple[Vector, Vector]:
 
 
 @by_kind
-def stepped(rule: Rule, p: Vector, q: Vector, lr: Float) -> tuple[Vector, Vector]:
+def stepped(rule: Rule, p: Vector, q: Vector, lr: Rates) -> tuple[Vector, Vector]:
     g_p, g_q = gradients(rule, p, q)
-    return p + lr * g_p, q + lr * g_q
+    return p + lr.user * g_p, q + lr.item * g_q
 
 
 @inlined
-def step_biases(user: Record, item: Record, e: Float, lr: Float, reg: Float) -> None:
-    keep = np.float32(1) - lr * reg
-    user.bias = keep * user.bias + lr * e
-    item.bias = keep * item.bias + lr * e
+def step_biases(user: Record, item: Record, e: Float, lr: Rates, reg: Float) -> None:
+    user.bias = (np.float32(1) - lr.user * reg) * user.bias + lr.user * e
+    item.bias = (np.float32(1) - lr.item * reg) * item.bias + lr.item * e
 
 
 @by_kind

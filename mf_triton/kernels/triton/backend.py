@@ -13,7 +13,7 @@ from mf_triton.kernels.triton.device import VECTOR_ATOMICS_ARCH, active_gpu
 from mf_triton.kernels.triton.evaluate import evaluate_kernel
 from mf_triton.kernels.triton.launch import plan_launch, register_limit
 from mf_triton.kernels.triton.layout import Order, choose_run_length, lay_out
-from mf_triton.kernels.triton.sgd import sgd_kernel
+from mf_triton.kernels.triton.sgd import Rates, sgd_kernel
 from mf_triton.kernels.triton.variant import (
     DIRECT,
     INTERPRETED,
@@ -28,7 +28,7 @@ from mf_triton.machine import usable_cores
 from mf_triton.objective.arithmetics import Adaptive
 from mf_triton.objective.optimisers import Sgd
 from mf_triton.settings import TrainSettings
-from mf_triton.storage.tables import BIAS, Table
+from mf_triton.storage.tables import BIAS, SIDES, Table
 
 EVALUATION_WARPS = 2**13  # at most: about as many as the largest GPUs hold
 SCORED_RATINGS = 2**22  # of the layout, at a time
@@ -192,7 +192,8 @@ class TritonBackend:
             step.key,
             *(side.view() for side in self._sides.values()),
             self._totals,
-            *map(float, (sgd.lr, sgd.bias_lr, sgd.reg, step.pace)),
+            *(Rates(*map(float, (sgd.factor_lr(x), sgd.bias_lr(x), step.pace(x)))) for x in SIDES),
+            float(sgd.reg),
             type(step.arithmetic)(*map(float, step.arithmetic)),
             variant,
         )

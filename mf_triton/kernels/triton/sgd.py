@@ -1,5 +1,7 @@
 """The SGD kernel. Each program takes chunks in turn; each lane of a chunk is one user's run."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -28,6 +30,14 @@ USER_8BIT = tl.constexpr(contract.USER_8BIT)
 _RUN_TIME = ["chunks", "stride", "shift", "first", "end", "tiles", "run_length", "key"]
 
 
+class Rates(NamedTuple):
+    """Of one side."""
+
+    lr: float
+    bias_lr: float
+    pace: float  # the constant of the damping
+
+
 @triton.jit(do_not_specialize=_RUN_TIME)
 def sgd_kernel(
     layout: Layout,
@@ -43,10 +53,9 @@ def sgd_kernel(
     users: TableView,
     items: TableView,
     totals: tl.tensor,
-    lr: tl.float32,
-    bias_lr: tl.float32,
+    user_rates: Rates,
+    item_rates: Rates,
     reg: tl.float32,
-    pace: tl.float32,
     arithmetic: tl.tuple,
     V: tl.constexpr,
 ) -> None:
@@ -59,13 +68,12 @@ def sgd_kernel(
         key: 31 bits that decide the rounding noise.
         users, items: the tables, which are changed in place.
         totals: (len(TOTALS),) float64, added to.
-        pace: the constant of the damping.
         arithmetic: the step's, of the class that V names.
     """
     user_cache, item_cache = load_cache(users.groups, V), load_cache(items.groups, V)
     lanes, slots = by_lane(tl.arange(0, V.lanes)), tl.arange(0, V.steps * V.lanes)
     chunk_runs, chunk_slots = tiles * V.lanes, tiles * run_length * V.lanes
-    zeros = lane_zeros(V)
+    zeros, biased = lane_zeros(V), user_rates.bias_lr > 0
     squared_error, overflows, coarse_steps = zeros, zeros, (zeros, zeros, zeros)
     quantisers = fresh_quantiser(V), fresh_quantiser(V), fresh_quantiser(V)
 
@@ -82,8 +90,8 @@ def sgd_kernel(
         upcoming = first + tl.num_programs(0) + tl.atomic_add(taken, 1, sem="relaxed")
         found_users = look_up(users, user_cache, chunk_users, V)
         found_items = look_up(items, item_cache, chunk_items, V)
-        user_dampings = damping(users.shares, chunk_users, pace * run_length, V)
-        item_dampings = damping(items.shares, chunk_items, pace, V)
+        user_dampings = damping(users.shares, chunk_users, user_rates.pace * run_length, V)
+        item_dampings = damping(items.shares, chunk_items, item_rates.pace, V)
 
         run, slot = 0, 0
         while run < chunk_runs:
@@ -121,20 +129,20 @@ def sgd_kernel(
                 if V.statistics:
                     gather_statistics(users, user_group, g_p, live, V)
                     gather_statistics(items, group, g_q, live, V)
-                p += tl.where(live, lr, 0.0) * g_p
-                b_u += tl.where(live, bias_lr, 0.0) * (e - reg * b_u)
+                p += tl.where(live, user_rates.lr, 0.0) * g_p
+                b_u += tl.where(live, user_rates.bias_lr, 0.0) * (e - reg * b_u)
                 damped = pick(item_dampings, slot, V)
-                change = unless_int8(damped, place, V) * lr * g_q
+                change = unless_int8(damped, place, V) * item_rates.lr * g_q
                 change_rows(items, place, q, change, live, keys, V)
-                bias_change = damped * bias_lr * (e - reg * b_i)
-                change_bias(items, item, b_i, bias_change, live & (bias_lr > 0), V)
+                bias_change = damped * item_rates.bias_lr * (e - reg * b_i)
+                change_bias(items, item, b_i, bias_change, live & biased, V)
                 squared_error += tl.where(live, e * e, 0.0)
                 slot += V.lanes
 
             damped, keys = pick(user_dampings, run, V), mix(key, ~(first_run + run + lanes))
             moved = unless_int8(damped, user_place, V) * (p - p_read)
             change_rows(users, user_place, p_read, moved, busy, keys, V)
-            change_bias(users, user, b_read, damped * (b_u - b_read), busy & (bias_lr > 0), V)
+            change_bias(users, user, b_read, damped * (b_u - b_read), busy & biased, V)
             run += V.lanes
 
     _add_total(totals + LOSS, squared_error)
