@@ -7,7 +7,9 @@ diag(c_i^-0.25) V S.
 
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from threading import RLock
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ RANK, SPARE_RANK = 32, 8
 ROWS_TO_A_RANK = 3  # on the smaller side; with fewer, a regression would only repeat the rows
 SAMPLED_PAIRS, SAMPLED_PER_ITEM = 2**18, 8  # The SVD is of a sample of users with about so many.
 FEWEST_SAMPLED, BATCH = 2**11, 2**16  # users
+LINE = 16  # columns: a cache line of each row, which one thread takes
 _GLOBAL_STATE = RLock()
 
 
@@ -36,24 +39,42 @@ def repeatably() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
+@contextmanager
+def one_thread_each(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool whose threads use PyTorch `repeatably`."""
+    limit = partial(torch.set_num_threads, 1)
+    with repeatably(), ThreadPoolExecutor(threads, initializer=limit) as pool:
+        yield pool
+
+
 class Patterns(NamedTuple):
     users: Any  # (users, rank) float16, by row
     items: Any  # likewise, by id code
     basis: Any  # (items, rank) fp32: a user's pattern is the sum of their items' over sqrt(c_u)
 
 
-def find_patterns(split: Split, item_counts: Any, user_rows: Any) -> Patterns:
+def find_patterns(split: Split, item_counts: Any, user_rows: Any, threads: int) -> Patterns:
     """The same for every seed, so that a resumed run finds them again."""
     users, scales = len(split.offsets) - 1, item_counts.astype(np.float32)[:, None] ** -0.25
     rank = min(RANK, min(users, len(item_counts)) // ROWS_TO_A_RANK)
     basis = scales * _right_vectors(split, scales[:, 0], rank)
-    own, sums = np.empty((users, RANK), np.float16), np.zeros_like(basis)
-    for batch, _ in split.batches():
-        for first in range(batch.start, batch.stop, BATCH):
-            end = min(first + BATCH, batch.stop)
-            block = np.zeros((end - first, RANK), np.float32)
-            projection_kernel(RANK)(split.offsets[first : end + 1], split.items, basis, block, sums)
-            own[user_rows[first:end]] = torch.from_numpy(block).half().numpy()
+    own, sums = np.empty((users, RANK), np.float16), np.empty_like(basis)
+
+    def project(first_column: int) -> None:
+        columns = slice(first_column, first_column + LINE)
+        # PyTorch aligns its arrays to cache lines.
+        part, total = torch.tensor(basis[:, columns]).contiguous(), torch.zeros(len(basis), LINE)
+        for batch, _ in split.batches():
+            for first in range(batch.start, batch.stop, BATCH):
+                offsets = split.offsets[first : min(first + BATCH, batch.stop) + 1]
+                block = torch.empty(len(offsets) - 1, LINE)
+                arrays = (x.numpy() for x in (part, block, total))
+                projection_kernel(LINE)(offsets, split.items, *arrays)
+                own[user_rows[first:][: len(block)], columns] = block.half().numpy()
+        sums[:, columns] = total.numpy()
+
+    with one_thread_each(threads) as pool:
+        list(pool.map(project, range(0, RANK, LINE)))
     items = np.multiply(sums, scales**2, sums)  # from all the users, and not only the sample
     items /= np.maximum(np.abs(items).max(axis=0), 1e-30)
     return Patterns(own[:, :rank], items[:, :rank].astype(np.float16), basis[:, :rank])

@@ -6,6 +6,7 @@ import torch
 from mf_triton.data.dataset import Dataset, Split
 from mf_triton.errors import UserError
 from mf_triton.kernels.contract import Shard
+from mf_triton.machine import usable_cores
 from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.objective.losses import TILT, RankingLoss, SquaredLoss
 from mf_triton.settings import Settings
@@ -36,7 +37,8 @@ def prepare(dataset: Dataset, settings: Settings, device: torch.device, timer: T
         shard = Shard(dataset, rows, SquaredLoss.calibrate(dataset.metadata, settings))
         if settings.train.prior:
             with timer("prior"):
-                shard.predictors, shard.basis = predictors_of(dataset, rows, histograms[1])
+                threads = settings.threads or usable_cores()
+                shard.predictors, shard.basis = predictors_of(dataset, rows, histograms[1], threads)
         return shard
     with timer("setup"):
         loss = RankingLoss.calibrate(dataset, histograms[1], settings.train)

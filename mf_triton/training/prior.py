@@ -5,7 +5,6 @@ towards M instead. And when W changes, a row with few ratings, which is mostly M
 """
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from typing import Any
 
@@ -22,23 +21,25 @@ from mf_triton.storage.groups import Rows
 from mf_triton.storage.matrices import Matrix
 from mf_triton.storage.tables import Table
 from mf_triton.training.exchange import Exchange
-from mf_triton.training.patterns import find_patterns, repeatably
+from mf_triton.training.patterns import find_patterns, one_thread_each, repeatably
 
 INTERVAL = 2  # epochs
 FOLLOWING = 0.005  # A row with c ratings moves by exp(-c times this) of a change in M.
 ROWS_TO_A_COLUMN = 128  # in the sample that W is fitted to
 FEATURE_PENALTY = 10.0  # in rows of the average weight
+SPACINGS = {Format.FP16: 2**-10, Format.BF16: 2**-7}  # between neighbours in 1..2
+STALLING = 2  # Rows stall at a rate of so many spacings, and move freely at twice that.
 BATCH = 2**19  # values; they stay in cache from their product to their use
 
 Share = Callable[[Tensor], Tensor]  # of each row, from its count
 
 
 def predictors_of(
-    dataset: Dataset, sides: dict[str, Rows], item_counts: Any
+    dataset: Dataset, sides: dict[str, Rows], item_counts: Any, threads: int
 ) -> tuple[dict[str, Predictors], Matrix]:
     """Each side's, and the basis of users' patterns."""
     of_code = {side: rows.of_code.cpu().numpy() for side, rows in sides.items()}
-    users, items, basis = find_patterns(dataset, item_counts, of_code["user"])
+    users, items, basis = find_patterns(dataset, item_counts, of_code["user"], threads)
     predictors = {}
     for side, rows in sides.items():
         codes = np.empty(len(rows.counts), np.int32)
@@ -95,9 +96,10 @@ class Prior:
     def compile(self) -> None:
         add_to_rows(self._table, self._sample[0][0][:0], self.weights[:0], 0)
 
-    def pull(self, decay: float, key: int) -> None:
-        """Refit W, move the rows with it, and make up for a coming decay of so much a rating."""
+    def pull(self, rates: float, reg: float, key: int) -> None:
+        """Refit W, move the rows with it, and make up for the decay of coming epochs' `rates`."""
         before, self.weights = self.weights, self._fitted()
+        decay = rates * reg * self._moving(rates / INTERVAL)
         terms = {
             (lambda counts: torch.exp(-FOLLOWING * counts)): self.weights - before,
             (lambda counts: -torch.expm1(-decay * counts)): self.weights,
@@ -108,6 +110,14 @@ class Prior:
         """Fit W to rows that hold a share of what they were, and give them M for the rest."""
         self.weights = self._fitted()
         self._add({(lambda counts: 1 - kept(counts)): self.weights}, key)
+
+    def _moving(self, rate: float) -> Tensor:
+        """Of each row, from 1 to 0 as its steps are rounded away, and its decay with them."""
+        table = self._table
+        if table.precision.stochastic:
+            return self._counts.new_ones(())
+        spacings = self._counts.new_tensor([SPACINGS.get(x, 0) for x in table.precision.tiers])
+        return (rate / (STALLING * spacings) - 1).clamp(0, 1)[table.row_tiers.int()]
 
     @repeatably()
     def _fitted(self) -> Tensor:
@@ -129,9 +139,7 @@ class Prior:
                 table, torch.arange(first, rows.stop, device=x.device), x @ weights, key ^ first
             )
 
-        with ThreadPoolExecutor(
-            self._threads, initializer=torch.set_num_threads, initargs=(1,)
-        ) as pool:
+        with one_thread_each(self._threads) as pool:
             each = pool.map if self._threads > 1 and len(table) > size else map
             list(each(add, range(0, len(table), size)))
 

@@ -149,7 +149,7 @@ class Trainer:
                 for side, prior in self.priors.items():
                     coming = range(epoch, epoch + INTERVAL)
                     rates = sum(self.schedule.of_side(side, n).factors for n in coming)
-                    prior.pull(rates * self.settings.train.reg, step.key)
+                    prior.pull(rates, self.settings.train.reg, step.key)
                 exchange.reconcile()
         statistics = self._train(step)
         measured = self.loss.measure(statistics.totals["loss"], self.ratings)

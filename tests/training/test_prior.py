@@ -54,7 +54,7 @@ def test_patterns_are_the_svd_of_the_scaled_pairs():
     pairs[dataset.triples()[:2]] = 1
     scales = pairs.sum(0) ** -0.25
     u, s, v = np.linalg.svd(pairs * pairs.sum(1, keepdims=True) ** -0.5 * scales, False)
-    found = find_patterns(dataset, pairs.sum(0), np.arange(len(pairs)))
+    found = find_patterns(dataset, pairs.sum(0), np.arange(len(pairs)), threads=2)
     for ours, wanted in ((found.users, u * s), (found.items, scales[:, None] * v.T)):
         span, leading = np.linalg.qr(ours[:, :3].astype(float))[0], np.linalg.qr(wanted[:, :3])[0]
         assert np.linalg.svd(span.T @ leading)[1].min() > 0.97

@@ -7,7 +7,7 @@ import numpy as np
 
 from mf_triton.kernels.cpu.aliases import Float, Floats, Ints
 from mf_triton.kernels.cpu.jit import SOURCE_HASH, inlined, kernel
-from mf_triton.kernels.cpu.rows import FP32, Row, put, storage_of, wide
+from mf_triton.kernels.cpu.rows import FP32, Row, held, put, storage_of, wide, zeros
 
 
 @inlined
@@ -21,21 +21,22 @@ def projection_kernel(width: int) -> Callable[..., int]:
     source_hash = SOURCE_HASH
 
     def project(offsets: Ints, items: Ints, basis: Floats, users: Floats, sums: Floats) -> int:
-        """Add to each of (users, width) its items' rows of the basis, then itself to their sums.
+        """Sum each user's items' rows of the basis into `users`, and add that to their `sums`.
 
         Both are divided by the root of the user's number of items.
         """
         storage = storage_of(width, FP32, 0)
         for user in range(len(users)):
-            own, row = (
-                items[offsets[user] : offsets[user + 1]],
-                wide(storage, users[user].ctypes.data),
-            )
+            own, row = items[offsets[user] : offsets[user + 1]], held(storage, users[user])
+            for c in range(len(row)):
+                put(row, c, zeros(row), 0)
             scale = np.float32(1 / np.sqrt(len(own)))
             for item in own:
                 _add(row, scale, wide(storage, basis[np.uint32(item)].ctypes.data))
             for item in own:
                 _add(wide(storage, sums[np.uint32(item)].ctypes.data), scale, row)
+            for c in range(len(row)):
+                put(wide(storage, users[user].ctypes.data), c, row[c], 0)
         return source_hash
 
     return kernel(project)
