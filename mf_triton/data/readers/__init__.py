@@ -90,9 +90,8 @@ def _read_part(source: Source, collector: Collector) -> str:
     if opening.startswith("%%matrixmarket"):
         dialect, promised = matrix_market(head, source, collector)
         read_delimited(source, dialect, collector)
-        if (
-            found := collector.rows - before
-        ) != promised and collector.settings.bad_rows == "error":
+        found = collector.rows - before
+        if found != promised and collector.settings.bad_rows == "error":
             raise UserError(f"{source} promises {promised:,} entries but has {found:,}. Is it cut?")
     elif opening.removeprefix("[").lstrip().startswith(('{"', "{ ", "{\n")):
         read_json_lines(head, source, collector)

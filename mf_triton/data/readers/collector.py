@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from mf_triton.data.cleaning import cleaned
 from mf_triton.data.encoding import Encoder
 from mf_triton.data.ids import TEXT, as_ids, lengths
 from mf_triton.data.peers import ALONE, Peers
-from mf_triton.data.ratings import MOST_RATINGS, Ratings, positives, select
+from mf_triton.data.ratings import MOST_RATINGS, Ratings
 from mf_triton.data.readers.columns import PAIR, RATED
 from mf_triton.data.readers.numbers import as_numbers, as_times
 from mf_triton.errors import TRY_RANKING, UserError, warn
@@ -22,8 +23,6 @@ LONGEST_ID = 1024  # bytes
 LARGEST_RATING = 1e18  # its square still fits fp32
 LARGEST_COUNT = 1e15  # likewise, once repeats are added up
 MEMORY_CHECKED_EVERY = 2**22  # ratings
-SUSPICIOUS_RATING = 1000  # whole numbers past this look more like ids or times
-SUSPICIOUS_COUNT = 1e8
 BYTES_TO_FINISH = 16  # a rating, on top of what is collected
 
 KINDS = {"rating": np.float32, "time": np.float64, "count": np.float32}
@@ -69,10 +68,8 @@ class Collector:
             faults.append((~fair, _unreadable("count", counts, wanted)))
         if "time" in self.roles and "time" in columns:
             numbers["time"] = as_times(columns["time"])
-            wanted = "a number or an ISO date"
-            faults.append(
-                (~np.isfinite(numbers["time"]), _unreadable("time", columns["time"], wanted))
-            )
+            describe = _unreadable("time", columns["time"], "a number or an ISO date")
+            faults.append((~np.isfinite(numbers["time"]), describe))
 
         bad = np.logical_or.reduce([mask for mask, _ in faults])
         if bad.any():
@@ -91,14 +88,12 @@ class Collector:
 
     def add(self, checked: Checked) -> None:
         ids, numbers, rows = checked
+        before = self._count
         self.rows += rows
         self._count += len(ids["user"])
         if self._count > MOST_RATINGS:
             raise UserError(f"The data is past the limit of {MOST_RATINGS:,} ratings.")
-        if (
-            self._count % MEMORY_CHECKED_EVERY < len(ids["user"])
-            and self._count >= MEMORY_CHECKED_EVERY
-        ):
+        if self._count // MEMORY_CHECKED_EVERY > before // MEMORY_CHECKED_EVERY:
             what = f"Preparing the {self._count:,} ratings read so far"
             require_memory(self._count * BYTES_TO_FINISH, what, "Use fewer, or a larger machine.")
         for role, column in ids.items():
@@ -107,42 +102,24 @@ class Collector:
             self._numbers[role] += column.data
 
     def finish(self, source: object) -> Ratings:
+        return cleaned(partial(self._joined, source), self.settings, self.peers, source)
+
+    def _joined(self, source: object) -> tuple[Ratings, Any]:
         peers = self.peers
         skipped, count = peers.sum(np.array([self.rows - self._count, self._count])).tolist()
         if not count:
+            what = "ratings" if "rating" in self.roles else "pairs"
             bad = f" but {skipped:,} bad rows" if skipped else ""
-            raise UserError(
-                f"{source} has no {'ratings' if 'rating' in self.roles else 'pairs'}{bad}."
-            )
+            raise UserError(f"{source} has no {what}{bad}.")
         if skipped:
             warn(f"Skipped {skipped:,} bad rows of {source}.")
         (users, user_ids), (items, item_ids) = (self._ids.pop(role).finish() for role in PAIR)
-        for role, ids in zip(PAIR, (user_ids, item_ids), strict=True):
-            _doubt_ids(ids, role, source, peers)
         values, times, counts = (self._column(role, count, source) for role in KINDS)
         self._numbers.clear()
         trim_memory()
-        if values is None and counts is None:
-            return Ratings(users, items, np.zeros(len(users), np.float32), user_ids, item_ids)
-
-        from mf_triton.data.ordering import settle_repeats  # Pairs alone need not wait for Numba.
-
         note = next(filter(None, peers.gather(self.note)), "")
         ratings = Ratings(users, items, values, user_ids, item_ids, times, 0, skipped, note=note)
-        judged = None
-        if counts is not None:
-            ratings, judged = replace(ratings, values=counts, implicit=True), values
-        del users, items, values, times, counts, user_ids
-        if peers.size > 1:
-            from mf_triton.data.sharing import spread
-
-            ratings, judged = spread(ratings, judged, peers)
-            trim_memory()
-        if ratings.implicit:
-            ratings = self._events(ratings, judged, source)
-        elif self.settings.max_rating is None:
-            _doubt_ratings(self._sample(ratings.values, 100_000), source)
-        return settle_repeats(ratings, self.settings.duplicates, peers)
+        return ratings, counts
 
     def _column(self, role: str, count: int, source: object) -> Any:
         column = np.frombuffer(self._numbers[role], KINDS[role])
@@ -150,41 +127,15 @@ class Collector:
             raise UserError(f"Only some parts of {source} have a {role} column.")
         return column if found else None
 
-    def _sample(self, values: Any, size: int) -> Any:
-        """About so many of all the workers' values, the same for each."""
-        step = self.peers.sum(len(values)) // size + 1
-        return np.concatenate(self.peers.gather(values[::step].copy()))
-
-    def _events(self, rows: Ratings, ratings: Any, source: object) -> Ratings:
-        """The rows that stand for something that happened."""
-        from mf_triton.data.ordering import deciding_rows
-
-        if self.settings.positive_from is not None:
-            judged = ratings[deciding_rows(rows, self.settings.duplicates)]
-            rows = positives(rows, judged, self.settings.positive_from, self.peers)
-        if not self.peers.sum(rows.values.any()):
-            raise UserError(f"{source} has no events: every count is 0.")
-        if np.median(sample := self._sample(rows.values, 1000)) > SUSPICIOUS_COUNT:
-            warn(f"{source}: counts such as {sample.max():.0f} look like timestamps.")
-        if zeros := self.peers.sum(len(rows) - np.count_nonzero(rows.values)):
-            warn(f"{source}: {zeros:,} rows have a count of 0, and were left out.")
-            return select(rows, rows.values > 0)
-        return rows
-
     def _rating_faults(self, values: Any, written: pa.Array) -> list[Fault]:
-        low, high = self.settings.min_rating, self.settings.max_rating
-        low, high = (
-            -LARGEST_RATING if low is None else low,
-            LARGEST_RATING if high is None else high,
-        )
+        low = -LARGEST_RATING if self.settings.min_rating is None else self.settings.min_rating
+        high = LARGEST_RATING if self.settings.max_rating is None else self.settings.max_rating
         if pa.types.is_float32(written.type):  # so that 0.1 in fp32 is within a bound of 0.1
             low, high = float(np.float32(low)), float(np.float32(high))
+        is_not = partial(_unreadable, "rating", written)
         return [
-            (~np.isfinite(values), _unreadable("rating", written, "a finite number such as 4.5")),
-            (
-                (values < low) | (values > high),
-                _unreadable("rating", written, f"within {low:g} to {high:g}"),
-            ),
+            (~np.isfinite(values), is_not("a finite number such as 4.5")),
+            ((values < low) | (values > high), is_not(f"within {low:g} to {high:g}")),
         ]
 
 
@@ -229,25 +180,3 @@ def _unreadable(role: str, written: pa.Array, wanted: str) -> Callable[[int], st
         return f"the {role} field is {str(value)[:60]!r}, which is not {wanted}"
 
     return describe
-
-
-def _doubt_ids(ids: pa.Array, role: str, source: object, peers: Peers) -> None:
-    floats = ids.type == TEXT and pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py()
-    if all(peers.gather(floats or not len(ids))):
-        example = next(x for own in peers.gather(ids[:1].to_pylist()) for x in own)
-        warn(
-            f"{source}: every {role} id ends in .0, such as {example}, as when a data frame "
-            "has made floats of them. They are kept as written, so 7 will not find 7.0."
-        )
-
-
-def _doubt_ratings(sample: Any, source: object) -> None:
-    distinct = len(np.unique(sample))
-    if (sample == np.floor(sample)).all() and (
-        np.median(sample) > SUSPICIOUS_RATING or distinct > 200
-    ):
-        warn(
-            f"{source}: the ratings are whole numbers up to {sample.max():.0f}, which look like "
-            "ids or timestamps. Set dataset.rating_column, or dataset.max_rating if not. "
-            + TRY_RANKING
-        )

@@ -113,8 +113,4 @@ def from_header(names: Sequence[str], collector: "Collector", where: object) -> 
             raise UserError(f"{where} has two columns called {name}. Set {setting} to a number.")
     if len({columns[role] for role in required}) < len(required):
         raise UserError(f"{where}: one column was chosen twice. Set each dataset.*_column.")
-    return {
-        role: columns[role]
-        for role in collector.roles
-        if columns.get(role, len(names)) < len(names)
-    }
+    return {x: columns[x] for x in collector.roles if x in columns and columns[x] < len(names)}

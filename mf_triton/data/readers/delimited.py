@@ -157,8 +157,6 @@ def _ran_together(text: str, dialect: Dialect) -> bool:
     row = next(csv.reader([text], delimiter=dialect.byte))
     if any("\n" in row[at] for role, at in dialect.columns.items() if role in PAIR and row[at:]):
         return True
-    alone, rating = (
-        (x.split(dialect.byte) for x in text.split("\n")[1:]),
-        dialect.columns.get("rating", 0),
-    )
+    alone = (x.split(dialect.byte) for x in text.split("\n")[1:])
+    rating = dialect.columns.get("rating", 0)
     return any(rating < len(x) == dialect.width and is_number(x[rating].strip('"')) for x in alone)

@@ -55,9 +55,8 @@ def _parse(lines: list[str], schema: pa.Schema) -> tuple[pa.Table, np.ndarray]:
             explicit_schema=schema, unexpected_field_behavior="ignore"
         )
         with suppress(pa.ArrowInvalid):
-            if len(table := pyarrow.json.read_json(pa.py_buffer(data), reading, parsing)) == len(
-                lines
-            ):
+            table = pyarrow.json.read_json(pa.py_buffer(data), reading, parsing)
+            if len(table) == len(lines):
                 return table, np.zeros(len(lines), bool)
     if not (half := len(lines) // 2):
         return pa.Table.from_pylist([{}], schema), np.ones(1, bool)
