@@ -53,9 +53,11 @@ def store_int8(
 
 
 @triton.jit
-def unless_int8(damped: tl.tensor, places: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The damping of a row's change. Stores do not add up, so theirs is 1."""
+def unless_int8(
+    damped: tl.tensor, places: tl.tensor, V: tl.constexpr, undamped: tl.float32 = 1.0
+) -> tl.tensor:
+    """What a row's change is multiplied by. Stores do not add up, so they are not damped."""
     if V.int8 and V.pools != WIDE:
-        return tl.where(is_int8(places, V), 1.0, damped)
+        return tl.where(is_int8(places, V), undamped, damped)
     else:
         return damped

@@ -92,6 +92,7 @@ def sgd_kernel(
         found_items = look_up(items, item_cache, chunk_items, V)
         user_dampings = damping(users.shares, chunk_users, user_rates.pace * run_length, V)
         item_dampings = damping(items.shares, chunk_items, item_rates.pace, V)
+        item_lrs, item_bias_lrs = item_dampings * item_rates.lr, item_dampings * item_rates.bias_lr
 
         run, slot = 0, 0
         while run < chunk_runs:
@@ -129,12 +130,12 @@ def sgd_kernel(
                 if V.statistics:
                     gather_statistics(users, user_group, g_p, live, V)
                     gather_statistics(items, group, g_q, live, V)
-                p += tl.where(live, user_rates.lr, 0.0) * g_p
-                b_u += tl.where(live, user_rates.bias_lr, 0.0) * (e - reg * b_u)
-                damped = pick(item_dampings, slot, V)
-                change = unless_int8(damped, place, V) * item_rates.lr * g_q
+                moves = live.to(tl.float32)  # A `where` for each rate costs a fifth more registers.
+                p += moves * user_rates.lr * g_p
+                b_u += moves * user_rates.bias_lr * (e - reg * b_u)
+                change = unless_int8(pick(item_lrs, slot, V), place, V, item_rates.lr) * g_q
                 change_rows(items, place, q, change, live, keys, V)
-                bias_change = damped * item_rates.bias_lr * (e - reg * b_i)
+                bias_change = pick(item_bias_lrs, slot, V) * (e - reg * b_i)
                 change_bias(items, item, b_i, bias_change, live & biased, V)
                 squared_error += tl.where(live, e * e, 0.0)
                 slot += V.lanes
