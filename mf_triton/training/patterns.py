@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mf_triton.data.dataset import Split
 from mf_triton.kernels.cpu.projection import projection_kernel
@@ -92,11 +93,19 @@ def _right_vectors(split: Split, scales: Any, rank: int) -> Any:
     counts, offsets = counts[users], sample.offsets
     values = (counts.astype(np.float32) ** -0.5).repeat(counts) * scales[sample.items]
     starts, items, values = map(torch.tensor, (offsets.astype(np.int32), sample.items, values))
-    with repeatably(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
-        torch.default_generator.manual_seed(0)
+    with repeatably(), warnings.catch_warnings(action="ignore"):
         matrix = torch.sparse_csr_tensor(starts, items, values, (size, len(scales)))
-        found = torch.svd_lowrank(matrix, min(rank + SPARE_RANK, *matrix.shape))[2][
-            :, :rank
-        ].numpy()
+        found = _randomised_svd(matrix, min(rank + SPARE_RANK, *matrix.shape))[:, :rank].numpy()
     vectors[:, :rank] = found * np.sign(np.sum(found**3, axis=0))  # Libraries differ in the signs.
     return vectors
+
+
+def _randomised_svd(matrix: Tensor, rank: int) -> Tensor:
+    """V as `torch.svd_lowrank` finds it, which transposes the matrix anew for each product."""
+    is_wide, transposed = matrix.shape[0] < matrix.shape[1], matrix.t().to_sparse_csr()
+    tall, wide = (transposed, matrix) if is_wide else (matrix, transposed)
+    basis = torch.randn(tall.shape[1], rank, generator=torch.Generator().manual_seed(0))
+    for factor in (tall, wide, tall, wide, tall):
+        basis = torch.linalg.qr(factor @ basis).Q
+    left, _, right = torch.linalg.svd(wide @ basis, full_matrices=False)
+    return basis @ right.T if is_wide else left
