@@ -5,7 +5,7 @@ import torch
 
 from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.objective.optimisers import Adagrad, Sgd
-from mf_triton.settings import Settings
+from mf_triton.settings import Settings, TrainSettings
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.matrices import BATCH
 from mf_triton.storage.tables import Table
@@ -16,18 +16,20 @@ def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0] >> 1)
 
 
-def random_table(rows: Rows, tiers: list[int], settings: Settings, seed: int) -> Table:
+def blank_table(rows: Rows, tiers: list[int], settings: Settings) -> Table:
+    train, device = settings.train, rows.counts.device
+    precision = DEFINITIONS[settings.method.name].precision(settings.precision)
+    columns = (Adagrad if train.ranks else Sgd).columns
+    return Table(rows.local_ends(), tiers, train.factors, precision, device, columns, train.ranks)
+
+
+def randomise(table: Table, rows: Rows, train: TrainSettings, seed: int) -> None:
     """A row's factors depend on its number alone, so all its copies agree. Columns start at 0."""
-    train, method, device = settings.train, DEFINITIONS[settings.method.name], rows.counts.device
-    precision, columns = (
-        method.precision(settings.precision),
-        (Adagrad if train.ranks else Sgd).columns,
-    )
-    table = Table(rows.local_ends(), tiers, train.factors, precision, device, columns, train.ranks)
+    device = table.device
     held = torch.arange(len(table), device=device) if rows.held is None else rows.held
     random, batch = torch.Generator(device).manual_seed(seed), BATCH // table.width
     for first in range(0, rows.ends[-1], batch):
-        shape = min(batch, rows.ends[-1] - first), train.factors + len(columns)
+        shape = min(batch, rows.ends[-1] - first), train.factors + len(table.columns)
         values = torch.empty(shape, device=device)
         if train.init == "normal":
             values.normal_(0, train.init_scale, generator=random)
@@ -41,4 +43,3 @@ def random_table(rows: Rows, tiers: list[int], settings: Settings, seed: int) ->
             device=device,
         )
         table.write(here, values[held[here] - first])
-    return table

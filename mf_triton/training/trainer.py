@@ -28,9 +28,10 @@ from mf_triton.training.checkpoints import side_of
 from mf_triton.training.evaluation import Evaluator
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.memory import plan_sections
+from mf_triton.training.patterns import one_thread_each
 from mf_triton.training.prior import INTERVAL, Prior
 from mf_triton.training.ranking_evaluation import RankingEvaluator
-from mf_triton.training.start import derive_seed, random_table
+from mf_triton.training.start import blank_table, derive_seed, randomise
 from mf_triton.training.timers import Timer
 
 Record = dict[str, Any]  # one epoch's metrics
@@ -73,16 +74,10 @@ class Trainer:
             sections = plan_sections(shard, settings, self.budget, spools=scratch is not None)
             shard = replace(shard, sections=sections)
             self.tables = {
-                side: random_table(
-                    rows,
-                    self.budget.tiers[side],
-                    settings,
-                    derive_seed(settings.seed, _INIT, stream),
-                )
-                for stream, (side, rows) in enumerate(self.rows.items())
+                side: blank_table(rows, self.budget.tiers[side], settings)
+                for side, rows in self.rows.items()
             }
-            seed = derive_seed(settings.seed, _LAYOUT, exchange.rank)
-            backend = make_backend(self.tables, shard, settings, seed)
+            backend = self._randomise_and_lay_out(shard)
             self.backend: Backend | Streamed = backend
             if shard.sections > 1:
                 device = self.tables["user"].device
@@ -112,6 +107,22 @@ class Trainer:
         for prior in self.priors.values():
             with self.timer("prior"):
                 prior.fill(kept, derive_seed(self.settings.seed, _INIT))
+
+    def _randomise_and_lay_out(self, shard: Shard) -> Backend:
+        """At once, since one thread draws all the factors, and a layout does not read them."""
+        settings = self.settings
+
+        def draw() -> None:
+            for stream, (side, rows) in enumerate(self.rows.items()):
+                seed = derive_seed(settings.seed, _INIT, stream)
+                randomise(self.tables[side], rows, settings.train, seed)
+
+        with one_thread_each(1) as aside:
+            drawn = aside.submit(draw)
+            seed = derive_seed(settings.seed, _LAYOUT, self.exchange.rank)
+            backend = make_backend(self.tables, shard, settings, seed)
+        drawn.result()
+        return backend
 
     def _evaluator(self, shard: Shard) -> Evaluator | RankingEvaluator:
         if self.settings.train.ranks:
@@ -189,10 +200,8 @@ class Trainer:
 
     def _step(self, epoch: int) -> Step:
         train, sampled = self.settings.train, self.policy.samples(epoch)
-        lr, sides = (
-            self.schedule.rate(epoch),
-            {x: self.schedule.of_side(x, epoch) for x in self.rows},
-        )
+        lr = self.schedule.rate(epoch)
+        sides = {side: self.schedule.of_side(side, epoch) for side in self.rows}
         return Step(
             optimiser=Adagrad(lr) if train.ranks else Sgd(lr, train.reg, train.biases, sides),
             loss=self.loss,
