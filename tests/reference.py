@@ -117,13 +117,16 @@ def damping(share, lanes, steps, a):
 
 
 def train(users, items, triples, lr, reg, arithmetic=plain, biases=True):
-    """Serial SGD on rows with the bias last. Returns the new rows and each step's e, g_p, g_q."""
-    users, items, steps = users.copy(), items.copy(), []
+    """Serial SGD on rows with the bias last. Returns the new rows and each step's e, g_p, g_q.
+
+    `lr` is one rate, or for each side its factors' and its biases'.
+    """
+    users, items, steps, sides = users.copy(), items.copy(), [], np.broadcast_to(lr, (2, 2))
     for user, item, rating in triples:
         p, q = users[user], items[item]
         e, g_p, g_q = arithmetic(p[:-1], q[:-1], rating, p[-1] + q[-1], reg)
-        for row, gradient in ((p, g_p), (q, g_q)):
-            row += lr * np.append(gradient, (e - reg * row[-1]) * biases)
+        for row, gradient, rates in zip((p, q), (g_p, g_q), sides, strict=True):
+            row += np.append(rates[0] * gradient, rates[1] * (e - reg * row[-1]) * biases)
         steps.append((e, g_p, g_q))
     return users, items, steps
 

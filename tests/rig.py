@@ -80,7 +80,7 @@ class Rig:
         vars(settings.train).update(train)
         self.backend = make_backend(dict(zip(SIDES, self.tables, strict=True)), shard, settings, 0)
         self.damped = backend == "triton" and settings.train.conflicts == "add"
-        self.before = self.rows()
+        self.before, self.rates = self.rows(), [(LR, LR)] * 2
 
     def _tensor(self, values, dtype=None):
         return torch.tensor(values, dtype=dtype, device=self.device)
@@ -88,9 +88,11 @@ class Rig:
     def rows(self):
         return [t.read(self._tensor(np.arange(len(t)))).double().cpu().numpy() for t in self.tables]
 
-    def train(self, span=None, lr=LR, reg=REG, biases=True, **step):
+    def train(self, span=None, lr=LR, reg=REG, biases=True, sides=None, **step):
         self.before = self.rows()
-        return self.backend.train(Step(Sgd(lr, reg, biases), **step), span or Span())
+        if sides:
+            self.rates = [sides[side] for side in SIDES]
+        return self.backend.train(Step(Sgd(lr, reg, biases, sides or {}), **step), span or Span())
 
     def evaluate(self, users, items, values, *bounds):
         codes = (self._tensor(x, torch.int32) for x in (users, items))
@@ -101,13 +103,15 @@ class Rig:
             return 1
         steps = 1 if side else self.backend.details["run_length"]
         shares = self.counts[side] / len(self.triples)
-        damping = reference.damping(shares, self.backend.details["lanes"], steps, LR)[:, None]
+        lanes = self.backend.details["lanes"]
+        damping = reference.damping(shares, lanes, steps, max(self.rates[side]))[:, None]
         stored = formats_of(self.tables[side])[:, None] == "int8"  # and not added, but for its bias
         return np.where(stored & (np.arange(self.tables[side].factors + 1)[::-1] > 0), 1, damping)
 
     def expected(self, triples=None, **options):
         """The reference's rows, damped as the back end damps, and its steps."""
-        *after, steps = reference.train(*self.before, triples or self.triples, LR, REG, **options)
+        triples = triples or self.triples
+        *after, steps = reference.train(*self.before, triples, self.rates, REG, **options)
         return [
             old + self.damping(side) * (after[side] - old) for side, old in enumerate(self.before)
         ], steps

@@ -1,6 +1,7 @@
 """Users' own ids, which are either text or integers. The integer 7 and the text `7` are one id."""
 
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized, ValuesView
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -13,6 +14,7 @@ from mf_triton.errors import UserError
 
 TEXT = pa.large_string()
 FEW_IDS = 4  # Looking for each of so many is quicker than hashing all the others.
+HASHED_AT_ONCE = 2**16
 EXACT_FLOAT_BITS = {16: 11, 32: 24, 64: 53}
 
 
@@ -94,6 +96,22 @@ def find(ids: pa.Array, among: pa.Array) -> NDArray[np.int32]:
     if len(ids) <= FEW_IDS:
         return np.array([pc.index(among, id).as_py() for id in ids], np.int32)
     return pc.index_in(ids, among).fill_null(-1).to_numpy()
+
+
+class IdIndex:
+    """Finds one id without a scan, in 12 bytes an id. Hashes differ between processes."""
+
+    def __init__(self, ids: pa.Array) -> None:
+        parts = (ids[at : at + HASHED_AT_ONCE] for at in range(0, len(ids), HASHED_AT_ONCE))
+        texts = chain.from_iterable(part.cast(TEXT).to_pylist() for part in parts)
+        hashes = np.fromiter(map(hash, texts), np.int64, len(ids))
+        self._ids, self._order = ids, hashes.argsort().astype(np.int32)
+        self._hashes = hashes[self._order]
+
+    def position(self, id: str | int) -> int | None:
+        """None if the id is unknown, or shares its hash with another."""
+        at = self._order.item(self._hashes.searchsorted(hash(str(id)), "right") - 1)
+        return at if str(self._ids[at].as_py()) == str(id) else None
 
 
 def encode(ids: pa.Array) -> tuple[NDArray[np.int32], pa.Array]:

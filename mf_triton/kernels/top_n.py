@@ -67,8 +67,8 @@ def top_n(
 def best_of_one(scores: Any, n: int) -> Any:
     """The columns of one query's list, where -inf marks an exclusion."""
     nth = len(scores) - min(n, len(scores))
-    (close,) = np.nonzero(scores >= max(np.partition(scores, nth)[nth], _Candidates.LOWEST))
-    return close[np.argsort(-scores[close], kind="stable")[:n]]
+    (close,) = (scores >= max(np.partition(scores, nth)[nth], _Candidates.LOWEST)).nonzero()
+    return close[(-scores[close]).argsort(kind="stable")[:n]]
 
 
 def _best(n: int, *entries: Any) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mf_triton.data.ids import find
 from mf_triton.errors import TRY_RANKING, UserError
 from mf_triton.machine import usable_cores
-from mf_triton.model import export, metrics
+from mf_triton.model import export, metrics, one_user
 from mf_triton.model.factors import Factors
 from mf_triton.model.file import load_model, save_model
 from mf_triton.model.filters import as_filter, as_id_list
@@ -140,6 +140,9 @@ class MatrixFactorization(Parameters):
         """
         check_length(n)
         model = self._model
+        is_plain = candidates is None and exclude is None
+        if is_plain and (table := one_user.table_for(model, users, n, exclude_rated)) is not None:
+            return table
         users = model.users.ids if users is None else as_id_list(users, "user")
         found = positions(users, model.users.ids, "users")
         allowed, banned = (

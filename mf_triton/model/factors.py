@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from mf_triton.data.ids import IdIndex
 from mf_triton.objective.losses import add_biases
 from mf_triton.pieces import pieces
 from mf_triton.storage.matrices import Matrix
@@ -71,9 +72,8 @@ class Factors:
 
     def in_units(self, scores: Any) -> NDArray[np.float32]:
         """Scores as trained, in the user's units."""
-        return np.clip(
-            self.offset + self.unit * scores.astype(np.float64), self.low, self.high
-        ).astype(np.float32)
+        scores = self.offset + self.unit * scores.astype(np.float64)
+        return np.minimum(np.maximum(scores, self.low), self.high).astype(np.float32)
 
     def rated_by(self, users: NDArray[np.int32]) -> tuple[Any, Any]:
         """The pairs that these users have rated, as (position in `users`, item)."""
@@ -91,6 +91,10 @@ class Factors:
     @cached_property
     def all_item_rows(self) -> NDArray[np.float32]:
         return self.item_rows(slice(None))
+
+    @cached_property
+    def user_index(self) -> IdIndex:
+        return IdIndex(self.users.ids)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

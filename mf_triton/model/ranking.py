@@ -9,6 +9,7 @@ from mf_triton.kernels import top_n
 from mf_triton.kernels.top_n import Lists, Made
 from mf_triton.model.factors import Factors
 from mf_triton.model.filters import Filter
+from mf_triton.model.one_user import best_for
 from mf_triton.objective.losses import unit_length
 
 WORTH_A_GPU = 2**30  # scores; fewer are done before PyTorch has started
@@ -32,7 +33,8 @@ class Ranker:
         """The best items for each user (-1 if unknown), ranked before scores are clipped."""
         is_prepared = len(self.model.items.ids) <= top_n.MOST_COLUMNS and not allowed
         if is_prepared and not banned and len(users) == 1 and users[0] >= 0:
-            return self._for_one(users, n, exclude_rated)
+            best, scores = best_for(self.model, users[0], n, exclude_rated)
+            return Lists(np.zeros(len(best), np.int64), best, scores, np.arange(1, len(best) + 1))
         model, known, everything = self.model, users >= 0, np.arange(len(self.model.items.ids))
         candidates = everything if allowed is None else np.unique(allowed.items)
         if banned and banned.owners is None:
@@ -66,17 +68,6 @@ class Ranker:
         rest = np.where(known, model.users.biases[users], np.float32(model.fallback))
         scores = model.in_units(lists.scores + rest[lists.queries])
         return replace(lists, columns=candidates[lists.columns], scores=scores)
-
-    def _for_one(self, user: Any, n: int, exclude_rated: bool) -> Lists:
-        """The commonest request, in which setting up blocks would take most of the time."""
-        model = self.model
-        scores = model.all_item_rows @ np.append(model.users.factors[user], np.float32(1))
-        if exclude_rated:
-            start, end = model.rated_offsets[user[0] : user[0] + 2]
-            scores[model.rated_items[start:end]] = -np.inf
-        best = top_n.best_of_one(scores, n)
-        scores = model.in_units(scores[best] + model.users.biases[user])
-        return Lists(np.zeros(len(best), np.int64), best, scores, np.arange(1, len(best) + 1))
 
     def similar(self, items: Any, n: int) -> Lists:
         """The other items whose factors have the highest cosine with each item's."""

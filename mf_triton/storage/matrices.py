@@ -12,6 +12,7 @@ Floats = NDArray[np.float32]
 BATCH = 2**21  # values at a time, where a copy of them all would be large
 SCALES = "scales"
 KINDS = {"fp32": np.float32, "fp16": np.float16, "bf16": np.uint16, "int8": np.int8}
+_NAMES = {int(format): format.name.lower() for format in Format}
 
 
 class Matrix:
@@ -79,15 +80,21 @@ class Matrix:
             chosen = formats == format
             if not chosen.any():
                 continue
-            stored = self.pools[format.name.lower()][places[chosen]]
-            if format == Format.BF16:
-                stored = (stored.astype(np.uint32) << 16).view(np.float32)
-            elif format == Format.INT8:
-                stored = stored * self.pools[SCALES][places[chosen], None]
+            stored = self._stored(format, places[chosen])
             if len(stored) == len(values):
                 return stored.astype(np.float32, copy=False)
             values[chosen] = stored
         return values
+
+    def row(self, at: int) -> Any:
+        """One row, in a type that fp32 holds exactly."""
+        return self._stored(self.formats.item(at), self._places.item(at))
+
+    def _stored(self, format: int, places: Any) -> Any:
+        stored = self.pools[_NAMES[format]][places]
+        if format == Format.BF16:
+            return (stored.astype(np.uint32) << 16).view(np.float32)
+        return stored * self.pools[SCALES][places, None] if format == Format.INT8 else stored
 
     def take(self, rows: Any) -> "Matrix":
         """Some rows, bit for bit."""

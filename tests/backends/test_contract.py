@@ -7,11 +7,13 @@ import pytest
 
 from mf_triton.kernels.contract import Span
 from mf_triton.kernels.cpu.layout import LANES
+from mf_triton.objective.schedules import SideRates
 from mf_triton.storage.tables import SIDES
 from tests import reference
 from tests.rig import LR, POOLS, REG, Rig, one_each
 
 RAGGED = 77  # ratings: neither whole tiles nor whole chunks
+SIDE_RATES = {"user": SideRates(0.2, 0.03), "item": SideRates(0.06, 0.1)}
 
 
 @pytest.mark.parametrize("k", [1, 33, 128])
@@ -37,6 +39,13 @@ def test_a_step_at_each_precision(backend, precision, conflicts, k):
 def test_the_widest_rows(backend):
     rig = Rig(backend, one_each(9), 1024, ("mixed", "mixed"))
     rig.train()
+    assert rig.matches(rig.expected()[0])
+
+
+@pytest.mark.parametrize(("precision", "k"), [("fp16", 33), ("int8", 16)])
+def test_each_side_has_its_own_rates(backend, precision, k):
+    rig = Rig(backend, one_each(RAGGED), k, ("mixed", "mixed"), precision)
+    rig.train(sides=SIDE_RATES)
     assert rig.matches(rig.expected()[0])
 
 
@@ -85,7 +94,7 @@ def test_a_run_holds_its_user_in_fp32_and_padding_moves_nothing(backend, k, prec
     ]
     rig = Rig(backend, sum(runs, []), k, ("mixed", "mixed"), precision, run_length=3)
     assert rig.backend.details["run_length"] == 3
-    rig.train()
+    rig.train(sides=SIDE_RATES)
     for user, run in enumerate(runs):  # The order within a run is the back end's own.
         excesses = (
             rig.excess(rig.expected(list(order))[0]) for order in itertools.permutations(run)

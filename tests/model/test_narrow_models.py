@@ -1,16 +1,18 @@
 """Rows keep their precision from training to the file, and from there to recommendations."""
 
+import pickle
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from safetensors.numpy import load_file
 
 from mf_triton import MatrixFactorization, tensor_files
 from mf_triton.cli.main import main
-from mf_triton.errors import UserError
+from mf_triton.errors import DataWarning, UserError
 from mf_triton.kernels import top_n
 from mf_triton.storage import matrices
 from mf_triton.storage.formats import Format
@@ -52,6 +54,23 @@ def test_a_model_is_saved_in_one_precision(model, precision, size, error):
     )
     scores = MatrixFactorization.load("out").predict(*DATA[:2])
     assert np.abs(scores - model.predict(*DATA[:2])).max() <= error
+
+
+@pytest.mark.parametrize("ids", [lambda x: x, lambda x: np.char.add("é", x.astype(str))])
+def test_one_user_gets_the_list_that_they_get_among_others(ids):
+    model = MatrixFactorization(precision="int8", factors=16, method_options=MIXING)
+    model.fit(ids(DATA[0]), ids(DATA[1]), DATA[2])
+    users = ids(np.unique(DATA[0])).tolist()
+    for options in ({"n": 3}, {"n": 500}, {"exclude_rated": False}):
+        together = model.recommend(users, **options)
+        alone = pa.concat_tables(model.recommend(user, **options) for user in users)
+        alone.validate(full=True)
+        assert alone.drop_columns("score") == together.drop_columns("score")
+        np.testing.assert_allclose(alone["score"], together["score"], rtol=0, atol=2e-6)
+    assert model.recommend(str(users[7]))["item"] == model.recommend(users[7])["item"]
+    with pytest.warns(DataWarning, match="unknown"):
+        assert model.recommend("nobody")["known_user"].to_pylist() == [False] * 10
+    assert b"IdIndex" not in pickle.dumps(model)
 
 
 def test_what_cannot_be_honoured_is_refused(model):

@@ -189,3 +189,13 @@ def test_films_with_no_rating_are_predicted_from_genres_and_year(real_files):
     films["year"], cold = films.title.str.extract(r"\((\d{4})\)\s*$"), rows.movieId % 10 == 0
     model = MatrixFactorization(backend="cpu").fit(rows[~cold], item_features=films)
     assert -model.score(rows[cold]) <= 0.925
+
+
+def test_rows_that_have_stalled_are_not_pulled_for_a_decay_that_never_comes():
+    options = {"lr": 0.002, "reg": 0.5, "schedule": "constant", "init_scale": 0.5}
+    model = MatrixFactorization("mem_quant", precision="bf16", factors=16, backend="cpu")
+    sizes = []
+    for prior in (0, 1):
+        model.set_params(epochs=200, train_options=options | {"prior": prior}).fit(TRAIN)
+        sizes.append(np.linalg.norm(model.item_factors()["factors"].to_pylist()))
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.1)

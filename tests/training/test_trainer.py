@@ -30,6 +30,44 @@ def test_the_schedules():
     assert (decay.rate(0), decay.rate(4), constant.rate(4)) == pytest.approx((0.1, 0.1 / 1.8, 0.1))
 
 
+def rates_of(counts, largest=3.0, epoch=0, warm=False, **train):
+    """The users' factors' and biases', then the items'."""
+    schedule = Schedule(TrainSettings(**{"lr": 0.05} | train), warm=warm)
+    schedule.balance(dict(zip(("user", "item"), counts, strict=True)), largest)
+    return [*schedule.of_side("user", epoch), *schedule.of_side("item", epoch)]
+
+
+def test_the_side_with_fewer_ratings_to_a_row_learns_faster():
+    assert rates_of((100, 1600)) == pytest.approx([0.2, 0.015, 0.05, 0.0025])
+    assert rates_of((1600, 100)) == pytest.approx([0.05, 0.0025, 0.2, 0.015])
+    assert rates_of((100, 1600), largest=10)[0] == pytest.approx(0.75 / 10)
+    for epoch in (19, 50):  # No factor's rate ends below `decay`'s, or 16-bit rows would stall.
+        assert rates_of((100, 1600), epoch=epoch)[2] == pytest.approx(0.05 / (1 + 0.1 * epoch**1.5))
+
+
+@pytest.mark.parametrize(
+    ("counts", "options"),
+    [((16, 1600), {}), ((99, 99), {"largest": 20}), ((99, 99), {"lr": 1}), ((99, 99), {"warm": 1})],
+    ids=["sparse", "outliers", "high rate", "warm start"],
+)
+def test_balanced_is_plain_decay_where_a_higher_rate_is_unsafe(counts, options):
+    for epoch in (0, 7):
+        plain = rates_of(counts, epoch=epoch, schedule="decay", **options)
+        assert rates_of(counts, epoch=epoch, **options) == plain and len(set(plain)) == 1
+
+
+def test_balanced_learns_dense_ratings_sooner():
+    columns = planted(users=1000, items=200, count=80_000)
+    train, valid = ([x[part] for x in columns] for part in (slice(75_000), slice(75_000, None)))
+    balanced, decay = (
+        MatrixFactorization(factors=16, epochs=2, train_options={"schedule": schedule})
+        .fit(*train)
+        .score(*valid)
+        for schedule in ("balanced", "decay")
+    )
+    assert -balanced < 0.9 * -decay
+
+
 def test_the_objective_is_errors_plus_regulariser():
     model = MatrixFactorization("fp32", recipe="gasgd", factors=16, epochs=3).fit(DATA)
     sides = {"user": model.user_factors(), "item": model.item_factors()}
