@@ -55,6 +55,15 @@ def test_fixed_point(backend, bits):
     assert not rig.matches(rig.expected()[0])
 
 
+def test_extremes_at_the_very_edge_of_a_grid(backend):
+    edges = np.array([127, 127.5, 127.75, -128, -128.25, -128.5, -128.75]) / 64
+    rows = on_a_grid(len(edges), 16)
+    rows[0][:, 0] = rows[1][::-1, 1] = edges
+    rig = Rig(backend, [(n, n, 0.5) for n in range(len(edges))], 16, rows=rows)
+    rig.train(arithmetic=FixedPoint(128))
+    assert rig.matches(rig.expected(arithmetic=reference.fixed_point(8))[0])
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", ["muppet", "afp"])
 def test_quantisers_on_zeros_huge_values_and_negative_exponents(backend, kind, seed):

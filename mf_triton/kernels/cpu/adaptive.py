@@ -8,15 +8,14 @@ from mf_triton.kernels.contract import BACKWARD_8BIT, ITEM_8BIT, USER_8BIT
 from mf_triton.kernels.cpu.aliases import Float, Floats, Ints, Key, Kind, Position, Rule
 from mf_triton.kernels.cpu.fixed_point import (
     HALF,
-    LIMIT_8BIT,
     ONE,
     ZERO,
     Grid,
+    finest_scale,
     grid_dot,
     grid_rule,
-    power_below,
 )
-from mf_triton.kernels.cpu.jit import inlined
+from mf_triton.kernels.cpu.jit import inlined, rarely
 from mf_triton.kernels.cpu.rows import Row, zeros
 from mf_triton.kernels.cpu.sgd import backward, forward
 from mf_triton.kernels.cpu.vectors import Vector, floor, highest, magnitude, maximum, total
@@ -25,6 +24,7 @@ from mf_triton.objective.arithmetics import DIFF_WEIGHT, INTERVAL_LEAD, LONGEST_
 USER, ITEM, BACKWARD = range(3)
 SCALE, LIMIT, RANGE, WAIT = range(4)  # a quantiser's state, all zero before its first check
 QUANTISERS = (3, 4)
+LIMIT_8BIT, LIMIT_16BIT = np.float32(2**7), np.float32(2**15)
 UNLIMITED = np.float32(np.inf)  # 16-bit values do not saturate
 
 
@@ -56,8 +56,8 @@ def _sizes(row: Row, scale: Float) -> tuple[Float, Float]:
 
 
 @inlined
-def _scale_8bit(largest: Float) -> Float:
-    return power_below((LIMIT_8BIT - ONE) / largest)
+def _scale(limit: Float, largest: Float) -> Float:
+    return finest_scale(limit - ONE, largest) if largest > 0 else ONE
 
 
 @inlined
@@ -66,9 +66,9 @@ def _refit(arithmetic: Kind, which: int, largest: Float, size: Float, lost: Floa
     diff = np.log2(ONE + abs(lost) / size) if size > 0 else ZERO
     before = state[RANGE] if state[SCALE] > 0 else largest
     if diff <= arithmetic.tolerance:
-        state[SCALE], state[LIMIT] = _scale_8bit(largest), LIMIT_8BIT
+        state[SCALE], state[LIMIT] = _scale(LIMIT_8BIT, largest), LIMIT_8BIT
     else:
-        state[SCALE], state[LIMIT] = power_below(np.float32(32767) / largest), UNLIMITED
+        state[SCALE], state[LIMIT] = _scale(LIMIT_16BIT, largest), UNLIMITED
     drift = arithmetic.momentum * (largest - before)
     state[RANGE] = before + drift
     interval = arithmetic.patience / max(np.float32(DIFF_WEIGHT) * diff * diff, abs(drift))
@@ -77,7 +77,7 @@ def _refit(arithmetic: Kind, which: int, largest: Float, size: Float, lost: Floa
 
 @inlined
 def _is_due(arithmetic: Kind, which: int) -> bool:
-    return arithmetic.quantisers[which, WAIT] <= 0 or arithmetic.eager[0] > 0
+    return rarely(arithmetic.quantisers[which, WAIT] <= 0 or arithmetic.eager[0] > 0)
 
 
 @inlined
@@ -92,7 +92,7 @@ def _use(arithmetic: Kind, which: int, totals: Floats, counter: int) -> Grid:
 def _row_grid(arithmetic: Kind, which: int, row: Row, totals: Floats, counter: int) -> Grid:
     if _is_due(arithmetic, which):
         largest = _largest(row)
-        size, lost = _sizes(row, _scale_8bit(largest))
+        size, lost = _sizes(row, _scale(LIMIT_8BIT, largest))
         _refit(arithmetic, which, largest, size, lost)
     return _use(arithmetic, which, totals, counter)
 
@@ -103,7 +103,7 @@ def _forward(
 ) -> tuple[Float, Vector, Kind]:
     grid_p = _row_grid(arithmetic, USER, p, totals, USER_8BIT)
     grid_q = _row_grid(arithmetic, ITEM, q, totals, ITEM_8BIT)
-    return r - grid_dot(p, q, grid_p, grid_q, arithmetic.stochastic, key), zeros(p), arithmetic
+    return r, grid_dot(p, q, grid_p, grid_q, arithmetic.stochastic, key), arithmetic
 
 
 @backward.register(Refitted)
@@ -112,7 +112,7 @@ def _backward(
 ) -> Rule:
     if _is_due(arithmetic, BACKWARD):
         largest = max(_largest(p), _largest(q), abs(e), reg)
-        scale = _scale_8bit(largest)
+        scale = _scale(LIMIT_8BIT, largest)
         (size_p, lost_p), (size_q, lost_q) = _sizes(p, scale), _sizes(q, scale)
         size = (abs(e) + reg) * scale
         lost = size - abs(np.floor(e * scale + HALF)) - np.floor(reg * scale + HALF)

@@ -8,28 +8,18 @@ from mf_triton.kernels.cpu.aliases import Float, Floats, Key, Kind, Position, Ru
 from mf_triton.kernels.cpu.jit import inlined
 from mf_triton.kernels.cpu.rounding import EXPONENT
 from mf_triton.kernels.cpu.rows import Row, mix, uniform, zeros
-from mf_triton.kernels.cpu.sgd import backward, forward, gradients
-from mf_triton.kernels.cpu.vectors import (
-    Vector,
-    floor,
-    highest,
-    lowest,
-    maximum,
-    minimum,
-    total,
-)
+from mf_triton.kernels.cpu.sgd import Rates, backward, forward, gradients, stepped
+from mf_triton.kernels.cpu.vectors import Vector, floor, highest, maximum, minimum
 from mf_triton.objective.arithmetics import FINEST_SCALE
 
 ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
-LIMIT_8BIT = np.float32(128)
 FINEST = np.float32(FINEST_SCALE)
 
 
 class Fitted(NamedTuple):
     limit: np.float32  # 2^(bits - 1)
     stochastic: bool
-    low: Float = ZERO  # of both rows, from the forward pass
-    high: Float = ZERO
+    reach: Float = ZERO  # of both rows, from the forward pass
 
 
 class Grid(NamedTuple):
@@ -48,15 +38,19 @@ class GridRule(NamedTuple):
 
 
 @inlined
-def power_below(ratio: Float) -> Float:
-    """2^floor(log2(ratio)), or 1 for the infinite ratio of values that are all zero."""
-    power = np.uint32(np.float32(ratio).view(np.uint32) & EXPONENT).view(np.float32)
-    return min(power, FINEST) if ratio < np.inf else ONE
+def _bits(value: Float) -> np.uint32:
+    return np.float32(value).view(np.uint32)
 
 
 @inlined
-def fit_grid(low: Float, high: Float, limit: Float) -> Grid:
-    return Grid(power_below(min((limit - HALF) / abs(high), (limit + HALF) / abs(low))), limit)
+def power_below(a: Float, b: Float) -> Float:
+    """2^floor(log2(a / b)) of positive numbers. Subtracting their bits is quicker than dividing."""
+    return np.uint32((_bits(a) + _bits(ONE) - _bits(b)) & EXPONENT).view(np.float32)
+
+
+@inlined
+def finest_scale(room: Float, reach: Float) -> Float:
+    return power_below(room, max(reach, room / FINEST))
 
 
 @inlined
@@ -72,52 +66,74 @@ def noise_for(row: Row, stochastic: bool, key: Key, stream: int) -> Vector:
 
 
 @inlined
-def grid_dot(p: Row, q: Row, grid_p: Grid, grid_q: Grid, stochastic: bool, key: Key) -> Float:
-    """At 8 bits fp32 gives the integers' own sum, up to k = 1024, and needs no conversions."""
+def grid_dot(p: Row, q: Row, grid_p: Grid, grid_q: Grid, stochastic: bool, key: Key) -> Vector:
+    """The terms of p.q. At 8 bits fp32 gives the integers' own sum, up to k = 1024."""
     noise_p, noise_q = noise_for(p, stochastic, key, 1), noise_for(q, stochastic, key, 2)
     products = zeros(p)
     for c in range(len(p)):
         products = products + steps(p[c], grid_p, noise_p) * steps(q[c], grid_q, noise_q)
-    return total(products) / (grid_p.scale * grid_q.scale)
+    return products * power_below(ONE, grid_p.scale * grid_q.scale)
 
 
 @inlined
 def grid_rule(row: Row, grid: Grid, e: Float, reg: Float, stochastic: bool, key: Key) -> GridRule:
     noise_p, noise_q = noise_for(row, stochastic, key, 3), noise_for(row, stochastic, key, 4)
     noise = np.float32(mix(key, 5) >> 19) * np.float32(2.0**-13) if stochastic else HALF
-    zero, unit = zeros(row), ONE / (grid.scale * grid.scale)
+    zero, unit = zeros(row), power_below(ONE, grid.scale * grid.scale)
     e, minus_reg = steps(zero + e, grid, noise), steps(zero - reg, grid, noise)
     return GridRule(grid, noise_p, noise_q, e * unit, minus_reg * unit)
 
 
 @gradients.register(GridRule)
 def _gradients(rule: Rule, p: Vector, q: Vector) -> tuple[Vector, Vector]:
-    p, q = steps(p, rule.grid, rule.noise_p), steps(q, rule.grid, rule.noise_q)
-    return rule.e * q + rule.minus_reg * p, rule.e * p + rule.minus_reg * q
+    x, y = steps(p, rule.grid, rule.noise_p), steps(q, rule.grid, rule.noise_q)
+    return rule.e * y + rule.minus_reg * x, rule.e * x + rule.minus_reg * y
+
+
+@stepped.register(GridRule)
+def _stepped(rule: Rule, p: Vector, q: Vector, lr: Rates) -> tuple[Vector, Vector]:
+    """With the rates multiplied in first, once a step."""
+    x, y = steps(p, rule.grid, rule.noise_p), steps(q, rule.grid, rule.noise_q)
+    return (
+        p + lr.user * rule.e * y + lr.user * rule.minus_reg * x,
+        q + lr.item * rule.e * x + lr.item * rule.minus_reg * y,
+    )
 
 
 @inlined
-def extremes(row: Row) -> tuple[Float, Float]:
+def _mirrored(low: Vector, limit: Float) -> Vector:
+    """The positive value that needs as wide a grid as this negative one."""
+    return low * ((HALF - limit) / (HALF + limit))
+
+
+@inlined
+def _reach(row: Row, limit: Float) -> Float:
+    """The extreme that decides a row's grid. One reduction serves for both signs."""
     low = high = row[0]
     for c in range(1, len(row)):
         low, high = minimum(low, row[c]), maximum(high, row[c])
-    return lowest(low), highest(high)
+    return highest(maximum(high, _mirrored(low, limit)))
+
+
+@inlined
+def _fit_grid(reach: Float, limit: Float) -> Grid:
+    return Grid(finest_scale(limit - HALF, reach), limit)
 
 
 @forward.register(Fitted)
 def _forward(
     arithmetic: Kind, p: Row, q: Row, products: Vector, r: Float, key: Key, totals: Floats
 ) -> tuple[Float, Vector, Kind]:
-    (low_p, high_p), (low_q, high_q) = extremes(p), extremes(q)
-    limit, stochastic, _, _ = arithmetic
-    grid_p, grid_q = fit_grid(low_p, high_p, limit), fit_grid(low_q, high_q, limit)
-    fitted = Fitted(limit, stochastic, min(low_p, low_q), max(high_p, high_q))
-    return r - grid_dot(p, q, grid_p, grid_q, stochastic, key), zeros(p), fitted
+    limit, stochastic, _ = arithmetic
+    reach_p, reach_q = _reach(p, limit), _reach(q, limit)
+    products = grid_dot(p, q, _fit_grid(reach_p, limit), _fit_grid(reach_q, limit), stochastic, key)
+    return r, products, Fitted(limit, stochastic, max(reach_p, reach_q))
 
 
 @backward.register(Fitted)
 def _backward(
     arithmetic: Kind, p: Row, q: Row, e: Float, reg: Float, nth: Position, key: Key, totals: Floats
 ) -> Rule:
-    low, high = min(arithmetic.low, e, -reg), max(arithmetic.high, e, -reg)
-    return grid_rule(p, fit_grid(low, high, arithmetic.limit), e, reg, arithmetic.stochastic, key)
+    limit, stochastic, reach = arithmetic
+    grid = _fit_grid(max(reach, e, _mirrored(min(e, -reg), limit)), limit)
+    return grid_rule(p, grid, e, reg, stochastic, key)

@@ -125,7 +125,6 @@ maximum = _elementwise(lambda a, b: None, larger)
 minimum = _elementwise(lambda a, b: None, _smaller)
 total = _reduction(_arithmetic("add"))
 highest = _reduction(larger)
-lowest = _reduction(_smaller)
 
 
 @intrinsic
