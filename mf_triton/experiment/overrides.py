@@ -25,6 +25,7 @@ _TEXT = re.compile(
 _KEYS = [*flatten(asdict(Settings())), "method", "dataset", "train", "distributed", "experiment"]
 STUDIES = ("methods", "ablation", "lookup", "sensitivity")
 _CHOICES = {"method": "method.name", "dataset": "dataset.name", "distributed": "distributed.mode"}
+_FORMER_DEFAULTS = [("train.schedule", "decay")]  # which a run keeps, even if its recipe is named
 
 
 def given(arguments: list[str]) -> dict[str, str]:
@@ -65,7 +66,8 @@ def continuing(arguments: list[str], folder: Path, saved: dict[str, Any]) -> lis
     restored = [
         f"{key}={quoted(value) if isinstance(value, str) else json.dumps(value)}"
         for key, value in flatten(saved).items()
-        if key not in keys and key.partition(".")[0] not in keys
+        if key not in keys
+        and (key.partition(".")[0] not in keys or (key, value) in _FORMER_DEFAULTS)
     ]
     place = (
         []

@@ -27,7 +27,7 @@ class Schedule:
     def __init__(self, settings: TrainSettings, *, warm: bool = False) -> None:
         self._kind, self._decay, self._lr = settings.schedule, settings.decay, settings.lr
         self._haste: float = WARM_HASTE if warm else 1
-        self._balances = self._kind == "balanced" and not warm
+        self._balances = self._kind == "balanced" and self._decay > 0 and not warm
         self._sides: dict[str, tuple[float, float]] = {}  # the factors' gain, and the biases' limit
         self._objective: float | None = None
         self.needs_objective = self._kind == "bold_driver"

@@ -117,7 +117,8 @@ class Prior:
         if table.precision.stochastic:
             return self._counts.new_ones(())
         spacings = self._counts.new_tensor([SPACINGS.get(x, 0) for x in table.precision.tiers])
-        return (rate / (STALLING * spacings) - 1).clamp(0, 1)[table.row_tiers.int()]
+        moving = (rate / (STALLING * spacings) - 1).clamp(0, 1).where(spacings > 0, 1)
+        return moving[table.row_tiers.int()]
 
     @repeatably()
     def _fitted(self) -> Tensor:
@@ -132,6 +133,7 @@ class Prior:
         table, weights, size = self._table, torch.cat([*terms.values()]), BATCH // self._table.width
         shares = torch.stack([share(self._counts) for share in terms], 1)[:, :, None]
 
+        @torch.inference_mode(torch.is_inference_mode_enabled())  # Each thread has its own mode.
         def add(first: int) -> None:
             rows = slice(first, min(first + size, len(table)))
             x = (shares[rows] * self._predictors(rows)[:, None]).flatten(1)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import torch
 
 from mf_triton.errors import DivergedError
 from mf_triton.kernels.contract import Backend, PointwiseBackend, Shard, Span, Statistics, Step
@@ -109,17 +110,20 @@ class Trainer:
                 prior.fill(kept, derive_seed(self.settings.seed, _INIT))
 
     def _randomise_and_lay_out(self, shard: Shard) -> Backend:
-        """At once, since one thread draws all the factors, and a layout does not read them."""
-        settings = self.settings
+        """On the CPU at once: one thread draws the factors, which a layout does not read."""
+        settings, seed = self.settings, derive_seed(self.settings.seed, _LAYOUT, self.exchange.rank)
 
+        @torch.inference_mode(torch.is_inference_mode_enabled())  # Each thread has its own mode.
         def draw() -> None:
             for stream, (side, rows) in enumerate(self.rows.items()):
-                seed = derive_seed(settings.seed, _INIT, stream)
-                randomise(self.tables[side], rows, settings.train, seed)
+                own = derive_seed(settings.seed, _INIT, stream)
+                randomise(self.tables[side], rows, settings.train, own)
 
+        if self.tables["user"].device.type != "cpu":
+            draw()
+            return make_backend(self.tables, shard, settings, seed)
         with one_thread_each(1) as aside:
             drawn = aside.submit(draw)
-            seed = derive_seed(settings.seed, _LAYOUT, self.exchange.rank)
             backend = make_backend(self.tables, shard, settings, seed)
         drawn.result()
         return backend

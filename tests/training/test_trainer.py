@@ -47,8 +47,9 @@ def test_the_side_with_fewer_ratings_to_a_row_learns_faster():
 
 @pytest.mark.parametrize(
     ("counts", "options"),
-    [((16, 1600), {}), ((99, 99), {"largest": 20}), ((99, 99), {"lr": 1}), ((99, 99), {"warm": 1})],
-    ids=["sparse", "outliers", "high rate", "warm start"],
+    [((16, 1600), {})]
+    + [((99, 99), x) for x in ({"largest": 20}, {"lr": 1}, {"warm": 1}, {"decay": 0})],
+    ids=["sparse", "outliers", "high rate", "warm start", "no decay"],
 )
 def test_balanced_is_plain_decay_where_a_higher_rate_is_unsafe(counts, options):
     for epoch in (0, 7):
@@ -66,6 +67,20 @@ def test_balanced_learns_dense_ratings_sooner():
         for schedule in ("balanced", "decay")
     )
     assert -balanced < 0.9 * -decay
+
+
+def test_pytorchs_inference_mode_changes_nothing():
+    columns = planted(users=5000, items=200, count=40_000)  # enough for the prior to use threads
+    model = MatrixFactorization(backend="cpu", threads=2, epochs=2)
+    wanted = model.fit(*columns).user_factors()
+    with torch.inference_mode():
+        assert model.fit(*columns).user_factors() == wanted
+
+
+def test_a_rate_that_falls_to_nothing_is_no_divergence():
+    model = MatrixFactorization("fp32", factors=16, epochs=4, train_options={"decay": 1e50})
+    history = model.fit(DATA).history_
+    assert history[-1]["train_rmse"] == pytest.approx(history[-2]["train_rmse"], rel=0.01)
 
 
 def test_the_objective_is_errors_plus_regulariser():
