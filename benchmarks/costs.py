@@ -6,7 +6,7 @@ falls on them alike.
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -30,13 +30,16 @@ from mf_triton.training.trainer import Trainer
 K, CPU = 128, torch.device("cpu")
 FEW_ROWS = 1024  # on each side: a block's rows then fit a core's L2
 Epoch = Callable[[int], object]
+Groups = Callable[[int], Sequence[int]]  # some of so many, whose counts ascend
 
 
-def training(dataset: Dataset, contender: str, threads: int, *, promoted: bool = False) -> Epoch:
+def training(
+    dataset: Dataset, contender: str, threads: int, promoted: Groups = lambda _: []
+) -> Epoch:
     settings, timer = settings_for(contender, "cpu", TrainSettings(K), threads), Timer(CPU)
     trainer = Trainer(prepare(dataset, settings, CPU, timer), settings, timer)
     for table in trainer.tables.values():
-        table.promote(range(0, len(table.ends) * promoted, 2))
+        table.promote(promoted(len(table.ends)))
     return lambda key: trainer.backend.train(Step(Sgd(0.02, 0.04), key=key), Span())
 
 
@@ -95,7 +98,9 @@ def main() -> None:
         "fp16_sr, bare": bare(int(Format.FP16), ratings, threads, stochastic=1),
         "fp16_sr, in L2": training(small, "mem_quant fp16_sr", threads),
         "fp16, in L2": training(small, "mem_quant", threads),
-        "mixed": training(dataset, "mascot", threads, promoted=True),
+        "mixed": training(dataset, "mascot", threads, lambda n: range(0, n, 2)),
+        "mixed, rare": training(dataset, "mascot", threads, lambda n: range(n // 2)),
+        "mixed, popular": training(dataset, "mascot", threads, lambda n: range(n // 2, n)),
         "fp16": training(dataset, "mem_quant", threads),
         "fp16_sr": training(dataset, "mem_quant fp16_sr", threads),
     }

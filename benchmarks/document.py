@@ -140,7 +140,12 @@ def costs(results: Result) -> str:
         [f"Speed of {results['threads']} threads over one", ratio("fp32, one thread", "fp32")],
         ["Time of `fp16_sr` over `fp16`", ratio("fp16_sr", "fp16")],
         ["The same, of their vector instructions alone", ratio("fp16_sr, bare", "fp16, bare")],
-        ["Time with every other group promoted, over `fp16`", ratio("mixed", "fp16")],
+        [
+            "Time with the rarer half of the groups promoted, over `fp16`",
+            ratio("mixed, rare", "fp16"),
+        ],
+        ["The same, with the more popular half", ratio("mixed, popular", "fp16")],
+        ["The same, with every other group", ratio("mixed", "fp16")],
     ]
     tables = (
         table(["million updates a second", *rows], speeds),

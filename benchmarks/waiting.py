@@ -1,6 +1,7 @@
 """What a user waits for, beside LIBMF and `implicit`: a whole command, and one recommendation."""
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import pandas as pd
 from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
+import mf_triton
 from benchmarks.common import record
 from benchmarks.cpu_peers import write_text
 from mf_triton import MatrixFactorization
@@ -44,6 +46,7 @@ def in_turn(cases: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
 
 
 def commands(libmf: Path | None) -> dict[str, list[float]]:
+    compileall.compile_dir(mf_triton.__path__[0], quiet=1)  # as installing it does
     ratings = generate(SHAPES["synthetic"])
     rows = HeldOut(ratings.users, ratings.items, ratings.values)
     write_text(rows.select(np.random.default_rng(0).permutation(len(ratings))), Path("ratings.txt"))
