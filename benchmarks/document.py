@@ -394,9 +394,6 @@ def precision(results: Result) -> str:
         )
     labels = "bytes over fp32's at k = 128", "% more RMSE, mean of three sets"
     figure = scatter("Error against bytes", *labels, points)
-    figure.axes[0].set_yscale("symlog", linthresh=0.5, linscale=3)  # for plain bf16
-    figure.axes[0].set_yticks([0, 0.2, 0.4, 1, 3], ["0", "0.2", "0.4", "1", "3"])
-    figure.axes[0].set_ylim(-0.07, 5)
     (DOCS / "precision.svg").write_text(as_svg(figure), encoding="utf-8")
     speeds = (
         [
