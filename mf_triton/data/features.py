@@ -11,7 +11,7 @@ import pyarrow.csv
 from mf_triton.data.ids import TEXT, as_column, as_ids, encode, find, lengths, pack_ids
 from mf_triton.data.readers.columns import by_name
 from mf_triton.data.readers.numbers import as_times
-from mf_triton.data.readers.tables import column_names, materialised
+from mf_triton.data.readers.tables import column_names, materialised, parquet_table
 from mf_triton.data.sources import Source, existing
 from mf_triton.errors import UserError, warn
 from mf_triton.settings import ReadSettings
@@ -108,11 +108,9 @@ def read_features(source: Any, side: str, known: pa.Array, encoding: str = "utf-
 
 def _read(source: Source, encoding: str) -> pa.Table:
     """Text stays as it was written. The delimiter is the one that the header has most of."""
-    import pyarrow.parquet as pq
-
+    if source.is_parquet():
+        return parquet_table(source.path)
     try:
-        if source.is_parquet():
-            return pq.read_table(source.path)
         with source.open(encoding) as stream:
             data = stream.read().lstrip("\n").encode()
         header = data.partition(b"\n")[0]

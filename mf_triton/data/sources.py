@@ -4,7 +4,6 @@ import codecs
 import gzip
 import io
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -62,8 +61,6 @@ class Source:
                 f"{self} is not {encoding} text ({error}). Set dataset.encoding to its encoding, "
                 "such as cp1252, latin-1 or utf-16."
             ) from error
-        except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
-            raise UserError(f"{self} is a damaged or truncated archive: {error}.") from error
 
     def _magic(self) -> bytes:
         try:
@@ -78,12 +75,11 @@ class Source:
         if magic.startswith(b"\x1f\x8b"):
             return io.BufferedReader(_Unpacking(gzip.GzipFile(fileobj=file), file, self))
         if magic == b"PK\x03\x04":
-            archive = zipfile.ZipFile(file)
-            try:
-                member = archive.open(self._member_of(archive.namelist()))
-                return io.BufferedReader(_Unpacking(member, file, self))
-            except RuntimeError as error:  # a password, or a compression that Python lacks
-                raise UserError(f"Cannot open {self}: {error}. Unpack it first.") from error
+            with _archive_errors(self):
+                archive = zipfile.ZipFile(file)
+            name = self._member_of(archive.namelist())
+            with _archive_errors(self):
+                return io.BufferedReader(_Unpacking(archive.open(name), file, self))
         return file
 
     def _member_of(self, names: list[str]) -> str:
@@ -106,6 +102,16 @@ class Source:
         return chosen[0]
 
 
+@contextmanager
+def _archive_errors(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # a password, or a compression that Python lacks
+        raise UserError(f"Cannot open {source}: {error}. Unpack it first.") from error
+    except Exception as error:  # Each decompressor has errors of its own.
+        raise UserError(f"{source} is a damaged or truncated archive: {error}.") from error
+
+
 class _Unpacking(io.RawIOBase):
     """An archive's bytes, for as long as they are not out of all proportion to its own."""
 
@@ -117,7 +123,8 @@ class _Unpacking(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        size, used = self._unpacked.readinto(buffer), self._packed.tell() - self._start
+        with _archive_errors(self._source):
+            size, used = self._unpacked.readinto(buffer), self._packed.tell() - self._start
         if self._unpacked.tell() > max(ALWAYS_UNPACKED, MOST_EXPANSION * used):
             raise UserError(
                 f"{self._source} unpacks to over {MOST_EXPANSION} times its size, which is the "

@@ -12,7 +12,7 @@ from mf_triton.data.ids import TEXT, as_ids, find
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.columns import PAIR, by_name
 from mf_triton.data.readers.dialect import BLANKS
-from mf_triton.data.readers.tables import column_names, materialised
+from mf_triton.data.readers.tables import column_names, materialised, parquet_table
 from mf_triton.data.sources import Source, existing
 from mf_triton.errors import UserError, warn
 from mf_triton.model.inputs import as_pairs, is_row, positions
@@ -101,12 +101,7 @@ def _read_list(path: Path, role: str) -> list[str] | pa.Table:
     """A Parquet table, or else the ids on a file's lines, less any header."""
     source = Source(existing(path))
     if source.is_parquet():
-        import pyarrow.parquet as pq
-
-        try:
-            return pq.read_table(source.path)
-        except pa.ArrowException as error:
-            raise UserError(f"{path} cannot be read as Parquet: {error}") from error
+        return parquet_table(source.path)
     with source.open("utf-8") as stream:
         lines = [line for line in (line.strip(BLANKS) for line in stream) if line]
     quoted = (next(csv.reader([x])) if x[0] == x[-1] == '"' else [x] for x in lines)

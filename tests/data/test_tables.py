@@ -9,6 +9,7 @@ import pytest
 import scipy.sparse
 
 from mf_triton import read_ratings
+from mf_triton.data.readers.tables import parquet_table
 from mf_triton.errors import UserError
 
 COLUMNS = {"user": [7, 7, 2], "item": [0, 3, 3], "rating": [4.5, 0.0, -1.0]}
@@ -75,3 +76,13 @@ def test_large_ids_stay_distinct_and_cost_nothing(ids):
 def test_bad_objects(data, message):
     with pytest.raises(UserError, match=message):
         read_ratings(data)
+
+
+@pytest.mark.parametrize("reader", [read_ratings, parquet_table])
+@pytest.mark.parametrize("damaged", [b"rating", b"PAR1\x15"], ids=["name", "page"])
+def test_damaged_parquet_is_refused(reader, damaged):
+    path = Path("r.parquet")
+    pq.write_table(pa.table({"user": ["a"], "item": ["x"], "rating": [4.0]}), path)
+    path.write_bytes(path.read_bytes().replace(damaged, damaged[:-1] + b"\xff"))
+    with pytest.raises(UserError, match="cannot be read as Parquet"):
+        reader(path)

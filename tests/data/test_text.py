@@ -3,6 +3,7 @@
 import gzip
 import json
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,17 @@ def test_archives():
     assert rows_of("r.zip") == CLEAN
     with pytest.raises(UserError, match="truncated"):
         read(gzip.compress(HEADED.encode())[:-12])
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_with_any_byte_damaged_is_read_right_or_refused(method):
+    with zipfile.ZipFile("r.zip", "w", method) as archive:
+        archive.writestr("r.csv", HEADED)
+    whole = Path("r.zip").read_bytes()
+    assert read(whole) == CLEAN
+    for at in range(len(whole)):
+        with suppress(UserError):
+            assert read(whole[:at] + b"\xff" + whole[at + 1 :]) == CLEAN
 
 
 def test_the_user_names_or_numbers_the_columns():

@@ -1,6 +1,7 @@
 """Parquet, data frames, sparse matrices and arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,18 +19,32 @@ BATCH = 2**21  # rows
 MOST_COLUMNS = 4  # without names: user, item, rating, time
 
 
+@contextmanager
+def _parquet_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise UserError(f"{path} cannot be read as Parquet: {error}") from error
+
+
+def parquet_table(path: Path) -> pa.Table:
+    import pyarrow.parquet as pq
+
+    with _parquet_errors(path):
+        table = pq.read_table(path, page_checksum_verification=True)
+        table.validate(full=True)
+        return table.rename_columns(table.column_names)  # Names are decoded only when asked for.
+
+
 def read_parquet(path: Path, collector: Collector) -> None:
     import pyarrow.parquet as pq
 
-    try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            names, first = _choose(file.schema_arrow.names, collector, path), 1
-            for batch in file.iter_batches(BATCH, columns=list(names.values())):
-                columns = {role: as_column(batch[name], name) for role, name in names.items()}
-                collector.add(collector.check(columns, partial(_place, path, first)))
-                first += len(batch)
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} cannot be read as Parquet: {error}") from error
+    with _parquet_errors(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
+        names, first = _choose(file.schema_arrow.names, collector, path), 1
+        for batch in file.iter_batches(BATCH, columns=list(names.values())):
+            columns = {role: as_column(batch[name], name) for role, name in names.items()}
+            collector.add(collector.check(columns, partial(_place, path, first)))
+            first += len(batch)
 
 
 def _place(part: Path, first: int, row: int) -> str:
