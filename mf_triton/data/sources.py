@@ -106,6 +106,8 @@ class Source:
 def _archive_errors(source: Source) -> Iterator[None]:
     try:
         yield
+    except MemoryError:
+        raise
     except RuntimeError as error:  # a password, or a compression that Python lacks
         raise UserError(f"Cannot open {source}: {error}. Unpack it first.") from error
     except Exception as error:  # Each decompressor has errors of its own.

@@ -95,6 +95,15 @@ def test_a_zip_with_any_byte_damaged_is_read_right_or_refused(method):
             assert read(whole[:at] + b"\xff" + whole[at + 1 :]) == CLEAN
 
 
+def test_want_of_memory_is_not_blamed_on_the_archive(monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(gzip.GzipFile, "readinto", exhausted)
+    with pytest.raises(MemoryError):
+        read(gzip.compress(HEADED.encode()))
+
+
 def test_the_user_names_or_numbers_the_columns():
     assert (
         read("b,a,c\n0042,1,4.5\n", user_column="a", item_column="B", rating_column="c")
