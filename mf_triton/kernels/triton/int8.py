@@ -27,7 +27,8 @@ def _pointers(pool: tl.tensor, places: tl.tensor, V: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def load_int8(pool: tl.tensor, places: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    (values, scales), live = _pointers(pool, places, V), live & is_int8(places, V)
+    values, scales = _pointers(pool, places, V)
+    live = live & is_int8(places, V)
     stored = tl.load(values, inside(live, V), 0, cache_modifier=".cg")
     return stored.to(tl.float32) * tl.load(scales, live, 0.0, cache_modifier=".cg")
 
@@ -42,7 +43,8 @@ def store_int8(
     V: tl.constexpr,
 ) -> None:
     """Round stochastically. A reader may see the new values with the old scale, which is near."""
-    (values, scales), live = _pointers(pool, places, V), live & is_int8(places, V)
+    values, scales = _pointers(pool, places, V)
+    live = live & is_int8(places, V)
     largest = tl.max(tl.abs(rows), 1, keep_dims=True) if V.matrix else row_max(tl.abs(rows))
     nudges = (noise(keys, V) >> 19).to(tl.float32) * (1.0 / 8192) + (0.5 / 8192 - 0.5)
     rounded = (rows * (TOP / tl.maximum(largest, 1e-30)) + nudges) + ROUNDER

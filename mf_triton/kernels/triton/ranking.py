@@ -63,7 +63,7 @@ def ranking_kernel(
     pairs, block = tl.arange(0, V.lanes), tl.arange(0, J.lanes)
     pitch: tl.constexpr = V.columns + MARGIN
     scratch += tl.program_id(0).to(tl.int64) * V.lanes * pitch
-    losses = tl.zeros([V.lanes], tl.float32)
+    losses = tl.full([V.lanes], 0.0, tl.float32)
     nth = first + tl.program_id(0)
     while nth < end:
         start = (nth.to(tl.int64) * stride + shift) % chunks * V.lanes
@@ -83,8 +83,8 @@ def ranking_kernel(
 
         # Weights could overflow fp16, so the products take them relative to the tile's largest.
         largest = tl.max(weight)
-        share, pulls = (weight / largest)[:, None], tl.zeros([V.lanes], tl.float32)
-        pushes, done = tl.zeros([V.lanes, V.columns], tl.float32), 0
+        share, pulls = (weight / largest)[:, None], tl.full([V.lanes], 0.0, tl.float32)
+        pushes, done = tl.full([V.lanes, V.columns], 0.0, tl.float32), 0
         while done < count:
             negative = tl.load(drawn + done)
             j, length = _read(items, negative, J)
