@@ -21,7 +21,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 test-gpu:
-	$(GPU_PYTHON) -m pytest --require-gpu -m gpu tests/backends tests/kernels/test_changes.py tests/model/test_ranking.py tests/training/test_streaming.py $(ARGS)
+	$(GPU_PYTHON) -m pytest --require-gpu -m gpu tests/backends tests/scoring tests/kernels/test_changes.py tests/model/test_ranking.py tests/training/test_streaming.py $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.cpu $(ARGS)

@@ -18,11 +18,13 @@ import torch
 
 from benchmarks.common import RESULTS, Result, load, record, settings_for, time_ours
 from benchmarks.gpu_peers import Baselines, published
+from benchmarks.gpu_whole import time_fit, time_top_n
 from benchmarks.ranking import ALS_SETTINGS, PEER_FACTORS, load_pairs, time_implicit, time_ranking
+from mf_triton import MatrixFactorization
 from mf_triton.data.assembly import assemble
 from mf_triton.data.dataset import Dataset
 from mf_triton.data.ratings import as_events, select
-from mf_triton.data.synthetic import Shape, generate
+from mf_triton.data.synthetic import SHAPES, Shape, generate
 from mf_triton.errors import UserError
 from mf_triton.files import write_text
 from mf_triton.kernels.triton.device import active_gpu
@@ -38,6 +40,8 @@ OTHERS = (
     "mem_quant fp16_sr",
     "mem_quant bf16",
 )
+TINY = Shape(6, 24, 48)
+ROUNDS = 3  # of a whole fit, and of the top 10, after one that compiles
 BRIEF = 5  # epochs of a trial that is about speed alone
 RMSE_ALLOWANCE = 1.002  # A launch may cost this much of the best RMSE and still be chosen,
 CLEAR_GAIN = 1.03  # if it is this much faster than the default.
@@ -76,6 +80,7 @@ class Bench:
         self.multiprocessors = gpu.multiprocessors if gpu else 1
         self.bandwidth = self._copy_bandwidth(2**16 if tiny else 2**30)
         self.trials: list[Result] = []
+        self.whole: dict[str, Result] = {}
         self.data: dict[str, Dataset] = {}
 
     def _copy_bandwidth(self, size: int) -> float:
@@ -100,17 +105,26 @@ class Bench:
         speed = ratings / statistics.median(found["epoch_seconds"])
         trial = {"study": study, "data": data, "contender": contender, "k": k, "ratings": ratings}
         self.trials.append(trial | found | {"updates_per_second": speed})
-        results = {
-            "gpu": device_name(self.device),
-            "copy_bytes_per_second": self.bandwidth,
-            "trials": self.trials,
-        }
-        record("gpu", results, "cupy-cuda13x", folder=self.out)
+        self.save()
         metric = "rmse" if "rmse" in found else "recall"
         print(
             study, data, contender, k, f"{speed / 1e6:,.1f} M/s", metric, found[metric], flush=True
         )
         return self.trials[-1]
+
+    def save(self) -> None:
+        card = {"gpu": device_name(self.device), "copy_bytes_per_second": self.bandwidth}
+        record("gpu", card | self.whole | {"trials": self.trials}, "cupy-cuda13x", folder=self.out)
+
+    def fit_and_recommend(self) -> None:
+        """With the estimator's defaults. This comes first, so that its first `fit` compiles."""
+        ratings = generate(TINY if self.tiny else SHAPES["synthetic_netflix"])
+        model = MatrixFactorization(backend="triton", epochs=self.train().epochs)
+        rounds = 1 if self.tiny else ROUNDS
+        self.whole["fit"] = time_fit(model, ratings, rounds)
+        self.whole["top_n"] = time_top_n(model, self.device, rounds)
+        self.save()
+        print(self.whole, flush=True)
 
     def ours(
         self, study: str, data: str, contender: str, train: TrainSettings, **method: Any
@@ -203,13 +217,14 @@ def choose_launch(default: Result, tried: list[Result]) -> Result | None:
 
 
 def tiny_dataset(implicit: bool = False) -> Dataset:
-    ratings = generate(Shape(6, 24, 48))
+    ratings = generate(TINY)
     ratings = as_events(ratings) if implicit else ratings
     return assemble(ratings, test=select(ratings, ratings.users < 3))
 
 
 def studies(bench: Bench, args: argparse.Namespace) -> Iterator[Callable[[], None]]:
     """The most telling come first, since the deadline may cut off the rest."""
+    yield bench.fit_and_recommend
     bench.data["netflix"] = tiny_dataset() if args.tiny else load("synthetic_netflix")
     yield partial(bench.methods, "netflix", HEADLINE)
     yield partial(bench.baselines, "netflix")

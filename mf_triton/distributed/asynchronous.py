@@ -1,6 +1,6 @@
 """`parameter_server`: each worker pushes and pulls at its own pace until the epoch ends."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from mf_triton.distributed.team import PATIENCE
 from mf_triton.kernels.contract import Span, Step
 from mf_triton.settings import DistributedSettings
 from mf_triton.storage.tables import Table
+from mf_triton.storage.transfers import threads_on
 
 Route = tuple[str, int]  # a side and an owner
 
@@ -53,7 +54,7 @@ class ParameterServer(Sharded[DriftingCopies]):
         self._server = Server(
             self.team, dist.new_group(backend="gloo", timeout=PATIENCE), self.originals, periods
         )
-        self._courier = ThreadPoolExecutor(1)
+        self._courier = threads_on(self.device)
         self._stream = torch.cuda.Stream() if self.device.type == "cuda" else None
         self._in_flight: Future[dict[Route, Tensor]] | None = None
 

@@ -14,6 +14,7 @@ from mf_triton.distributed.team import Team
 from mf_triton.kernels.changes import Term, add
 from mf_triton.objective.optimisers import damping, progress
 from mf_triton.storage.tables import SIDES
+from mf_triton.storage.transfers import select_device
 
 SERVER_THREAD = "parameter-server"
 _REQUEST, _PUSHED, _REPLY, _PULLED = range(1, 5)  # message tags
@@ -66,6 +67,7 @@ class Server:
         self._thread.join()
 
     def _serve(self) -> None:
+        select_device(self._periods.device)
         header, clients = torch.zeros(4, dtype=torch.float64), self._team.size - 1
         while clients:
             worker = dist.recv(header, None, self._group, _REQUEST)

@@ -30,7 +30,7 @@ class Team:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
         # NCCL refuses two workers on one GPU, and every worker must make the same choice.
         everyone = self.all_reduce(torch.tensor([int(nccl)])).item() == size
-        self._nccl = dist.new_group(backend="nccl", timeout=PATIENCE) if everyone else None
+        self._nccl: Any = dist.new_group(backend="nccl", timeout=PATIENCE) if everyone else None
         self._counts: Counter[str] = Counter()
         self._lock, self._courier = threading.Lock(), ThreadPoolExecutor(1)
 

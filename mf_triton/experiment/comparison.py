@@ -12,7 +12,7 @@ from mf_triton.experiment import figures
 from mf_triton.experiment.figures import Series
 from mf_triton.experiment.finding import REPEATS, Groups, Metrics
 from mf_triton.experiment.run import NOT_TRAINING, training_seconds
-from mf_triton.objective.quality import baseline_key
+from mf_triton.scoring.quality import baseline_key
 from mf_triton.settings import flatten
 
 MOST_HEAT_MAPS = 6

@@ -7,7 +7,7 @@ from typing import Any
 from mf_triton.data.dataset import Dataset
 from mf_triton.experiment.run import Run, shown
 from mf_triton.machine import in_units
-from mf_triton.objective.quality import METRICS, baseline_key
+from mf_triton.scoring.quality import METRICS, baseline_key
 from mf_triton.settings import TrainSettings
 
 Record = dict[str, Any]

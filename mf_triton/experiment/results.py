@@ -25,8 +25,7 @@ from mf_triton.model.fitting import as_factors
 from mf_triton.model.metrics import BASELINE, evaluate
 from mf_triton.model.params import params_of
 from mf_triton.model.ranking import Ranker
-from mf_triton.objective.quality import METRICS, baseline_key
-from mf_triton.settings import Settings
+from mf_triton.scoring.quality import METRICS, baseline_key
 from mf_triton.storage.matrices import Snapshot
 from mf_triton.storage.tables import SIDES
 from mf_triton.training.backends import device_name
@@ -49,7 +48,7 @@ def write_results(
     with trainer.timer("evaluation"):
         parts = _with_cold_rows(model, dataset) if dataset.features else dataset.held_out
         if model.ranks:
-            extra = _list_metrics(model, parts, run.settings) | extra
+            extra = _list_metrics(model, parts, trainer) | extra
         elif dataset.features:
             extra = {f"{x}_rmse": _rmse(model, part, trainer) for x, part in parts.items()} | extra
     for name in dataset.held_out if run.settings.save_held_out else ():
@@ -92,12 +91,10 @@ def _rmse(model: Factors, part: HeldOut, trainer: Trainer) -> float | None:
     return trainer.loss.measure(float(np.square(errors).sum()), len(errors))
 
 
-def _list_metrics(model: Factors, parts: dict[str, HeldOut], settings: Settings) -> dict[str, Any]:
+def _list_metrics(model: Factors, parts: dict[str, HeldOut], trainer: Trainer) -> dict[str, Any]:
     """A ranking model's closing metrics, over every user, as `evaluate` gives them."""
-    n, ranker = (
-        settings.train.top_n,
-        Ranker(model, settings.threads or usable_cores(), settings.backend),
-    )
+    n = trainer.settings.train.top_n
+    ranker = Ranker(model, trainer.settings.threads or usable_cores(), trainer.backend.name)
     metrics: dict[str, Any] = {"top_n": n, "temperature": model.temperature}
     for name in ("test", "valid"):
         part = parts.get(name)

@@ -58,6 +58,4 @@ def add(table: Table, terms: list[Term], random: torch.Generator, *, moved: bool
 
 def add_to_rows(table: Table, rows: Tensor, change: Tensor, key: int) -> None:
     """Add (rows, width) fp32 to the factors of distinct rows. `key` decides any rounding noise."""
-    values = Packed([pool[:0] for pool in table.pools[:-1]] + [change], [])
-    term = Term(torch.arange(len(rows), device=table.device), values, change.new_ones(len(rows)))
-    _kernels(table).add_rows(table, rows, [term], key, False)
+    _kernels(table).add_to_rows(table, rows, change, key)

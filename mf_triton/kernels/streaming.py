@@ -7,7 +7,7 @@ takes them in random order, and the next is fetched while one trains.
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -26,17 +26,22 @@ from mf_triton.kernels.contract import (
     Step,
 )
 from mf_triton.pieces import nameless_file, write_all
+from mf_triton.storage.transfers import threads_on
 
 Progress = Callable[[str, int, int], None]  # what is under way, and so many sections of so many
 
 
 class Shelf(Protocol):
+    device: torch.device  # that it fetches to
+
     def put(self, layout: Any) -> Callable[[], Any]:
         """Put a layout away. Returns the function that fetches it, on one other thread."""
 
 
 class Disk:
     """One file in a folder, which is written and read in order."""
+
+    device = torch.device("cpu")
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder or Path(tempfile.gettempdir())
@@ -63,7 +68,7 @@ class PinnedMemory:
     """The host's, from which a second stream copies to the GPU beside the running kernel."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._on_gpu = device, device.type == "cuda"
+        self.device, self._on_gpu = device, device.type == "cuda"
         self._training = torch.cuda.current_stream(device) if self._on_gpu else None
         self._copying = torch.cuda.Stream(device) if self._on_gpu else None
 
@@ -75,9 +80,9 @@ class PinnedMemory:
 
         def fetch() -> Any:
             if not (self._copying and self._training):
-                return kind(*(x.to(self._device) for x in held))
+                return kind(*(x.to(self.device) for x in held))
             with torch.cuda.stream(self._copying):
-                copies = [x.to(self._device, non_blocking=True) for x in held]
+                copies = [x.to(self.device, non_blocking=True) for x in held]
             self._copying.synchronize()
             for copy in copies:
                 copy.record_stream(self._training)
@@ -105,7 +110,7 @@ class Streamed:
                 backend.use(shard.section(section))
             self._fetches.append(shelf.put(backend.layout))
             progress("Laying out the ratings", section + 1, shard.sections)
-        self._courier = ThreadPoolExecutor(1, "mf-triton")
+        self._courier = threads_on(shelf.device)
         self._fetched: dict[int, Future[Any]] = {}
 
     def compile(self, step: Step) -> None:

@@ -150,7 +150,7 @@ class MatrixFactorization(Parameters):
             for given, what in ((candidates, "candidates"), (exclude, "exclusions"))
         )
         lists = self._ranker.recommend(found, n, allowed, banned, exclude_rated=exclude_rated)
-        columns = {"user": users.take(lists.queries), "item": model.items.ids.take(lists.columns)}
+        columns = {"user": users.take(lists.queries), "item": model.items.ids.take(lists.items)}
         return pa.table(
             columns
             | {"score": lists.scores, "rank": lists.ranks, "known_user": found[lists.queries] >= 0}
@@ -167,7 +167,7 @@ class MatrixFactorization(Parameters):
                 f"whose items look like {ids[0].as_py()!r}."
             )
         lists = self._ranker.similar(found, n)
-        columns = {"item": items.take(lists.queries), "similar_item": ids.take(lists.columns)}
+        columns = {"item": items.take(lists.queries), "similar_item": ids.take(lists.items)}
         return pa.table(columns | {"score": lists.scores, "rank": lists.ranks})
 
     def evaluate(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,13 @@ from numpy.typing import NDArray
 from mf_triton.data.ids import IdIndex
 from mf_triton.objective.losses import add_biases
 from mf_triton.pieces import pieces
+from mf_triton.scoring.host import HostScorer
+from mf_triton.scoring.lists import ItemSets, Positions
+from mf_triton.scoring.scorer import Scorer, make_scorer
 from mf_triton.storage.matrices import Matrix
+
+if TYPE_CHECKING:
+    import torch
 
 PAIRS_AT_ONCE = 2**21  # values gathered from each side
 
@@ -23,6 +29,24 @@ class Side:
     ids: pa.Array
     factors: Matrix  # (ids, k)
     biases: NDArray[np.float32]
+
+    def scorer(self, device: "torch.device | None", *, cosine: bool = False) -> Scorer:
+        """One that ranks these rows, and is kept for later calls. A cosine has no bias."""
+        if (device, cosine) not in self._scorers:
+            biases = np.zeros_like(self.biases) if cosine else self.biases
+            self._scorers[device, cosine] = make_scorer(self.factors, biases, device, cosine=cosine)
+        return self._scorers[device, cosine]
+
+    @cached_property
+    def host_scorer(self) -> HostScorer:
+        return cast(HostScorer, self.scorer(None))
+
+    @cached_property
+    def _scorers(self) -> dict[tuple[object, bool], Scorer]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _without_caches(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, factors=Matrix.of(state["factors"]))  # Early pickles have arrays.
@@ -75,29 +99,16 @@ class Factors:
         scores = self.offset + self.unit * scores.astype(np.float64)
         return np.minimum(np.maximum(scores, self.low), self.high).astype(np.float32)
 
-    def rated_by(self, users: NDArray[np.int32]) -> tuple[Any, Any]:
-        """The pairs that these users have rated, as (position in `users`, item)."""
-        starts = self.rated_offsets[users]
-        counts = np.where(users >= 0, self.rated_offsets[users + 1] - starts, 0)
-        owners = np.repeat(np.arange(len(users)), counts)
-        return owners, self.rated_items[
-            np.arange(len(owners)) + (starts - counts.cumsum() + counts)[owners]
-        ]
-
-    def item_rows(self, items: Any) -> NDArray[np.float32]:
-        """Each followed by its bias."""
-        return np.column_stack([self.items.factors[items], self.items.biases[items]])
-
-    @cached_property
-    def all_item_rows(self) -> NDArray[np.float32]:
-        return self.item_rows(slice(None))
+    def rated_by(self, users: Positions) -> ItemSets:
+        """The items that each of these users has rated. An unknown user, -1, has none."""
+        return ItemSets.of_rows(self.rated_offsets, self.rated_items, users)
 
     @cached_property
     def user_index(self) -> IdIndex:
         return IdIndex(self.users.ids)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return _without_caches(self)
 
     def side(self, name: str) -> Side:
         return self.users if name == "user" else self.items
@@ -124,6 +135,10 @@ class Factors:
     def fallback(self) -> float:
         """What stands in for p.q where an id is unknown."""
         return (self.mean - self.offset) / self.unit
+
+
+def _without_caches(instance: Side | Factors) -> dict[str, Any]:
+    return {field.name: getattr(instance, field.name) for field in fields(instance)}
 
 
 def with_rated(model: Factors, users: Any, items: Any) -> Factors:

@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,19 +16,11 @@ from mf_triton.data.readers.tables import column_names, materialised, parquet_ta
 from mf_triton.data.sources import Source, existing
 from mf_triton.errors import UserError, warn
 from mf_triton.model.inputs import as_pairs, is_row, positions
+from mf_triton.scoring.lists import ItemSets, Positions
 from mf_triton.settings import ReadSettings
 
-
-class Filter(NamedTuple):
-    """Known items, by position in the model."""
-
-    items: Any
-    owners: Any = None  # ascending: each one's position among the users asked about; None for all
-
-    def of(self, users: slice) -> tuple[Any, Any]:
-        """The owners, counted from the first of these, and their items."""
-        within = slice(*np.searchsorted(self.owners, [users.start, users.stop]))
-        return self.owners[within] - users.start, self.items[within]
+# Known items, by position in the model: ascending and for everyone, or else each user's own.
+Filter = Positions | ItemSets
 
 
 def as_id_list(values: Any, role: str) -> pa.Array:
@@ -51,16 +43,14 @@ def as_filter(given: Any, users: pa.Array, items: pa.Array, what: str) -> Filter
     named = as_id_list(given, "item") if pairs is None else pairs[1]
     found = positions(named, items, what)
     if pairs is None:
-        return Filter(np.unique(found[found >= 0]))
+        return np.unique(found[found >= 0])
     if len(pairs[0]) and len(users) and (find(pairs[0], users) < 0).all():
         warn(f"The {what} are all for other users, such as {pairs[0][0].as_py()!r}.")
     firsts = find(users, users)  # A user may be asked about twice.
     keys = find(pairs[0], users).astype(np.int64)
     keys = np.unique((keys * len(items) + found)[(keys >= 0) & (found >= 0)])
     starts, ends = (np.searchsorted(keys // len(items), firsts, side) for side in ("left", "right"))
-    owners = np.repeat(np.arange(len(users)), ends - starts)
-    places = np.arange(len(owners)) + (ends - np.cumsum(ends - starts))[owners]
-    return Filter(keys[places] % len(items), owners)
+    return ItemSets(keys % len(items), starts, ends)
 
 
 def _pairs_in(given: Any, items: pa.Array) -> tuple[pa.Array, pa.Array] | None:

@@ -38,7 +38,7 @@ def fold_in(model: Factors, ratings: Ratings, train: TrainSettings) -> Factors:
     solved = solve(model, offsets, items, ratings.values[known], train)
     users = Side(ratings.user_ids.take(present), Matrix.of(solved[:, :-1]), solved[:, -1])
     # What a user had rated before is still rated.
-    owners, earlier = model.rated_by(find(users.ids, model.users.ids))
+    owners, earlier = model.rated_by(find(users.ids, model.users.ids)).pairs()
     owners = np.concatenate([np.repeat(np.arange(len(counts)), counts), owners])
     return with_rated(
         replace(model, users=users, folded=True), owners, np.concatenate([items, earlier])

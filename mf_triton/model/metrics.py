@@ -1,15 +1,14 @@
 """Judging a model on ratings: errors of prediction, and the quality of top-N lists."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mf_triton.errors import warn
-from mf_triton.model.factors import Factors, Side
+from mf_triton.model.factors import Factors
 from mf_triton.model.ranking import Ranker
-from mf_triton.objective.quality import list_quality
-from mf_triton.storage.matrices import Matrix
+from mf_triton.scoring.popularity import most_popular
+from mf_triton.scoring.quality import list_quality
 
 BASELINE = "popularity_baseline_"
 
@@ -34,8 +33,8 @@ def evaluate(
     relevant = (users >= 0) & (relevant_from is None or values >= relevant_from)
     asked, owners = np.unique(users[relevant], return_inverse=True)
     metrics |= {"n": n, "relevant_from": relevant_from, "ranked_users": len(asked)}
-    for prefix, scorer in (("", model), (BASELINE, _by_popularity(model))):
-        lists = replace(ranker, model=scorer).recommend(asked, n)
+    popular = most_popular(model.item_counts(), model.rated_by(asked), n)
+    for prefix, lists in (("", ranker.recommend(asked, n)), (BASELINE, popular)):
         quality = list_quality(lists, owners, items[relevant], n)
         metrics |= {prefix + name: value for name, value in quality.items()}
     return metrics
@@ -45,7 +44,7 @@ def overlap(model: Factors, users: Any, items: Any) -> int:
     """How many of the pairs the model was trained on."""
     known, width = (users >= 0) & (items >= 0), len(model.items.ids)
     asked, owners = np.unique(users[known], return_inverse=True)
-    trained, rated = model.rated_by(asked)
+    trained, rated = model.rated_by(asked).pairs()
     return int(np.isin(owners * width + items[known], trained * width + rated).sum())
 
 
@@ -56,10 +55,3 @@ def doubt_overlap(model: Factors, users: Any, items: Any) -> None:
             f"{count:,} of the {len(users):,} pairs are also in training, which {effect}makes them "
             "misses, since a list leaves out a user's training items."
         )
-
-
-def _by_popularity(model: Factors) -> Factors:
-    """A model that scores an item by its number of training ratings."""
-    users, items = (Matrix.of(np.zeros((len(x.ids), 0))) for x in (model.users, model.items))
-    popular = Side(model.items.ids, items, model.item_counts().astype(np.float32))
-    return replace(model, users=replace(model.users, factors=users), items=popular)

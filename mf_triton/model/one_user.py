@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mf_triton.data.ids import TEXT
-from mf_triton.kernels import top_n
 from mf_triton.model.factors import Factors
 
 INTEGER, SCORE = pa.int64(), pa.float32()
@@ -23,7 +22,7 @@ _TAKE = pc.get_function("array_take")
 def table_for(model: Factors, user: Any, n: int, exclude_rated: bool) -> pa.Table | None:
     """What `recommend` returns, or None if this is not such a request."""
     is_id = type(user) is str or (type(user) is int and abs(user) < 2**63)
-    if not is_id or len(model.items.ids) > top_n.MOST_COLUMNS:
+    if not is_id or not model.items.host_scorer.holds_all:
         return None
     if (position := model.user_index.position(user)) is None:
         return None
@@ -35,14 +34,10 @@ def table_for(model: Factors, user: Any, n: int, exclude_rated: bool) -> pa.Tabl
 
 def best_for(model: Factors, user: int, n: int, exclude_rated: bool) -> tuple[Any, Any]:
     """The items, and their scores in the user's units."""
-    query = np.empty(model.k + 1, np.float32)
-    query[:-1], query[-1] = model.users.factors.row(user), 1
-    scores = model.all_item_rows.dot(query)
-    if exclude_rated:
-        rated = model.rated_items[model.rated_offsets[user] : model.rated_offsets[user + 1]]
-        scores.put(rated, -np.inf)
-    best = top_n.best_of_one(scores, n)
-    return best, model.in_units(scores[best] + model.users.biases[user])
+    first, end = model.rated_offsets[user], model.rated_offsets[user + 1]
+    rated = model.rated_items[first : end if exclude_rated else first]
+    best, scores = model.items.host_scorer.top_of_one(model.users.factors.row(user), n, rated)
+    return best, model.in_units(scores + model.users.biases[user])
 
 
 def _wrapped(values: Any, kind: pa.DataType) -> pa.Array:

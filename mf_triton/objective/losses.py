@@ -128,6 +128,6 @@ def add_biases(scores: Array, rows: tuple[Array, Array], biases: tuple[Array, Ar
     A pair with an unknown id comes here with the mean rating in place of p.q.
     """
     for side in (1, 0):
-        known = rows[side] >= 0
-        scores[known] += biases[side][rows[side][known]]
+        if len(biases[side]):  # Selecting the known pairs instead would make the host wait.
+            scores += biases[side][rows[side]] * (rows[side] >= 0)
     return scores

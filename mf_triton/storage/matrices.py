@@ -22,13 +22,14 @@ class Matrix:
         formats: (rows,) uint8, each a `Format`.
         pools: by the name of each format, (its rows, k) in their order; bf16 as its bits. And
             under `SCALES`, (int8 rows,) fp32.
+        places: (rows,) int32, each row's index in its pool.
     """
 
     def __init__(self, formats: NDArray[np.uint8], pools: dict[str, Any]) -> None:
         self.formats, self.pools = formats, pools
         self.shape = len(formats), max(pools[x].shape[1] for x in pools.keys() - {SCALES})
         self._present = [format for format in Format if format.name.lower() in pools]
-        self._places = np.full(len(formats), -1, np.int32)
+        self.places = np.full(len(formats), -1, np.int32)
         for format in self._present:
             places, name = np.flatnonzero(formats == format), format.name.lower()
             if (pools[name].shape, pools[name].dtype) != (
@@ -36,8 +37,8 @@ class Matrix:
                 KINDS[name],
             ):
                 raise ValueError(f"its {name} rows do not fit their formats")
-            self._places[places] = np.arange(len(places))
-        if self._places.min(initial=0) < 0 or len(pools.get(SCALES, ())) != len(
+            self.places[places] = np.arange(len(places))
+        if self.places.min(initial=0) < 0 or len(pools.get(SCALES, ())) != len(
             pools.get("int8", ())
         ):
             raise ValueError("some of its rows are missing")
@@ -74,7 +75,7 @@ class Matrix:
         return self[:].astype(dtype or np.float32, copy=False)
 
     def __getitem__(self, rows: Any) -> Floats:
-        formats, places = self.formats[rows], self._places[rows]
+        formats, places = self.formats[rows], self.places[rows]
         values = np.empty((len(formats), self.shape[1]), np.float32)
         for format in self._present:
             chosen = formats == format
@@ -88,7 +89,7 @@ class Matrix:
 
     def row(self, at: int) -> Any:
         """One row, in a type that fp32 holds exactly."""
-        return self._stored(self.formats.item(at), self._places.item(at))
+        return self._stored(self.formats.item(at), self.places.item(at))
 
     def _stored(self, format: int, places: Any) -> Any:
         stored = self.pools[_NAMES[format]][places]
@@ -98,7 +99,7 @@ class Matrix:
 
     def take(self, rows: Any) -> "Matrix":
         """Some rows, bit for bit."""
-        formats, places = self.formats[rows], self._places[rows]
+        formats, places = self.formats[rows], self.places[rows]
         kinds = {name: Format[name.upper().replace("SCALES", "INT8")] for name in self.pools}
         return Matrix(formats, {n: x[places[formats == kinds[n]]] for n, x in self.pools.items()})
 
@@ -126,7 +127,7 @@ class Matrix:
     def _write(self, rows: slice, values: Floats) -> None:
         for format in self._present:
             chosen = self.formats[rows] == format
-            places, stored = self._places[rows][chosen], values[chosen]
+            places, stored = self.places[rows][chosen], values[chosen]
             if format == Format.BF16:
                 bits = stored.view(np.uint32)
                 stored = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16

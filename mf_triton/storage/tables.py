@@ -1,6 +1,7 @@
 """One side's rows, each in the pool of its group's tier, and their fp32 columns."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from mf_triton.storage.formats import INT8_TOP, SCALE_BYTES, Format, Precision, padded_width
 from mf_triton.storage.matrices import BATCH, SCALES, Matrix, Snapshot
+from mf_triton.storage.transfers import upload
 
 SIDES = ("user", "item")
 BIAS = "bias"
@@ -19,6 +21,7 @@ DTYPES = {
     Format.FP32: torch.float32,
 }
 HUGE_PAGE = 2**21
+GPU_BATCH = 2**24  # values at a time; each operation on fewer would take less than its launch
 
 
 class Packed(NamedTuple):
@@ -62,20 +65,30 @@ class Table:
     def row_bytes(self, tier: int) -> int:
         return self.pools[tier].shape[1] * self.pools[tier].itemsize
 
+    @property
+    def batch_rows(self) -> int:
+        """How many rows to work on at a time, where a copy of them all would be large."""
+        return (BATCH if self.device.type == "cpu" else GPU_BATCH) // self.width
+
     def spans(self) -> Iterator[tuple[int, int]]:
         """Each group's first row and end."""
         return zip([0, *self.ends], self.ends, strict=False)
 
     def promote(self, groups: Sequence[int]) -> None:
         """Move groups up a tier, and shrink the pools that they leave. To fp32 that is exact."""
-        if groups:
-            before, top = self._groups(), len(self.pools) - 1
-            self.allocate([min(tier + (n in groups), top) for n, tier in enumerate(self.tiers)])
-            for rows, old in zip(self._groups(), before, strict=True):
-                for new, part in zip(
-                    *(x.split(BATCH // self.width) for x in (rows, old)), strict=True
-                ):
-                    new.copy_(part if new.dtype == part.dtype else widen(part))
+        if not groups:
+            return
+        pools, tiers, shifts, top = self.pools, self.tiers, self.shifts, len(self.pools) - 1
+        self.allocate([min(tier + (n in groups), top) for n, tier in enumerate(tiers)])
+        # Neighbouring groups that make the same move lie back to back in both pools.
+        moves = zip(tiers, shifts, self.tiers, self.shifts, self.spans(), strict=True)
+        for (old, old_shift, new, new_shift), alike in groupby(moves, key=lambda move: move[:4]):
+            spans = [move[4] for move in alike]
+            for first in range(spans[0][0], spans[-1][1], self.batch_rows):
+                end = min(first + self.batch_rows, spans[-1][1])
+                rows = pools[old][first + old_shift : end + old_shift]
+                target = self.pools[new][first + new_shift : end + new_shift]
+                target.copy_(rows if old == new else widen(rows))
 
     def read(self, rows: Tensor) -> Tensor:
         """The given rows in fp32, each followed by its columns."""
@@ -169,17 +182,19 @@ class Table:
 
     def batches(self) -> Iterator[Tensor]:
         """All the rows, few enough at a time that a copy of them is small."""
-        return iter(torch.arange(len(self), device=self.device).split(BATCH // self.width))
+        return iter(torch.arange(len(self), device=self.device).split(self.batch_rows))
 
     def is_finite(self) -> bool:
         pools = (scales_of(pool) if pool.dtype == torch.int8 else pool for pool in self.pools)
         parts = (part for part in (*pools, *self.columns.values()) if part.numel())
-        return all(bool(torch.stack(torch.aminmax(part)).isfinite().all()) for part in parts)
+        extremes = [x.float() for part in parts for x in torch.aminmax(part)]
+        return not extremes or bool(torch.stack(extremes).isfinite().all())
 
     def per_row(self, values: Sequence[int]) -> Tensor:
         """One integer a group, spread over the groups' rows: (rows,) int32."""
-        sizes = torch.tensor([end - first for first, end in self.spans()], device=self.device)
-        return torch.tensor(values, dtype=torch.int32, device=self.device).repeat_interleave(sizes)
+        sizes = upload([end - first for first, end in self.spans()], self.device)
+        by_group = upload(values, self.device, torch.int32)
+        return by_group.repeat_interleave(sizes, output_size=len(self))
 
     def _arrays(self, format: Format, pool: Tensor) -> dict[str, np.ndarray]:
         """Views of a pool on the CPU, as a `Matrix` has it."""
@@ -195,11 +210,6 @@ class Table:
             if 0 < len(pool) < len(self):
                 chosen = (self.row_tiers.index_select(0, rows) == tier).nonzero()[:, 0]
             yield pool, chosen, indices[chosen]
-
-    def _groups(self) -> list[Tensor]:
-        """A view of each group's rows in their pool."""
-        groups = zip(self.spans(), self.tiers, self.shifts, strict=True)
-        return [self.pools[tier][first + by : end + by] for (first, end), tier, by in groups]
 
     def allocate(self, tiers: Sequence[int]) -> None:
         """Make zeroed pools, in which the groups of each tier lie back to back."""

@@ -15,6 +15,7 @@ from mf_triton.settings import Settings, TrainSettings
 from mf_triton.storage.formats import Format
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.tables import Table, scales_of
+from mf_triton.storage.transfers import upload
 from mf_triton.training.exchange import Exchange
 
 INT8_HEADROOM = 1.24  # the usual budget over rows all in int8; at k = 128 that is 0.32 of fp32
@@ -61,5 +62,5 @@ def _writes(side: str, rows: Rows, train: TrainSettings) -> Tensor:
 
 
 def _by_group(values: Tensor, rows: Rows) -> Sums:
-    parts = values.tensor_split(rows.local_ends()[:-1])
-    return torch.stack([part.sum(dtype=torch.float64) for part in parts]).cpu().numpy()
+    bounds = upload([0, *rows.local_ends()], values.device)
+    return torch.segment_reduce(values.double(), "sum", offsets=bounds).cpu().numpy()

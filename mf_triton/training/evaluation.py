@@ -1,9 +1,10 @@
 """Scoring the held-out ratings, and the training objective, during a run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from mf_triton.data.dataset import HeldOut
 from mf_triton.kernels.contract import Pairs, PointwiseBackend, Shard
@@ -11,6 +12,7 @@ from mf_triton.objective.losses import SquaredLoss, add_biases
 from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import TrainSettings
 from mf_triton.storage.tables import BIAS, Table
+from mf_triton.storage.transfers import upload
 from mf_triton.training.exchange import Exchange
 
 
@@ -31,7 +33,7 @@ class Evaluator:
         self._skips, self._sources = train.unseen == "skip", shard.ratings.held_out
         self._parts: dict[str, list[tuple[Pairs, Pairs]]] = {}
         if shard.sections == 1:  # Otherwise they are read again for each epoch.
-            self._parts = {name: list(self._batches(name)) for name in self._sources}
+            self._parts = {name: self._kept(name) for name in self._sources}
             self._sources = {}
         self.measures_objective = Schedule(train).needs_objective or exchange.reports_objective
 
@@ -75,10 +77,18 @@ class Evaluator:
             return self._parts[name]
         return map(self._by_knowledge, self._sources[name].batches())
 
+    def _kept(self, name: str) -> list[tuple[Pairs, Pairs]]:
+        """A part's batches. A GPU's are joined, since the host waits for the score of each."""
+        batches = list(self._batches(name))
+        if len(batches) < 2 or batches[0][0].ratings.is_cpu:
+            return batches
+        known, unknown = zip(*batches, strict=True)
+        return [(_joined(known), _joined(unknown))]
+
     def _by_knowledge(self, part: HeldOut) -> tuple[Pairs, Pairs]:
-        seen = part.seen
-        known = part if seen.all() else part.select(seen)
-        return self._pairs(known), self._pairs(part.select(~seen & (not self._skips)))
+        pairs, seen = self._pairs(part), part.seen
+        known = pairs if seen.all() else _selected(pairs, seen)
+        return known, _selected(pairs, ~seen & (not self._skips))
 
     def _loss_of_unknown(self, pairs: Pairs) -> float:
         if not len(pairs.ratings):
@@ -91,10 +101,22 @@ class Evaluator:
 
     def _pairs(self, part: HeldOut) -> Pairs:
         device = self._rows["user"].of_code.device
-        *codes, values = (torch.tensor(column, device=device) for column in part)
+        *codes, values = (upload(column, device) for column in part)
         users, items = (
             torch.nn.functional.pad(rows.of_code, (1, 0), value=-1).index_select(0, x.add_(1))
             for rows, x in zip(self._rows.values(), codes, strict=True)  # -1 stays -1
         )
         bounds = map(self._loss.as_trained, (self._loss.low, self._loss.high))
         return Pairs(users, items, self._loss.as_trained(values.double()).float(), *bounds)
+
+
+def _selected(pairs: Pairs, chosen: NDArray[np.bool_]) -> Pairs:
+    """The host counts the chosen pairs, so that it need not wait for a GPU to."""
+    mask = upload(chosen, pairs.ratings.device)
+    at = mask.nonzero_static(size=int(np.count_nonzero(chosen)))[:, 0]
+    return Pairs(pairs.users[at], pairs.items[at], pairs.ratings[at], pairs.low, pairs.high)
+
+
+def _joined(batches: Sequence[Pairs]) -> Pairs:
+    users, items, ratings = map(torch.cat, zip(*(pairs[:3] for pairs in batches), strict=True))
+    return batches[0]._replace(users=users, items=items, ratings=ratings)

@@ -10,6 +10,7 @@ from mf_triton.data.peers import ALONE
 from mf_triton.kernels.contract import Shard, Span, Step, Sums
 from mf_triton.storage.matrices import Snapshot
 from mf_triton.storage.tables import Table
+from mf_triton.storage.transfers import upload
 from mf_triton.training.checkpoints import write_checkpoint
 
 Value = TypeVar("Value")
@@ -68,15 +69,19 @@ class Exchange:
         """The sum over all workers."""
         return values
 
+    def sum_on_device(self, values: torch.Tensor) -> torch.Tensor:
+        """The same for a float64 tensor. A lone worker's never leaves its device."""
+        if self.workers == 1:
+            return values
+        return upload(self.all_reduce(values.cpu().numpy()), values.device)
+
     def summary(self) -> dict[str, Any] | None:
         """What describes the whole distributed run."""
         return None
 
     def gather(self, side: str, table: Table, wanted: Any = None) -> Snapshot | None:
         """On the first worker, a side's `Table.snapshot`: of some rows, or of all."""
-        return table.snapshot(
-            None if wanted is None else torch.tensor(wanted).to(table.device).long()
-        )
+        return table.snapshot(None if wanted is None else upload(wanted, table.device).long())
 
     def checkpoint(self, folder: Path, header: dict[str, Any], tables: dict[str, Table]) -> None:
         """Save the tables, with the first worker's header."""

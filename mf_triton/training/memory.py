@@ -1,20 +1,25 @@
 """Whether a run fits in memory, and in how many sections its ratings must be streamed."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
 from mf_triton.kernels.contract import Shard
+from mf_triton.kernels.triton.layout import MOST_PADDING, choose_run_length
 from mf_triton.machine import available_memory, require_memory, usable_cores
 from mf_triton.methods.budget import Budget
 from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.settings import Settings
+from mf_triton.storage.tables import GPU_BATCH
+from mf_triton.storage.transfers import pinned_bytes
 
 # A rating's share of the layout, at its peak while that is built.
 CPU_BYTES_PER_RATING, CPU_BYTES_PER_RUN, GPU_BYTES_PER_RATING = 8, 26, 26
 CPU_BYTES_PER_PAIR = 16  # under a ranking loss
 BYTES_PER_ROW = 64  # its bias twice, its place, its count, and where its runs start
-BYTES_PER_HELD_OUT, PINNED_BYTES_PER_RATING = 12, 12
+BYTES_PER_HELD_OUT = 12
+GPU_WORKSPACE = 16 * GPU_BATCH  # bytes: a few fp32 batches of rows, for the prior and for scoring
 # A section is long enough for each thread, and for the work that it takes for each row.
 SECTION_PER_THREAD, SECTION_PER_ROW, GPU_SECTION = 2**22, 4, 2**25
 FEWEST_SECTIONS, SHORTEST_SECTION, SECTIONS_HELD = 8, 2**20, 3
@@ -66,9 +71,19 @@ def plan_sections(shard: Shard, settings: Settings, budget: Budget, *, spools: b
     while size > SHORTEST_SECTION and need.model + size * each > need.free:
         size //= 2
     require_memory(int(need.model + size * each), where, REMEDY, need.free)
+    sections = max(1, -(-ratings // max(size, 1)))
     if on_gpu:
-        require_memory(ratings * PINNED_BYTES_PER_RATING, what, "Train on more machines.")
-    return max(1, -(-ratings // max(size, 1)))
+        length = (
+            1 if train.ranks else choose_run_length(shard.rows["user"].counts, train.run_length)
+        )
+        require_memory(streamed_bytes(ratings, sections, length), what, "Train on more machines.")
+    return sections
+
+
+def streamed_bytes(ratings: int, sections: int, run_length: int) -> int:
+    """The host's memory for a GPU's sections, each pinned as its users, items and ratings."""
+    padded = math.ceil((1 + MOST_PADDING) * ratings / sections)
+    return sections * (pinned_bytes(4 * padded // run_length) + 2 * pinned_bytes(4 * padded))
 
 
 def _need(shard: Shard, settings: Settings, budget: Budget) -> _Need:
@@ -80,7 +95,7 @@ def _need(shard: Shard, settings: Settings, budget: Budget) -> _Need:
     held_out = BYTES_PER_HELD_OUT * sum(len(x.values) for x in shard.ratings.held_out.values())
     if (device := shard.rows["user"].counts.device).type == "cuda":
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        return _Need(model, growth, GPU_BYTES_PER_RATING, held_out, free)
+        return _Need(model, growth, GPU_BYTES_PER_RATING, held_out, max(free - GPU_WORKSPACE, 0))
     each = CPU_BYTES_PER_RATING + CPU_BYTES_PER_RUN / train.run_length
     growth += pools * bool(train.patience)
     return _Need(

@@ -54,12 +54,30 @@ class Patterns(NamedTuple):
     basis: Any  # (items, rank) fp32: a user's pattern is the sum of their items' over sqrt(c_u)
 
 
-def find_patterns(split: Split, item_counts: Any, user_rows: Any, threads: int) -> Patterns:
-    """The same for every seed, so that a resumed run finds them again."""
+def find_patterns(
+    split: Split, item_counts: Any, user_rows: Any, threads: int, device: torch.device | None = None
+) -> Patterns:
+    """The same for every seed, so that a resumed run finds them again.
+
+    The pass over all the pairs is made by a Triton kernel on a device, or else on the CPU.
+    """
     users, scales = len(split.offsets) - 1, item_counts.astype(np.float32)[:, None] ** -0.25
     rank = min(RANK, min(users, len(item_counts)) // ROWS_TO_A_RANK)
     basis = scales * _right_vectors(split, scales[:, 0], rank)
-    own, sums = np.empty((users, RANK), np.float16), np.empty_like(basis)
+    if device is None:
+        own, sums = _project_on_cpu(split, basis, user_rows, threads)
+    else:
+        from mf_triton.kernels.triton.projection import project
+
+        own, sums = project(split, basis, user_rows, device)
+    items = np.multiply(sums, scales**2, sums)  # from all the users, and not only the sample
+    items /= np.maximum(np.abs(items).max(axis=0), 1e-30)
+    return Patterns(own[:, :rank], items[:, :rank].astype(np.float16), basis[:, :rank])
+
+
+def _project_on_cpu(split: Split, basis: Any, user_rows: Any, threads: int) -> tuple[Any, Any]:
+    """Each user's pattern, by row, and the sum of each item's users' patterns over sqrt(c_u)."""
+    own, sums = np.empty((len(user_rows), RANK), np.float16), np.empty_like(basis)
 
     def project(first_column: int) -> None:
         columns = slice(first_column, first_column + LINE)
@@ -76,9 +94,7 @@ def find_patterns(split: Split, item_counts: Any, user_rows: Any, threads: int) 
 
     with one_thread_each(threads) as pool:
         list(pool.map(project, range(0, RANK, LINE)))
-    items = np.multiply(sums, scales**2, sums)  # from all the users, and not only the sample
-    items /= np.maximum(np.abs(items).max(axis=0), 1e-30)
-    return Patterns(own[:, :rank], items[:, :rank].astype(np.float16), basis[:, :rank])
+    return own, sums
 
 
 def _right_vectors(split: Split, scales: Any, rank: int) -> Any:

@@ -12,6 +12,7 @@ from mf_triton.objective.losses import TILT, RankingLoss, SquaredLoss
 from mf_triton.settings import Settings
 from mf_triton.storage.groups import Rows, group_ends, sort_by_count
 from mf_triton.storage.tables import SIDES
+from mf_triton.training.backends import triton_device
 from mf_triton.training.prior import predictors_of
 from mf_triton.training.ranking_evaluation import sample_users
 from mf_triton.training.timers import Timer
@@ -38,7 +39,9 @@ def prepare(dataset: Dataset, settings: Settings, device: torch.device, timer: T
         if settings.train.prior:
             with timer("prior"):
                 threads = settings.threads or usable_cores()
-                shard.predictors, shard.basis = predictors_of(dataset, rows, histograms[1], threads)
+                shard.predictors, shard.basis = predictors_of(
+                    dataset, rows, histograms[1], threads, triton_device(settings.backend)[0]
+                )
         return shard
     with timer("setup"):
         loss = RankingLoss.calibrate(dataset, histograms[1], settings.train)

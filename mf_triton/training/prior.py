@@ -15,11 +15,12 @@ from torch import Tensor
 from mf_triton.data.dataset import Dataset
 from mf_triton.data.features import tested_rows
 from mf_triton.kernels.changes import add_to_rows
-from mf_triton.kernels.contract import Predictors, Sums
+from mf_triton.kernels.contract import Predictors
 from mf_triton.storage.formats import Format
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.matrices import Matrix
-from mf_triton.storage.tables import Table
+from mf_triton.storage.tables import GPU_BATCH, Table
+from mf_triton.storage.transfers import upload
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.patterns import find_patterns, one_thread_each, repeatably
 
@@ -35,11 +36,15 @@ Share = Callable[[Tensor], Tensor]  # of each row, from its count
 
 
 def predictors_of(
-    dataset: Dataset, sides: dict[str, Rows], item_counts: Any, threads: int
+    dataset: Dataset,
+    sides: dict[str, Rows],
+    item_counts: Any,
+    threads: int,
+    device: torch.device | None,
 ) -> tuple[dict[str, Predictors], Matrix]:
-    """Each side's, and the basis of users' patterns."""
+    """Each side's, and the basis of users' patterns. `device` is Triton's, if that is in use."""
     of_code = {side: rows.of_code.cpu().numpy() for side, rows in sides.items()}
-    users, items, basis = find_patterns(dataset, item_counts, of_code["user"], threads)
+    users, items, basis = find_patterns(dataset, item_counts, of_code["user"], threads, device)
     predictors = {}
     for side, rows in sides.items():
         codes = np.empty(len(rows.counts), np.int32)
@@ -77,6 +82,9 @@ class Prior:
         )
         self.rank, self._width = self._patterns.shape[1], predictors.width
         size = self.rank + self._width
+        self._batch = BATCH // table.width
+        if table.device.type != "cpu":  # A row's predictors, twice, may be wider than the row.
+            self._batch = GPU_BATCH // max(table.width, 2 * size)
         self.weights = torch.zeros(size, table.width, device=table.device)
         # Each worker weighs a row by its own ratings of it, so that the sums count it once.
         own, everything = rows.counts.float(), torch.arange(len(table), device=table.device)
@@ -116,7 +124,7 @@ class Prior:
         table = self._table
         if table.precision.stochastic:
             return self._counts.new_ones(())
-        spacings = self._counts.new_tensor([SPACINGS.get(x, 0) for x in table.precision.tiers])
+        spacings = upload([SPACINGS.get(x, 0.0) for x in table.precision.tiers], table.device)
         moving = (rate / (STALLING * spacings) - 1).clamp(0, 1).where(spacings > 0, 1)
         return moving[table.row_tiers.int()]
 
@@ -124,13 +132,13 @@ class Prior:
     def _fitted(self) -> Tensor:
         table, weights = self._table, torch.zeros_like(self.weights)
         products = self._summed(lambda rows: table.read(rows)[:, : table.factors])
-        weights[:, : table.factors] = self._strength * self._inverse @ torch.tensor(products)
+        weights[:, : table.factors] = self._strength * self._inverse @ products
         return weights
 
     @repeatably()
     def _add(self, terms: dict[Share, Tensor], key: int) -> None:
         """To each row, for each term: its share of X times those weights."""
-        table, weights, size = self._table, torch.cat([*terms.values()]), BATCH // self._table.width
+        table, weights, size = self._table, torch.cat([*terms.values()]), self._batch
         shares = torch.stack([share(self._counts) for share in terms], 1)[:, :, None]
 
         @torch.inference_mode(torch.is_inference_mode_enabled())  # Each thread has its own mode.
@@ -155,15 +163,15 @@ class Prior:
 
     def _use(self, rows: Tensor, weights: Tensor) -> None:
         """Fit W to these rows from now on."""
-        size = BATCH // self._table.width
+        size = self._batch
         self._sample = list(zip(rows.split(size), weights[:, None].split(size), strict=True))
-        gram = self._summed(self._predictors)
+        gram = self._summed(self._predictors).cpu().numpy()
         gram += np.diag(self._penalties + 1e-5 * np.diag(gram) + 1e-20)
-        self._inverse = torch.tensor(gram).inverse()
+        self._inverse = torch.tensor(gram).inverse().to(self._table.device)
 
-    def _summed(self, values: Callable[[Tensor], Tensor]) -> Sums:
+    def _summed(self, values: Callable[[Tensor], Tensor]) -> Tensor:
         """X' diag(weights) values, over the sample."""
         parts = (
             ((self._predictors(x) * weights).T @ values(x)).double() for x, weights in self._sample
         )
-        return self._exchange.all_reduce(reduce(torch.add, parts).cpu().numpy())
+        return self._exchange.sum_on_device(reduce(torch.add, parts))

@@ -6,13 +6,18 @@ import numpy as np
 
 from mf_triton.data.dataset import Dataset, HeldOut
 from mf_triton.kernels.contract import Sample, Shard
-from mf_triton.kernels.top_n import Made, top_n
 from mf_triton.machine import usable_cores
-from mf_triton.objective.losses import RankingLoss, unit_length
-from mf_triton.objective.quality import METRICS, baseline_key, list_quality
+from mf_triton.objective.losses import RankingLoss
+from mf_triton.scoring.lists import Filters, ItemSets, Lists, Positions
+from mf_triton.scoring.popularity import most_popular
+from mf_triton.scoring.quality import METRICS, baseline_key, list_quality
+from mf_triton.scoring.scorer import make_scorer
 from mf_triton.settings import Settings
+from mf_triton.storage.device_matrices import DeviceMatrix
 from mf_triton.storage.groups import Rows
+from mf_triton.storage.matrices import Matrix
 from mf_triton.storage.tables import Table
+from mf_triton.training.backends import triton_device
 from mf_triton.training.exchange import Exchange
 
 SAMPLED_USERS = 2000  # for each held-out part; scoring everyone would take longer than the epoch
@@ -53,14 +58,14 @@ class RankingEvaluator:
         self._tables, self._exchange = tables, exchange
         self._n, self._threads = settings.train.top_n, settings.threads or usable_cores()
         self._user_rows = exchange.broadcast(shard.sample and np.sort(shard.sample.user_rows))
+        self._device = triton_device(settings.backend)[0]
         self._baselines: dict[str, float | None] = {}
 
     def measure(self) -> dict[str, float | None]:
         """Each part's recall and NDCG, and those of recommending the most popular items."""
         metrics = dict.fromkeys(f"test_{name}" for name in ("rmse", *METRICS))
         if len(self._user_rows):
-            users = self._exchange.gather("user", self._tables["user"], self._user_rows)
-            items = self._exchange.gather("item", self._tables["item"])
+            users, items = self._factors("user", self._user_rows), self._factors("item")
             metrics |= self._exchange.broadcast(self._sample and self._judge(users, items))
         return metrics
 
@@ -68,35 +73,32 @@ class RankingEvaluator:
         """Nothing: the finished model is judged for every user."""
         return {}
 
+    def _factors(self, side: str, rows: Positions | None = None) -> Matrix | DeviceMatrix | None:
+        """On the first worker, some rows or all. A lone GPU scores them where it trains them."""
+        if self._device is not None and self._exchange.workers == 1:
+            matrix = DeviceMatrix.of_table(self._tables[side])
+            return matrix if rows is None else matrix.take(rows)
+        snapshot = self._exchange.gather(side, self._tables[side], rows)
+        return snapshot and snapshot.factors
+
     def _judge(self, users: Any, items: Any) -> dict[str, float | None]:
         assert self._sample
-        _, user_rows, item_rows, counts = self._sample
-        ones, biases = np.ones((len(user_rows), 1), np.float32), self._loss.biases(counts)
+        ratings, user_rows, item_rows, counts = self._sample
+        seen = ItemSets(ratings.items, ratings.offsets[:-1], ratings.offsets[1:])
         if not self._baselines:
-            found = self._quality(ones, counts[:, None].astype(np.float32))
+            found = self._quality(most_popular(counts, seen, self._n))
             self._baselines = {baseline_key(key): value for key, value in found.items()}
-        queries = users.factors.mapped(unit_length)[np.searchsorted(self._user_rows, user_rows)]
-        directions = items.factors.mapped(unit_length)  # as the model will have them
+        # Rounding leaves rows only nearly at the unit length that the model will give them.
+        biases = self._loss.biases(counts)
+        scorer = make_scorer(items.take(item_rows), biases, self._device, cosine=True)
+        asked = np.searchsorted(self._user_rows, user_rows)
+        lists = scorer.top(users, asked, self._n, Filters(left_out=[seen]), self._threads)
+        return self._quality(lists) | self._baselines
 
-        def columns(part: slice) -> Any:
-            return np.column_stack([directions[item_rows[part]], biases[part]])
-
-        found = self._quality(np.hstack([queries, ones]), Made(len(counts), columns))
-        return found | self._baselines
-
-    def _quality(self, queries: Any, columns: Any) -> dict[str, float | None]:
+    def _quality(self, lists: Lists) -> dict[str, float | None]:
         assert self._sample
-        ratings, device = self._sample.ratings, self._tables["user"].device
-        rated = ratings.triples()
-
-        def rated_by(part: slice) -> tuple[Any, Any]:
-            within = slice(*np.searchsorted(rated.users, [part.start, part.stop]))
-            return rated.users[within] - part.start, rated.items[within]
-
-        scoring = None if device.type == "cpu" else device
-        lists = top_n(queries, columns, self._n, rated_by, self._threads, scoring)
         metrics: dict[str, float | None] = {}
-        for name, part in ratings.held_out.items():
+        for name, part in self._sample.ratings.held_out.items():
             quality = list_quality(lists, part.users, part.items, self._n)
             metrics |= {f"{name}_{key}": quality[key] for key in METRICS}
         return metrics

@@ -7,7 +7,6 @@ from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.objective.optimisers import Adagrad, Sgd
 from mf_triton.settings import Settings, TrainSettings
 from mf_triton.storage.groups import Rows
-from mf_triton.storage.matrices import BATCH
 from mf_triton.storage.tables import Table
 
 
@@ -26,8 +25,7 @@ def blank_table(rows: Rows, tiers: list[int], settings: Settings) -> Table:
 def randomise(table: Table, rows: Rows, train: TrainSettings, seed: int) -> None:
     """A row's factors depend on its number alone, so all its copies agree. Columns start at 0."""
     device = table.device
-    held = torch.arange(len(table), device=device) if rows.held is None else rows.held
-    random, batch = torch.Generator(device).manual_seed(seed), BATCH // table.width
+    random, batch = torch.Generator(device).manual_seed(seed), table.batch_rows
     for first in range(0, rows.ends[-1], batch):
         shape = min(batch, rows.ends[-1] - first), train.factors + len(table.columns)
         values = torch.empty(shape, device=device)
@@ -38,8 +36,9 @@ def randomise(table: Table, rows: Rows, train: TrainSettings, seed: int) -> None
         values[:, train.factors :] = 0
         if table.normalised:
             values = torch.nn.functional.normalize(values)
-        here = torch.arange(
-            *torch.searchsorted(held, held.new_tensor([first, first + batch])).tolist(),
-            device=device,
-        )
-        table.write(here, values[held[here] - first])
+        if rows.held is None:
+            table.write(torch.arange(first, first + len(values), device=device), values)
+        else:
+            bounds = torch.searchsorted(rows.held, rows.held.new_tensor([first, first + batch]))
+            here = torch.arange(*bounds.tolist(), device=device)
+            table.write(here, values[rows.held[here] - first])

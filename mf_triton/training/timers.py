@@ -24,12 +24,17 @@ PHASES = (
 
 
 class Timer:
-    """Adds up the seconds of named phases. On a GPU they are measured by events on its stream."""
+    """Adds up the seconds of named phases.
+
+    On a GPU they are measured by events on its stream, which the host waits for only when it
+    reads `seconds`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._started = time.perf_counter()
-        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self._seconds = dict.fromkeys(PHASES, 0.0)
+        self._pending: list[tuple[str, torch.cuda.Event, torch.cuda.Event, float]] = []
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
@@ -39,15 +44,26 @@ class Timer:
             start.record()
             yield
             end.record()
-            end.synchronize()
-            elapsed = start.elapsed_time(end) / 1000
+            self._pending.append((phase, start, end, Clock.seconds - compiled_before))
         else:
             began = time.perf_counter()
             yield
-            elapsed = time.perf_counter() - began
-        compiling = min(elapsed, Clock.seconds - compiled_before)  # in whichever phase it falls
-        self.seconds["compile"] += compiling
-        self.seconds[phase] = self.seconds.get(phase, 0.0) + elapsed - compiling
+            self._add(phase, time.perf_counter() - began, Clock.seconds - compiled_before)
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        if self._pending:
+            self._pending[-1][2].synchronize()
+        for phase, start, end, compiling in self._pending:
+            self._add(phase, start.elapsed_time(end) / 1000, compiling)
+        self._pending.clear()
+        return self._seconds
+
+    def _add(self, phase: str, elapsed: float, compiling: float) -> None:
+        """Compiling counts as such, in whichever phase it falls."""
+        compiling = min(elapsed, compiling)
+        self._seconds["compile"] += compiling
+        self._seconds[phase] = self._seconds.get(phase, 0.0) + elapsed - compiling
 
     def state_dict(self) -> dict[str, float]:
         return self.seconds | {"total": time.perf_counter() - self._started}

@@ -21,7 +21,7 @@ from mf_triton.objective.schedules import Schedule
 from mf_triton.pieces import Arrays, Spool, pieces
 from mf_triton.settings import Settings
 from mf_triton.storage.formats import Format
-from mf_triton.storage.matrices import BATCH, Piece, Snapshot, pack_snapshot, unpack_snapshot
+from mf_triton.storage.matrices import Piece, Snapshot, pack_snapshot, unpack_snapshot
 from mf_triton.storage.tables import Table
 from mf_triton.training.backends import make_backend
 from mf_triton.training.budgeting import plan_budget, rounding_noise
@@ -269,7 +269,7 @@ class Trainer:
         trim_memory()
         spool = Spool(folder)
         for side, table in (self._best or self.tables).items():
-            order, size = orders.get(side, np.zeros(0)), BATCH // table.width
+            order, size = orders.get(side, np.zeros(0)), table.batch_rows
             for wanted in self.exchange.each(order[part] for part in pieces(order, size=size)):
                 if rows := self.exchange.gather(side, table, wanted):
                     if table.normalised:  # which rounding has left them only nearly

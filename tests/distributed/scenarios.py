@@ -21,23 +21,24 @@ from mf_triton.errors import UserError
 from mf_triton.kernels.contract import Span, Step
 from mf_triton.objective.optimisers import Sgd
 from mf_triton.storage.tables import SIDES
+from mf_triton.training.backends import choose_backend
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
 
 EXCHANGES = {"gasgd": Gasgd, "parameter_server": ParameterServer, "model_average": ModelAverage}
-CPU = torch.device("cpu")
 
 
 def as_worker(scenario, folder, rank, size, settings, data):
     torch.set_num_threads(1)
     store = dist.FileStore(f"{folder}/store")
     team = Team(store, rank, size, Heartbeat(store.clone(), rank, size, 60))
-    exchange = EXCHANGES[settings.distributed.mode](team, settings.distributed, CPU)
-    settings, timer, whole = replace(settings, threads=1), Timer(CPU), None
+    device = choose_backend(settings.backend)[1]
+    exchange = EXCHANGES[settings.distributed.mode](team, settings.distributed, device)
+    settings, timer, whole = replace(settings, threads=1), Timer(device), None
     if rank == 0:
         train, test = (read_ratings(part, implicit=settings.train.ranks) for part in data)
-        whole = prepare(assemble(train, test=test), settings, CPU, timer)
+        whole = prepare(assemble(train, test=test), settings, device, timer)
     seen = scenario(Trainer(exchange.share(whole), settings, timer, exchange), store)
     exchange.close()
     return seen
@@ -46,10 +47,12 @@ def as_worker(scenario, folder, rank, size, settings, data):
 def held_rows(trainer):
     """Each row here, by its side and its number among all rows."""
     return {
-        (side, row): values.numpy()
+        (side, row): values.cpu().numpy()
         for side, table in trainer.tables.items()
         for row, values in zip(
-            trainer.rows[side].held.tolist(), table.read(torch.arange(len(table))), strict=True
+            trainer.rows[side].held.tolist(),
+            table.read(torch.arange(len(table), device=table.device)),
+            strict=True,
         )
     }
 

@@ -21,7 +21,7 @@ from scipy import sparse
 from mf_triton import MatrixFactorization, read_ratings
 from mf_triton.cli.main import main, program
 from mf_triton.errors import DataWarning, UserError
-from mf_triton.kernels import top_n
+from mf_triton.scoring import host
 from tests.helpers import WARM, planted
 
 pytestmark = pytest.mark.filterwarnings("error::mf_triton.errors.DataWarning")
@@ -158,7 +158,7 @@ def test_numpys_numbers_are_parameters_like_any(model):
 
 
 def test_recommending_from_many_threads_leaves_blas_as_it_was(model, monkeypatch):
-    monkeypatch.setattr(top_n, "MOST_QUERIES", 20)
+    monkeypatch.setattr(host, "MOST_QUERIES", 20)
     with threadpoolctl.threadpool_limits(2, "blas"):
         before = threadpoolctl.threadpool_info()
         with ThreadPoolExecutor(8) as pool:

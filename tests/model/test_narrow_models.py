@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from mf_triton import MatrixFactorization, tensor_files
 from mf_triton.cli.main import main
 from mf_triton.errors import DataWarning, UserError
-from mf_triton.kernels import top_n
+from mf_triton.scoring import host
 from mf_triton.storage import matrices
 from mf_triton.storage.formats import Format
 from mf_triton.storage.matrices import Matrix
@@ -91,7 +91,7 @@ def test_a_large_model_is_mapped_and_ranked_a_block_at_a_time(monkeypatch):
     for module, name in (
         (tensor_files, "MAPPED_FROM"),
         (tensor_files, "PIECE"),
-        (top_n, "MOST_COLUMNS"),
+        (host, "MOST_COLUMNS"),
     ):
         monkeypatch.setattr(module, name, 700)
     tracemalloc.start()

@@ -1,44 +1,35 @@
+import pickle
+
 import numpy as np
 import pyarrow as pa
 import pytest
-import torch
 
 from mf_triton import MatrixFactorization
 from mf_triton.errors import DataWarning, UserError
-from mf_triton.kernels import top_n
-from mf_triton.model import ranking
 from mf_triton.model.factors import Factors, Side
+from mf_triton.scoring import host
 from mf_triton.storage.matrices import Matrix
 
 
-def model_of(p, q, b_u, b_i, rated):
+def model_of(p, q, b_u, b_i, rated, backend):
     sides = (
         Side(pa.array(np.arange(len(f))), Matrix.of(f), np.float32(b))
         for f, b in ((p, b_u), (q, b_i))
     )
     offsets = np.cumsum([0, *map(len, rated)])
-    model = MatrixFactorization(threads=2)
+    model = MatrixFactorization(backend=backend, threads=2)
     model._factors = Factors(
         *sides, offsets, np.array(sum(rated, []), np.int32), 3.0, 0.5, 3.0, -np.inf, np.inf
     )
     return model
 
 
-@pytest.fixture(params=["numpy", "torch"])
-def _in_small_blocks(request, monkeypatch):
-    monkeypatch.setattr(top_n, "MOST_QUERIES", 3)
-    if request.param == "torch":
-        monkeypatch.setattr(top_n, "GPU_BLOCK", top_n.CPU_BLOCK)
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        monkeypatch.setattr(ranking, "scoring_device", lambda *_: device)
-
-
-@pytest.mark.gpu
-@pytest.mark.usefixtures("_in_small_blocks")
 @pytest.mark.parametrize("seed", range(40))
-def test_lists_equal_brute_force(seed):
+def test_lists_equal_brute_force(backend, seed, monkeypatch):
+    monkeypatch.setattr(host, "MOST_QUERIES", 3)
     random = np.random.default_rng(seed)
-    items, n = random.choice([1, 2, 5, 90, 700]), int(random.choice([1, 3, 10, 1000]))
+    sizes = [1, 2, 5, 90, 700] if backend == "cpu" else [1, 2, 5, 40, 90]  # for the interpreter
+    items, n = random.choice(sizes), int(random.choice([1, 3, 10, 1000]))
     p, q = random.integers(-2, 3, (7, 3)), random.integers(-2, 3, (items, 3))  # many exact ties
     b_u, b_i = random.integers(-1, 2, 7), random.integers(-1, 2, items)
 
@@ -57,14 +48,14 @@ def test_lists_equal_brute_force(seed):
             (user, item, 3 + scores[item] / 2, rank, user < 7) for rank, item in enumerate(best, 1)
         ]
     options = {"exclude_rated": exclude_rated, "candidates": candidates, "exclude": banned}
-    found = model_of(p, q, b_u, b_i, rated).recommend(users, n, **options)
+    found = model_of(p, q, b_u, b_i, rated, backend).recommend(users, n, **options)
     assert [tuple(row.values()) for row in found.to_pylist()] == wanted
 
 
 @pytest.fixture
-def four_items():
+def four_items(backend):
     q = [[1, 0], [2, 0], [1, 1], [-1, 0]]
-    return model_of([[1, 0], [-1, 0]], q, [0, 0], [0, 0, 0.5, 0], [[3], [3, 0]])
+    return model_of([[1, 0], [-1, 0]], q, [0, 0], [0, 0, 0.5, 0], [[3], [3, 0]], backend)
 
 
 def test_similar_items_are_by_cosine_and_never_the_item_itself(four_items):
@@ -103,3 +94,19 @@ def test_evaluation_by_hand(four_items):
             "popularity_baseline_ndcg": second / 2,
         }
     )
+
+
+def test_a_models_items_are_prepared_once_and_never_pickled(four_items):
+    plain, first = pickle.dumps(four_items), four_items.recommend()
+    (scorer,) = four_items._model.items._scorers.values()
+    assert four_items.recommend() == first and [*four_items._model.items._scorers.values()] == [
+        scorer
+    ]
+    assert pickle.dumps(four_items) == plain
+
+
+def test_a_model_from_a_gpu_is_scored_where_there_is_none(monkeypatch):
+    monkeypatch.setattr("mf_triton.training.backends.triton_device", lambda _: (None, "a GPU"))
+    model = model_of([[1.0], [-1.0]], [[1.0], [2.0]], [0, 0], [0, 0], [[], []], "triton")
+    with pytest.warns(DataWarning, match="Scoring on the CPU, since backend=triton needs a GPU"):
+        assert model.recommend(n=1)["item"].to_pylist() == [1, 0]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mf_triton.kernels.changes import Term
@@ -12,7 +13,7 @@ from mf_triton.kernels.cpu.index import addresses_in, addresses_of
 from mf_triton.kernels.cpu.int8 import close, copy, output
 from mf_triton.kernels.cpu.jit import SOURCE_HASH, kernel
 from mf_triton.kernels.cpu.rows import Row, either_pool, mix, normalise, put, storage_of, wide
-from mf_triton.storage.tables import Table
+from mf_triton.storage.tables import Packed, Table
 
 
 def subtract_rows(table: Table, rows: Tensor, base: Table, slots: Tensor, change: Tensor) -> None:
@@ -41,6 +42,12 @@ def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: boo
         np.uint32(key),
         spare,
     )
+
+
+def add_to_rows(table: Table, rows: Tensor, change: Tensor, key: int) -> None:
+    values = Packed([pool[:0] for pool in table.pools[:-1]] + [change], [])
+    term = Term(torch.arange(len(rows)), values, change.new_ones(len(rows)))
+    add_rows(table, rows, [term], key, False)
 
 
 @either_pool

@@ -1,6 +1,6 @@
 """Launches the Triton kernels."""
 
-from concurrent.futures import ThreadPoolExecutor
+import sys
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -29,9 +29,12 @@ from mf_triton.objective.arithmetics import Adaptive
 from mf_triton.objective.optimisers import Sgd
 from mf_triton.settings import TrainSettings
 from mf_triton.storage.tables import BIAS, SIDES, Table
+from mf_triton.storage.transfers import threads_on
 
 EVALUATION_WARPS = 2**13  # at most: about as many as the largest GPUs hold
 SCORED_RATINGS = 2**22  # of the layout, at a time
+# Triton compiles with `ast.parse`, which on earlier Pythons fails now and then in several threads.
+PARSES_IN_THREADS = sys.version_info >= (3, 11, 8)
 
 
 class TritonBackend:
@@ -162,10 +165,9 @@ class TritonBackend:
         calls.append((evaluate_kernel, self._scored(no_pairs, self._totals)))
 
         def build(kernel: Any, arguments: tuple[Any, ...]) -> Any:
-            with torch.cuda.device_of(nothing):  # Each thread has a current device of its own.
-                return kernel.warmup(*arguments, grid=(1,), **self._options(arguments[-1]))
+            return kernel.warmup(*arguments, grid=(1,), **self._options(arguments[-1]))
 
-        with ThreadPoolExecutor(usable_cores()) as pool:
+        with threads_on(self.device, usable_cores() if PARSES_IN_THREADS else 1) as pool:
             built = pool.map(build, *zip(*calls, strict=True))
         self._programs |= zip(variants, map(self._launch.programs, built), strict=False)
         self.evaluate(no_pairs)  # which loads its kernel

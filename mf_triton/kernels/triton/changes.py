@@ -1,4 +1,6 @@
-"""The rows' part of `kernels.changes`. A GPU has the bandwidth for PyTorch's several passes."""
+"""The rows' part of `kernels.changes`. PyTorch sums the terms, and a kernel adds and rounds."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -6,12 +8,24 @@ import triton.language as tl
 from torch import Tensor
 
 from mf_triton.kernels.changes import Term
-from mf_triton.kernels.triton.rounding import mix, stochastic
-from mf_triton.kernels.triton.tiles import by_lane, columns
-from mf_triton.kernels.triton.variant import Variant
+from mf_triton.kernels.triton.int8 import FIRST_PLACE
+from mf_triton.kernels.triton.rounding import mix
+from mf_triton.kernels.triton.rows import change_rows, load_rows, pools_of
+from mf_triton.kernels.triton.tiles import by_lane, columns, inside, row_sum
+from mf_triton.kernels.triton.variant import DIRECT, Variant
 from mf_triton.storage.tables import Table, widen
 
 TILE_VALUES = 2048
+
+
+class StoredRows(NamedTuple):
+    """A table's pools, as in `rows.TableView`, and each row's tier and index in its pool."""
+
+    int8: Tensor
+    narrow: Tensor
+    wide: Tensor
+    tiers: Tensor
+    indices: Tensor
 
 
 def subtract_rows(table: Table, rows: Tensor, base: Table, slots: Tensor, change: Tensor) -> None:
@@ -20,36 +34,59 @@ def subtract_rows(table: Table, rows: Tensor, base: Table, slots: Tensor, change
 
 
 def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: bool) -> None:
-    sums, tiers, k = table.read(rows), table.row_tiers[rows], table.factors
-    origins = sums.clone() if moved else None
+    total, tiers = torch.zeros(len(rows), table.width, device=table.device), table.row_tiers[rows]
+    origins = table.read(rows)[:, : table.factors] if moved else None
     for term in terms:
-        change, its_tiers = sums.new_empty(len(term.rows), k), term.tiers(tiers)
+        change, its_tiers = total.new_empty(len(term.rows), table.width), term.tiers(tiers)
         for tier, pool in enumerate(term.values.pools):
-            change[its_tiers == tier] = widen(pool)[:, :k]
+            if len(pool) == len(change):
+                change = widen(pool).clone()
+            elif len(pool):
+                change[its_tiers == tier] = widen(pool)
         if origins is not None:
-            change -= origins[term.rows, :k]
-        sums[:, :k].index_add_(0, term.rows, change * term.weights[:, None])
-    if table.normalised:
-        sums[:, :k] = torch.nn.functional.normalize(sums[:, :k])
-    if table.precision.stochastic:
-        tile_columns = triton.next_power_of_2(k)
-        V = Variant(k, tile_columns, TILE_VALUES // tile_columns, table.precision)
-        launch = _round_kernel[(max(1, triton.cdiv(len(rows), V.lanes)),)]
-        with torch.cuda.device_of(sums):  # A server's thread has a current device of its own.
-            launch(sums, sums.stride(0), tiers, len(rows), key >> 1, V, enable_fp_fusion=True)
-    table.write(rows, sums, torch.Generator(table.device).manual_seed(key))
+            change[:, : table.factors] -= origins[term.rows]
+        total.index_add_(0, term.rows, change * term.weights[:, None])
+    add_to_rows(table, rows, total, key)
 
 
-@triton.jit(do_not_specialize=["count", "key"])
-def _round_kernel(
-    values: tl.tensor,  # (count, stride) fp32, of which V.width columns are rounded in place
-    stride: tl.int32,
-    tiers: tl.tensor,  # (count,) uint8; only the rows of the 16-bit tier are rounded
+def add_to_rows(table: Table, rows: Tensor, change: Tensor, key: int) -> None:
+    tile_columns = triton.next_power_of_2(table.width)
+    tile = table.width, tile_columns, TILE_VALUES // tile_columns, table.precision
+    variant = Variant(*tile, pools=DIRECT.value, overwrite=True)
+    stored = StoredRows(*pools_of(table), table.row_tiers, table.indices)
+    launch = add_kernel[(max(1, triton.cdiv(len(rows), variant.lanes)),)]
+    launch(stored, rows, change, len(rows), key >> 1, table.normalised, variant)
+
+
+@triton.jit(do_not_specialize=["count", "key"], do_not_specialize_on_alignment=["rows"])
+def add_kernel(
+    table: StoredRows,
+    rows: tl.tensor,
+    changes: tl.tensor,
     count: tl.int32,
     key: tl.int32,
+    NORMALISED: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * V.lanes + by_lane(tl.arange(0, V.lanes))
-    pointers = values + rows.to(tl.int64) * stride + columns(V)
-    mask = (tl.load(tiers + rows, rows < count, 1) == 0) & (columns(V) < V.width)
-    tl.store(pointers, stochastic(tl.load(pointers, mask, 0.0), mix(key, rows), V), mask)
+    """Add a change to each of some distinct rows, and round the sum to the row's format.
+
+    Args:
+        rows: (count,) int64.
+        changes: (count, V.width) fp32.
+        key: 31 bits that decide the rounding noise.
+        NORMALISED: whether to bring each sum to unit length.
+    """
+    at = tl.program_id(0) * V.lanes + by_lane(tl.arange(0, V.lanes))
+    live = at < count
+    row = tl.load(rows + at, live, 0)
+    tier, index = tl.load(table.tiers + row, live, 0), tl.load(table.indices + row, live, 0)
+    if V.int8:
+        places = tl.where(tier == 0, index + FIRST_PLACE, tl.where(tier == 1, index, ~index))
+    else:
+        places = tl.where(tier == 0, index, ~index)
+    before = load_rows(table, places, live, V)
+    change = tl.load(changes + at.to(tl.int64) * V.width + columns(V), inside(live, V), 0.0)
+    if NORMALISED:
+        after = before + change
+        change = after * tl.rsqrt(row_sum(after * after) + 1e-30) - before
+    change_rows(table, places, before, change, live, mix(key, at), V)

@@ -14,22 +14,28 @@ from mf_triton.kernels.triton.tiles import pick
 from mf_triton.kernels.triton.variant import CACHED, DIRECT, NARROW, SEARCHED, WIDE
 from mf_triton.storage.formats import Format
 from mf_triton.storage.tables import Table
+from mf_triton.storage.transfers import upload
 
 
 def group_table(table: Table, slots: int) -> torch.Tensor:
-    formats = (table.precision.tiers[tier] for tier in table.tiers)
-    entries = [
-        (end, 2 * (shift + FIRST_PLACE.value * (format == Format.INT8)) + (format == Format.FP32))
-        for end, shift, format in zip(table.ends, table.shifts, formats, strict=True)
-    ]
-    entries += [(2**31 - 1, 0)] * (slots - len(entries))
-    return torch.tensor(entries, dtype=torch.int32, device=table.device).T.contiguous()
+    spare = slots - len(table.ends)
+    rows = [table.ends + [2**31 - 1] * spare, _entries(table) + [0] * spare]
+    return upload(rows, table.device, torch.int32)
 
 
-def places_of(table: Table, groups: torch.Tensor) -> torch.Tensor:
-    """Every row's place, from the table of its groups."""
-    entries = table.per_row(groups[1, : len(table.ends)].tolist())
+def places_of(table: Table) -> torch.Tensor:
+    """Every row's place."""
+    entries = table.per_row(_entries(table))
     return (torch.arange(len(table), device=table.device).int() + (entries >> 1)) ^ -(entries & 1)
+
+
+def _entries(table: Table) -> list[int]:
+    """The second row of the table of groups."""
+    formats = (table.precision.tiers[tier] for tier in table.tiers)
+    return [
+        2 * (shift + FIRST_PLACE.value * (format == Format.INT8)) + (format == Format.FP32)
+        for shift, format in zip(table.shifts, formats, strict=True)
+    ]
 
 
 @triton.jit

@@ -1,13 +1,23 @@
 """The shape of a chunk, and how many programs to run, for this GPU and this much data."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 
-from mf_triton.kernels.triton.device import TENSOR_CORES_ARCH, VECTOR_ATOMICS_ARCH, WARP, Gpu
+from mf_triton.kernels.triton.device import (
+    TENSOR_CORES_ARCH,
+    VECTOR_ATOMICS_ARCH,
+    WARP,
+    Gpu,
+    active_gpu,
+)
+from mf_triton.kernels.triton.top_n import WORD, TopVariant
+from mf_triton.kernels.triton.variant import INTERPRETED
+from mf_triton.storage.formats import Format
 
 # Written by the GPU benchmark: {"sm_90": {tile columns: {"warps", "lanes_per_multiprocessor"}}}.
 LAUNCH_TABLE = Path(__file__).with_name("launch_table.json")
@@ -22,6 +32,10 @@ MOST_IN_FLIGHT = 0.02  # of all ratings; past this, stale rows start to cost acc
 MOST_REGISTERS, REGISTER_FILE = 255, 2**16  # that a thread may have, and a program
 # The ranking kernel's tile of pairs. Tensor cores take no side under 16.
 RANKING_WARPS, RANKING_VALUES, SMALLEST_SIDE, MOST_PAIRS = 8, 2**14, 16, 128
+# The top-N kernel: a program's warps and queries, and the most columns in one of its products.
+TOP_WARPS, TOP_QUERIES, TOP_DEPTH = 4, 64, 128
+TOP_PROGRAMS = 4  # that are wanted for each multiprocessor
+SHORTEST_STRETCH = 1024  # items; a program spends the first of them filling its lists
 
 
 @dataclass(frozen=True)
@@ -76,6 +90,28 @@ def plan_ranking_launch(
     block = min(tile_lanes, SMALLEST_SIDE * (2 if arch >= VECTOR_ATOMICS_ARCH else 1))
     programs = max(1, (lanes or int(MOST_IN_FLIGHT * pairs)) // tile_lanes)
     return Launch(gpu, columns, tile_lanes, 1, 1, warps or RANKING_WARPS, programs, block)
+
+
+class TopLaunch(NamedTuple):
+    variant: TopVariant
+    grid: tuple[int, int]  # blocks of queries, and stretches of items
+    stretch: int  # items in each
+    warps: int = TOP_WARPS
+
+
+def plan_top_n(width: int, formats: Set[Format], queries: int, items: int, n: int) -> TopLaunch:
+    """Where the queries alone would leave the GPU idle, several programs share their items."""
+    gpu = None if INTERPRETED else active_gpu()
+    depth = min(max(SMALLEST_SIDE, triton.next_power_of_2(width)), TOP_DEPTH)
+    slots = max(SMALLEST_SIDE, triton.next_power_of_2(n))
+    variant = TopVariant(width, depth, TOP_QUERIES, slots, *(x in formats for x in Format))
+    if not variant.in_fp16:  # A tile of fp32 values takes several times the room.
+        variant = replace(variant, depth=min(depth, TOP_DEPTH // 4))
+    blocks = triton.cdiv(queries, variant.queries)
+    wanted = TOP_PROGRAMS * (gpu.multiprocessors if gpu else 1)
+    stretches = max(1, min(wanted // blocks, items // SHORTEST_STRETCH))
+    stretch = WORD.value * triton.cdiv(items, stretches * WORD.value)
+    return TopLaunch(variant, (blocks, triton.cdiv(items, stretch)), stretch)
 
 
 def register_limit(warps: int) -> int:

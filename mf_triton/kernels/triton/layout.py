@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mf_triton.kernels.contract import Shard
+from mf_triton.storage.transfers import upload
 
 MOST_PADDING = 0.15
 # Shuffling and placing take about 80 bytes for each rating in hand, so they go a part at a time.
@@ -58,7 +59,7 @@ def lay_out(shard: Shard, tiles: int, run_length: int, lanes: int, seed: int) ->
     user_rows, item_rows = (rows.of_code for rows in shard.rows.values())
     device, ratings = user_rows.device, len(split.values)
     source = torch.Generator(device).manual_seed(seed)
-    offsets = torch.tensor(split.offsets.astype("int32"), device=device)
+    offsets = upload(split.offsets.astype("int32"), device)
     user_runs = _runs_of(offsets.diff(), run_length)
     places = _permutation(int(user_runs.sum()), source)
     first_run = user_runs.cumsum(0, dtype=torch.int32).sub_(user_runs)
@@ -82,8 +83,7 @@ def lay_out(shard: Shard, tiles: int, run_length: int, lanes: int, seed: int) ->
         run = places[first_run[owners] + rank // run_length].long()
         slots = (run // lanes * run_length + rank % run_length) * lanes + run % lanes
         items, values = (
-            torch.tensor(column[first:end], device=device)[shuffled]
-            for column in (split.items, split.values)
+            upload(column[first:end], device)[shuffled] for column in (split.items, split.values)
         )
         layout.users.view(-1)[run] = user_rows[owners]
         layout.items.view(-1)[slots] = item_rows[items]

@@ -14,6 +14,7 @@ from mf_triton.kernels.triton.int8 import is_int8, load_int8, store_int8
 from mf_triton.kernels.triton.rounding import narrow, stochastic, widen
 from mf_triton.kernels.triton.tiles import by_lane, columns, in_first_thread, inside, row_sum
 from mf_triton.kernels.triton.variant import INTERPRETED, NARROW, WIDE
+from mf_triton.storage.tables import Table
 
 # Sorting by count puts the hottest rows side by side, so in a column each has a 32-byte sector to
 # itself, or their atomics would form one queue.
@@ -33,6 +34,12 @@ class TableView(NamedTuple):
     column: torch.Tensor  # (rows, COLUMN_STRIDE) fp32: the optimiser's column, then gaps
     shares: torch.Tensor  # (rows,) fp32: how often a row is expected in a step
     sums: torch.Tensor  # (STRIPES, slots, width + SUMS_MARGIN) fp32
+
+
+def pools_of(table: Table) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The first three fields of a view."""
+    *int8, sixteen_bit, wide = table.pools
+    return int8[0] if int8 else wide.new_empty(0, dtype=torch.int8), sixteen_bit, wide
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 
 from mf_triton.kernels.contract import Sums
 from mf_triton.kernels.triton.index import group_table, places_of
-from mf_triton.kernels.triton.rows import COLUMN_STRIDE, STRIPES, SUMS_MARGIN, TableView
+from mf_triton.kernels.triton.rows import COLUMN_STRIDE, STRIPES, SUMS_MARGIN, TableView, pools_of
 from mf_triton.storage.tables import Table
 
 FEWEST_SLOTS = 128  # so that the usual group counts share one compiled kernel
@@ -29,11 +29,10 @@ class Viewer:
         self._view: TableView | None = None
 
     def view(self) -> TableView:
-        table, (*int8, narrow, wide) = self._table, self._table.pools
-        if self._view is None or self._view.wide is not wide:  # as after a promotion
+        table = self._table
+        if self._view is None or self._view.wide is not table.pools[-1]:  # as after a promotion
             groups = group_table(table, self._slots)
-            pools = int8[0] if int8 else wide.new_empty(0, dtype=torch.int8), narrow, wide
-            self._view = TableView(*pools, places_of(table, groups), groups, *self._own)
+            self._view = TableView(*pools_of(table), places_of(table), groups, *self._own)
         return self._view
 
     def load(self) -> None:

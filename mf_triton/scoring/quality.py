@@ -1,8 +1,8 @@
 """The quality of top-N lists."""
 
-from typing import Any
-
 import numpy as np
+
+from mf_triton.scoring.lists import Lists, Positions
 
 METRICS = ("recall", "ndcg")  # those that a run records
 
@@ -12,8 +12,10 @@ def baseline_key(key: str) -> str:
     return key.replace("_", "_baseline_").removeprefix("test_")
 
 
-def list_quality(lists: Any, owners: Any, items: Any, n: int) -> dict[str, float | None]:
-    """Precision, recall and NDCG at n of some `top_n.Lists`, as means over the queries in `owners`.
+def list_quality(
+    lists: Lists, owners: Positions, items: Positions, n: int
+) -> dict[str, float | None]:
+    """Precision, recall and NDCG at n of some lists, as means over the queries in `owners`.
 
     Query `owners[x]` finds `items[x]` relevant. An item of -1 is a miss.
     """
@@ -21,8 +23,8 @@ def list_quality(lists: Any, owners: Any, items: Any, n: int) -> dict[str, float
         return dict.fromkeys(("precision", "recall", "ndcg"))
     owners, items = owners.astype(np.int64), items.astype(np.int64)
     wanted = np.bincount(owners)
-    width = max(int(items.max()), int(lists.columns.max(initial=0))) + 2
-    is_hit = np.isin(lists.queries * width + lists.columns, owners * width + items % width)
+    width = max(int(items.max()), int(lists.items.max(initial=0))) + 2
+    is_hit = np.isin(lists.queries * width + lists.items, owners * width + items % width)
     longest = min(n, max(lists.ranks.max(initial=0), wanted.max()))
     discounts = 1 / np.log2(np.arange(longest) + 2)
     asked, hit_by = np.flatnonzero(wanted), lists.queries[is_hit]

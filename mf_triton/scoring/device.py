@@ -1,0 +1,138 @@
+"""The scorer on a GPU, which launches the top-N kernel for a batch of queries at a time."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from mf_triton.kernels.triton.launch import plan_top_n
+from mf_triton.kernels.triton.top_n import EMPTY, WORD, mark_kernel, top_n_kernel
+from mf_triton.scoring.lists import Filters, ItemSets, Lists, Positions
+from mf_triton.storage.device_matrices import DeviceMatrix
+from mf_triton.storage.matrices import Floats, Matrix
+from mf_triton.storage.transfers import upload
+
+# A batch of queries has at most so many bits for its filters, entries in its lists, and factors.
+MOST_BITS, MOST_ENTRIES, MOST_FACTORS = 2**30, 2**22, 2**24
+PAGE = 32  # entries of a list that one launch finds
+
+
+class DeviceScorer:
+    """The items stay on the device in their own formats. Only queries go up, and lists down."""
+
+    def __init__(
+        self,
+        items: Matrix | DeviceMatrix,
+        biases: Floats,
+        device: torch.device,
+        *,
+        cosine: bool = False,
+    ) -> None:
+        self._device, self._cosine = device, cosine
+        self._items = self._on_device(items)
+        self._biases = upload(biases, device, torch.float32)
+
+    def top(
+        self,
+        queries: Matrix | DeviceMatrix,
+        rows: Positions,
+        n: int,
+        filters: Filters,
+        threads: int,
+    ) -> Lists:
+        items, biases, column_of = self._items, self._biases, None
+        if filters.candidates is not None:
+            column_of = upload(filters.columns(len(biases)), self._device)
+            items = items.take(filters.candidates)
+            biases = biases[upload(filters.candidates, self._device)]
+        n = min(n, len(biases))
+        if not (n and len(rows)):
+            return Lists.empty()
+        size = max(1, min(MOST_BITS // len(biases), MOST_ENTRIES // n, MOST_FACTORS // items.width))
+        batches = []
+        for first in range(0, len(rows), size):
+            part = slice(first, first + size)
+            asked = self._asked(queries, rows[part])
+            hidden = self._hidden(filters.take(part), column_of, len(asked.places), len(biases))
+            batches.append(_decoded(_best_keys(asked, items, biases, hidden, n)).cpu())
+        lists = _as_lists(torch.cat(batches, 1).numpy())
+        if filters.candidates is None:
+            return lists
+        return replace(lists, items=filters.candidates[lists.items])
+
+    def _on_device(self, matrix: Matrix | DeviceMatrix) -> DeviceMatrix:
+        if isinstance(matrix, Matrix):
+            matrix = DeviceMatrix.of_matrix(matrix, self._device)
+        return matrix.at_unit_length() if self._cosine else matrix
+
+    def _asked(self, queries: Matrix | DeviceMatrix, rows: Positions) -> DeviceMatrix:
+        asked = self._on_device(queries.take(np.maximum(rows, 0)))
+        if rows.min() >= 0:
+            return asked
+        return asked._replace(scales=asked.scales * upload(rows >= 0, self._device))
+
+    def _hidden(
+        self, filters: Filters, column_of: Tensor | None, queries: int, columns: int
+    ) -> Tensor:
+        """(words, queries) int64, with a bit for each column that a query may not have."""
+        shape = triton.cdiv(columns, WORD.value), queries
+        words = torch.zeros(shape, dtype=torch.int64, device=self._device)
+        if filters.allowed:
+            _mark(words, *self._uploaded(filters.allowed, column_of))
+            words.bitwise_not_()
+        for sets in filters.left_out:
+            _mark(words, *self._uploaded(sets, column_of))
+        return words
+
+    def _uploaded(self, sets: ItemSets, column_of: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The sets' columns, and (2, queries) bounds among them."""
+        first, end = sets.starts.min(), sets.ends.max()
+        counts = sets.ends - sets.starts
+        if end - first <= 2 * counts.sum():  # Sending what lies between beats picking them out.
+            items, ends = sets.items[first:end], sets.ends - first
+        else:
+            items, ends = sets.pairs()[1], counts.cumsum()
+        columns = upload(items, self._device, torch.int32)
+        bounds = upload(np.stack([ends - counts, ends]), self._device, torch.int64)
+        return columns if column_of is None else column_of[columns], bounds
+
+
+def _mark(words: Tensor, columns: Tensor, bounds: Tensor) -> None:
+    queries = words.shape[1]
+    mark_kernel[(queries,)](words, columns, bounds, queries, num_warps=1)
+
+
+def _best_keys(
+    queries: DeviceMatrix, items: DeviceMatrix, biases: Tensor, hidden: Tensor, n: int
+) -> Tensor:
+    """(queries, n) keys, best first. A long list is found by pages, each hidden from the next."""
+    count, pages = len(queries.places), []
+    formats = queries.present | items.present
+    launch = plan_top_n(items.width, formats, count, len(biases), min(n, PAGE))
+    for done in range(0, n, PAGE):
+        wanted = min(PAGE, n - done)
+        keys = hidden.new_full((count, launch.grid[1] * wanted), EMPTY.value)
+        sizes = count, len(biases), launch.stretch, wanted
+        top_n_kernel[launch.grid](
+            queries, items, biases, hidden, keys, *sizes, launch.variant, num_warps=launch.warps
+        )
+        pages.append(keys.sort(descending=True).values[:, :wanted])
+        if done + wanted < n:
+            starts = torch.arange(count, device=keys.device) * wanted
+            _mark(hidden, _decoded(pages[-1])[0], torch.stack([starts, starts + wanted]))
+    return torch.cat(pages, 1)
+
+
+def _decoded(keys: Tensor) -> Tensor:
+    """(2, queries, n) int32: the columns, negative in an empty slot, and the scores' bits."""
+    high = (keys >> 32).int()
+    return torch.stack([~keys.int(), high ^ (high >> 31 & 0x7FFFFFFF)])
+
+
+def _as_lists(decoded: np.ndarray) -> Lists:
+    columns, scores = decoded[0], decoded[1].view(np.float32)
+    is_listed = columns >= 0
+    queries, ranks = is_listed.nonzero()
+    return Lists(queries, columns[is_listed], scores[is_listed], ranks + 1)

@@ -1,0 +1,36 @@
+"""The baseline that gives everyone the most popular items that they have not seen."""
+
+import numpy as np
+
+from mf_triton.scoring.lists import ItemSets, Lists, Positions
+
+QUERIES_AT_ONCE = 2**13
+
+
+def most_popular(counts: Positions, seen: ItemSets, n: int) -> Lists:
+    """Lists by falling count. All share one order of the items, so it takes one sort."""
+    order = np.argsort(-counts, kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    n, parts = min(n, len(order)), [Lists.empty()]
+    for first in range(0, len(seen.starts), QUERIES_AT_ONCE):
+        unseen = _first_unseen(places, seen.take(slice(first, first + QUERIES_AT_ONCE)), n)
+        queries, ranks = np.nonzero(unseen < len(order))
+        items = order[unseen[queries, ranks]]
+        parts.append(Lists(queries + first, items, counts[items].astype(np.float32), ranks + 1))
+    return Lists.joined(parts)
+
+
+def _first_unseen(places: Positions, seen: ItemSets, n: int) -> Positions:
+    """(queries, n): the first places in the order whose items a query has not seen."""
+    queries, items = seen.pairs()
+    taken, width = places[items], len(places) + 1
+    is_early = taken < n + (seen.ends - seen.starts)[queries]  # No later one can be in the way.
+    keys = np.unique((queries * width + taken)[is_early])
+    origins = np.arange(len(seen.starts)) * width
+    starts = np.searchsorted(keys, origins)
+    # For each seen place, count the unseen ones before it. The j-th unseen place is then j plus
+    # the number of seen places that have at most j before them.
+    unseen_before = keys - (np.arange(len(keys)) - starts[keys // width])
+    nth = np.arange(n)
+    return nth + np.searchsorted(unseen_before, origins[:, None] + nth, "right") - starts[:, None]

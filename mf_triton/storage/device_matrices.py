@@ -1,0 +1,96 @@
+"""Factors on a device for scoring, each row in its own format."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mf_triton.storage.formats import Format, padded_width
+from mf_triton.storage.matrices import SCALES, Matrix
+from mf_triton.storage.tables import DTYPES, Table, scales_of, widen
+from mf_triton.storage.transfers import upload
+
+NORMS_AT_ONCE = 2**17  # int8 rows, which must be widened first
+
+
+class DeviceMatrix(NamedTuple):
+    """Row r is `scales[r]` times the stored values of `pools[formats[r]][places[r]]`.
+
+    Attributes:
+        pools: for each `Format`, (its rows, width) as a `Table` has them. Any may be empty.
+        formats, places, scales: (rows,) uint8, int32 and fp32.
+    """
+
+    pools: tuple[Tensor, ...]
+    formats: Tensor
+    places: Tensor
+    scales: Tensor
+
+    @classmethod
+    def of_table(cls, table: Table) -> "DeviceMatrix":
+        """A view of a table that is being trained, with no copy of its factors."""
+        tiers = table.precision.tiers
+        pools = dict(zip(tiers, table.pools, strict=True))
+        formats = upload(tiers, table.device, torch.uint8)[table.row_tiers.int()]
+        return cls._of_pools(pools, formats, table.indices, table.width)
+
+    @classmethod
+    def of_matrix(cls, matrix: Matrix, device: torch.device) -> "DeviceMatrix":
+        k, pools = matrix.shape[1], {}
+        for format in (format for format in Format if format.name.lower() in matrix.pools):
+            stored = matrix.pools[format.name.lower()]
+            pools[format] = _blank_pool(format, len(stored), padded_width(k), device)
+            pools[format][:, :k] = upload(stored, device).view(DTYPES[format])  # bf16 from its bits
+            if format == Format.INT8:
+                scales_of(pools[format])[:, 0] = upload(matrix.pools[SCALES], device)
+        formats, places = upload(matrix.formats, device), upload(matrix.places, device)
+        return cls._of_pools(pools, formats, places, padded_width(k))
+
+    @classmethod
+    def _of_pools(
+        cls, pools: dict[Format, Tensor], formats: Tensor, places: Tensor, width: int
+    ) -> "DeviceMatrix":
+        device = places.device
+        every = tuple(pools[x] if x in pools else _blank_pool(x, 0, width, device) for x in Format)
+        matrix = cls(every, formats, places, torch.ones(len(places), device=device))
+        return matrix._scaled({Format.INT8: scales_of(every[Format.INT8])[:, 0]})
+
+    @property
+    def width(self) -> int:
+        return self.pools[Format.FP32].shape[1]
+
+    @property
+    def present(self) -> frozenset[Format]:
+        return frozenset(format for format in Format if len(self.pools[format]))
+
+    def take(self, rows: NDArray[np.integer]) -> "DeviceMatrix":
+        """Some rows, which share these pools."""
+        at = upload(rows, self.places.device)
+        return DeviceMatrix(self.pools, self.formats[at], self.places[at], self.scales[at])
+
+    def at_unit_length(self) -> "DeviceMatrix":
+        """The same stored values, with scales that give each row unit length."""
+        lengths = {format: _lengths(self.pools[format]) for format in self.present}
+        return self._scaled({format: 1 / x.clamp(min=1e-30) for format, x in lengths.items()})
+
+    def _scaled(self, by_format: dict[Format, Tensor]) -> "DeviceMatrix":
+        """With each row's scale times a number, which is given for each row of some pools."""
+        scales = self.scales
+        for format, factors in by_format.items():
+            if len(factors):
+                own = factors[self.places.clamp(max=len(factors) - 1)]
+                scales = torch.where(self.formats == format, scales * own, scales)
+        return self._replace(scales=scales)
+
+
+def _blank_pool(format: Format, rows: int, width: int, device: torch.device) -> Tensor:
+    dtype = DTYPES[format]
+    return torch.zeros(rows, format.row_bytes(width) // dtype.itemsize, dtype=dtype, device=device)
+
+
+def _lengths(pool: Tensor) -> Tensor:
+    if pool.dtype != torch.int8:
+        return torch.linalg.vector_norm(pool, dim=1, dtype=torch.float32)
+    return torch.cat([_lengths(widen(part)) for part in pool.split(NORMS_AT_ONCE)])
