@@ -1,19 +1,28 @@
 PYTHON ?= python3
-# The PyTorch to install, such as TORCH="torch==2.13.0".
-TORCH ?= torch
+# More for pip when it installs PyTorch, such as the index of a build for an older driver.
+TORCH_OPTIONS ?=
+# Those that are supported beside the one in constraints.txt.
+OTHER_TRITONS := 3.6.0 3.7.1 3.9.0
 # For the benchmarks: a folder with the train.parquet and test.parquet of Gowalla's check-ins.
 GOWALLA ?=
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt
 # The GPU targets install nothing: they use .venv if it is there, and otherwise $(PYTHON).
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: run test lint test-gpu bench bench-gpu
+.PHONY: run test test-tritons lint test-gpu bench bench-gpu
 
 run: .venv/.installed
 	$(BIN)/python -m mf_triton $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-tritons: $(OTHER_TRITONS:%=test-triton-%)
+
+test-triton-%: .venv/.dev .venv/tritons/%/.installed
+	PYTHONPATH=$(CURDIR)/.venv/tritons/$* MF_TRITON_EXPECTED_TRITON=$* \
+		$(BIN)/python -m pytest -n 2 tests/kernels/test_families.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -33,12 +42,18 @@ bench: .venv/.bench
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(if $(GOWALLA),--gowalla $(GOWALLA)) $(ARGS)
 
-.venv/.installed: pyproject.toml
+.venv/.installed: pyproject.toml constraints.txt
 	@echo "Setting up .venv. PyTorch is large, so this takes a few minutes, once."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install $(TORCH) --editable .
+	$(INSTALL) torch $(TORCH_OPTIONS)
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.installed
-	$(BIN)/pip install --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+.PRECIOUS: .venv/tritons/%/.installed
+.venv/tritons/%/.installed: | .venv/.installed
+	$(BIN)/pip install --no-deps --upgrade --target $(@D) triton==$*
 	touch $@

@@ -3,7 +3,7 @@
 import argparse
 
 from benchmarks.common import record
-from benchmarks.offline import every_case, report_case
+from benchmarks.offline import check_case, check_scoring, every_case, ranking_cases, report_case
 
 
 def main() -> None:
@@ -16,7 +16,19 @@ def main() -> None:
         for kernel, usage in report_case(case, capability).items()
         if kernel != "evaluate"
     ]
-    record("kernels", {"kernels": rows})
+    products = [
+        {"kernel": "ranking", "case": case.name, "capability": capability}
+        | check_case(case, capability)["ranking"]
+        for capability in (90, 80)
+        for case in ranking_cases()
+    ]
+    products += [
+        {"kernel": "top N", "case": formats, "capability": capability}
+        | check_scoring(formats, 128, capability)["top_n"]
+        for capability in (90, 80)
+        for formats in ("fp16", "int8 fp16", "fp16 fp32")
+    ]
+    record("kernels", {"kernels": rows, "products": products})
 
 
 if __name__ == "__main__":

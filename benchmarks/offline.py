@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
@@ -19,19 +20,23 @@ from triton.backends.compiler import GPUTarget
 from mf_triton.data.dataset import Split
 from mf_triton.kernels.contract import Backend, Shard, Step
 from mf_triton.kernels.triton.backend import TritonBackend
-from mf_triton.kernels.triton.evaluate import evaluate_kernel
+from mf_triton.kernels.triton.changes import add_to_rows
 from mf_triton.kernels.triton.launch import Launch
-from mf_triton.kernels.triton.ranking import ranking_kernel
+from mf_triton.kernels.triton.projection import project
 from mf_triton.kernels.triton.ranking_backend import TritonRankingBackend
-from mf_triton.kernels.triton.sgd import sgd_kernel
 from mf_triton.objective.arithmetics import Adaptive, Arithmetic, FixedPoint, LossScaled, Plain
 from mf_triton.objective.losses import RankingLoss, SquaredLoss
 from mf_triton.objective.optimisers import Adagrad, Sgd
+from mf_triton.scoring.device import DeviceScorer
+from mf_triton.scoring.lists import Filters, ItemSets
 from mf_triton.settings import PRECISIONS, TrainSettings
-from mf_triton.storage.formats import Precision
+from mf_triton.storage.formats import Format, Precision
 from mf_triton.storage.groups import Rows
+from mf_triton.storage.matrices import Matrix
 from mf_triton.storage.tables import SIDES, Table
+from mf_triton.training.patterns import RANK
 
+CPU = torch.device("cpu")
 INSTRUCTION_BYTES = 16
 ON_FP32_ROWS: dict[str, tuple[str, Arithmetic]] = {
     "fp32": ("fp16", Plain()),
@@ -92,9 +97,26 @@ def pretended_driver(target: GPUTarget) -> Any:
         get_current_target=lambda: target,
         get_current_device=lambda: target.arch,
         get_current_stream=lambda device: 0,
-        get_active_torch_device=lambda: torch.device("cpu"),
+        get_active_torch_device=lambda: CPU,
         utils=SimpleNamespace(get_device_properties=lambda device: facts),
     )
+
+
+@contextmanager
+def compiling_for(capability: int) -> Iterator[list[tuple[str, Any, Any]]]:
+    """In the block a launch only compiles, and is listed as (name, last argument, kernel)."""
+    triton.runtime.driver.set_active(pretended_driver(GPUTarget("cuda", capability, 32)))
+    launches, run = [], triton.JITFunction.run
+
+    def compile_only(function: Any, *arguments: Any, **options: Any) -> None:
+        kernel = run(function, *arguments, **options | {"warmup": True})
+        launches.append((function.__name__.removesuffix("_kernel"), arguments[-1], kernel))
+
+    with (
+        patch.object(triton.JITFunction, "run", compile_only),
+        patch.object(Launch, "programs", return_value=1),
+    ):
+        yield launches
 
 
 def compile_case(case: Case, capability: int) -> dict[str, tuple[Any, Any]]:
@@ -102,22 +124,34 @@ def compile_case(case: Case, capability: int) -> dict[str, tuple[Any, Any]]:
 
     A ranking loss has one kernel, `ranking`.
     """
-    triton.runtime.driver.set_active(pretended_driver(GPUTarget("cuda", capability, 32)))
-    compiled, run = {}, type(sgd_kernel).run
-
-    def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
-        variant = arguments[-1]
-        names = {evaluate_kernel: "evaluate", ranking_kernel: "ranking"}
-        name = names.get(kernel) or ("sampled" if variant.statistics else "sgd")
-        compiled[name] = variant, run(kernel, *arguments, **options | {"warmup": True})
-
     step = Step(Sgd(0.05, 0.04), arithmetic=case.arithmetic, sample_every=20 * case.sampled)
-    with (
-        patch.object(type(sgd_kernel), "run", compile_only),
-        patch.object(Launch, "programs", return_value=1),
-    ):
+    with compiling_for(capability) as launches:
         _backend(case).compile(step)
-    return compiled
+    return {
+        "sampled" if variant.statistics else name: (variant, kernel)
+        for name, variant, kernel in launches
+    }
+
+
+def check_scoring(formats: str, factors: int, capability: int) -> dict[str, dict[str, Any]]:
+    """What `top_n` and `mark` use, for a top 20 of rows in some formats, such as "int8 fp16"."""
+    stored = [Format[name.upper()] for name in formats.split()]
+    rows = Matrix.of(np.ones((32, factors))).mapped(to=np.resize(stored, 32))
+    everyone = np.arange(32)
+    with compiling_for(capability) as launches:
+        scorer = DeviceScorer(rows, np.zeros(32, np.float32), CPU)
+        scorer.top(rows, everyone, 20, Filters(left_out=[ItemSets.one_each(everyone)]), 1)
+    return {name: resources(kernel) for name, _, kernel in launches}
+
+
+def check_prior(precision: str, normalised: bool, capability: int) -> dict[str, dict[str, Any]]:
+    """What `projection` and `add` use. The exchanges between workers have the second too."""
+    table = Table([1, 2], [0, 1], 128, Precision.parse(precision), CPU, normalised=normalised)
+    split = Split(np.arange(3), np.zeros(2, np.int32), np.zeros(2, np.float32), {})
+    with compiling_for(capability) as launches:
+        project(split, np.zeros((1, RANK), np.float32), np.arange(2, dtype=np.int32), CPU)
+        add_to_rows(table, torch.arange(2), torch.zeros(2, table.width), 0)
+    return {name: resources(kernel) for name, _, kernel in launches}
 
 
 def report_case(case: Case, capability: int) -> dict[str, dict[str, Any]]:
@@ -136,8 +170,8 @@ def _backend(case: Case) -> Backend:
         x * (len(precision.tiers) - 1)
         for x in itertools.islice(itertools.cycle(case.promoted), case.groups)
     ]
-    columns, cpu = (Sgd if case.loss == "squared" else Adagrad).columns, torch.device("cpu")
-    tables = {x: Table(ends, tiers, case.factors, precision, cpu, columns) for x in SIDES}
+    columns = (Sgd if case.loss == "squared" else Adagrad).columns
+    tables = {x: Table(ends, tiers, case.factors, precision, CPU, columns) for x in SIDES}
     rows = Rows(torch.arange(case.groups).int(), torch.full((case.groups,), case.run_length), ends)
     offsets = np.arange(case.groups + 1) * case.run_length
     ratings = Split(offsets, np.zeros(offsets[-1], np.int32), np.zeros(offsets[-1], np.float32), {})

@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from mf_triton.kernels.triton.launch import plan_top_n
+from mf_triton.kernels.triton.launch import TOP_WARPS, launch_options, plan_top_n
 from mf_triton.kernels.triton.top_n import EMPTY, WORD, mark_kernel, top_n_kernel
 from mf_triton.scoring.lists import Filters, ItemSets, Lists, Positions
 from mf_triton.storage.device_matrices import DeviceMatrix
@@ -101,7 +101,7 @@ class DeviceScorer:
 
 def _mark(words: Tensor, columns: Tensor, bounds: Tensor) -> None:
     queries = words.shape[1]
-    mark_kernel[(queries,)](words, columns, bounds, queries, num_warps=1)
+    mark_kernel[(queries,)](words, columns, bounds, queries, **launch_options(1))
 
 
 def _best_keys(
@@ -114,9 +114,9 @@ def _best_keys(
     for done in range(0, n, PAGE):
         wanted = min(PAGE, n - done)
         keys = hidden.new_full((count, launch.grid[1] * wanted), EMPTY.value)
-        sizes = count, len(biases), launch.stretch, wanted
+        arguments = queries, items, biases, hidden, keys, count, len(biases), launch.stretch, wanted
         top_n_kernel[launch.grid](
-            queries, items, biases, hidden, keys, *sizes, launch.variant, num_warps=launch.warps
+            *arguments, launch.variant, **launch_options(TOP_WARPS, large=True)
         )
         pages.append(keys.sort(descending=True).values[:, :wanted])
         if done + wanted < n:

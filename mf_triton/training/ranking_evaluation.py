@@ -7,7 +7,7 @@ import numpy as np
 from mf_triton.data.dataset import Dataset, HeldOut
 from mf_triton.kernels.contract import Sample, Shard
 from mf_triton.machine import usable_cores
-from mf_triton.objective.losses import RankingLoss
+from mf_triton.objective.losses import RankingLoss, unit_length
 from mf_triton.scoring.lists import Filters, ItemSets, Lists, Positions
 from mf_triton.scoring.popularity import most_popular
 from mf_triton.scoring.quality import METRICS, baseline_key, list_quality
@@ -74,12 +74,15 @@ class RankingEvaluator:
         return {}
 
     def _factors(self, side: str, rows: Positions | None = None) -> Matrix | DeviceMatrix | None:
-        """On the first worker, some rows or all. A lone GPU scores them where it trains them."""
+        """On the first worker, some rows or all, at the unit length that the model gives them.
+
+        A lone GPU scores them where it trains them.
+        """
         if self._device is not None and self._exchange.workers == 1:
-            matrix = DeviceMatrix.of_table(self._tables[side])
+            matrix = DeviceMatrix.of_table(self._tables[side]).at_unit_length()
             return matrix if rows is None else matrix.take(rows)
         snapshot = self._exchange.gather(side, self._tables[side], rows)
-        return snapshot and snapshot.factors
+        return snapshot and snapshot.factors.mapped(unit_length)
 
     def _judge(self, users: Any, items: Any) -> dict[str, float | None]:
         assert self._sample
@@ -88,9 +91,7 @@ class RankingEvaluator:
         if not self._baselines:
             found = self._quality(most_popular(counts, seen, self._n))
             self._baselines = {baseline_key(key): value for key, value in found.items()}
-        # Rounding leaves rows only nearly at the unit length that the model will give them.
-        biases = self._loss.biases(counts)
-        scorer = make_scorer(items.take(item_rows), biases, self._device, cosine=True)
+        scorer = make_scorer(items.take(item_rows), self._loss.biases(counts), self._device)
         asked = np.searchsorted(self._user_rows, user_rows)
         lists = scorer.top(users, asked, self._n, Filters(left_out=[seen]), self._threads)
         return self._quality(lists) | self._baselines

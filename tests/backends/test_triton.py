@@ -1,6 +1,8 @@
 """What only the Triton back end has: its layout, its launches and its memory."""
 
 import itertools
+import sys
+import time
 from collections import Counter
 
 import numpy as np
@@ -28,6 +30,7 @@ import triton.language as tl  # noqa: E402
 from mf_triton.kernels.triton import launch, rounding, tiles  # noqa: E402
 from mf_triton.kernels.triton.backend import TritonBackend  # noqa: E402
 from mf_triton.kernels.triton.layout import Order, choose_run_length, lay_out  # noqa: E402
+from mf_triton.kernels.triton.sgd import sgd_kernel  # noqa: E402
 from mf_triton.kernels.triton.variant import INTERPRETED, Variant  # noqa: E402
 
 pytestmark = pytest.mark.gpu
@@ -145,6 +148,24 @@ def test_nothing_is_left_to_compile_after_a_promotion(monkeypatch, method):
     rig.tables[0].promote([1])
     rig.train(sample_every=2)
     assert rig.matches(rig.expected()[0])
+
+
+def test_kernels_compile_side_by_side_only_where_python_parses_safely(monkeypatch):
+    rig, running, most = Rig("triton", one_each(20), 16, ("narrow", "narrow")), [], []
+    warmup = sgd_kernel.warmup
+
+    def watched(*arguments, **options):
+        running.append(None)
+        time.sleep(0.1)
+        most.append(len(running))
+        kernel = warmup(*arguments, **options)
+        running.pop()
+        return kernel
+
+    monkeypatch.setattr(sgd_kernel, "warmup", watched)
+    monkeypatch.setattr("mf_triton.kernels.triton.backend.usable_cores", lambda: 4)
+    rig.backend.compile(Step(Sgd(LR, REG)))
+    assert len(most) == 4 and (max(most) > 1) == (sys.version_info >= (3, 11, 8))
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16_sr"])

@@ -116,9 +116,11 @@ def test_an_epochs_lists_are_the_finished_models(backend):
     trainer, dataset = trainer_of(backend, "ranking"), dataset_of("ranking")
     last = list(trainer.epochs())[-1]
     model = as_factors(dataset, trainer.result(orders_of(trainer.rows)), trainer)
+    # Triton's lists are of rows that are not rounded again, so one user's two items may swap.
+    swap = 0.4 / 24 if backend == "triton" else 1e-9
     for scorer in {"cpu", backend}:
         found = evaluate(Ranker(model, 1, scorer), *dataset.held_out["test"], 5, None)
-        assert 0 < last["test_ndcg"] == pytest.approx(found["ndcg"])
+        assert 0 < last["test_ndcg"] == pytest.approx(found["ndcg"], abs=swap)
         assert last["baseline_ndcg"] == pytest.approx(found["popularity_baseline_ndcg"])
 
 

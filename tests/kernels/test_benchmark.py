@@ -12,7 +12,7 @@ from unittest.mock import ANY
 import pytest
 
 pytest.importorskip("triton")
-from benchmarks import gpu, gpu_peers  # noqa: E402
+from benchmarks import document, gpu, gpu_peers  # noqa: E402
 from benchmarks.common import rmse  # noqa: E402
 
 
@@ -43,6 +43,10 @@ def test_it_runs_every_study_and_writes_a_launch_table(monkeypatch):
         low, high = (0.99, 1.01) if trial["contender"].startswith("pytorch") else (0.9, 0.99)
         assert "cuda" in trial["contender"] or low < trial["rmse"] / of_the_mean < high
     assert all(0 < t["fp32_share"] < 1 for t in trials if t["study"] == "lookup")
+    results = json.loads(Path("out/gpu.json").read_text())
+    assert results["fit"]["ratings"] == 48 and results["fit"]["phases"]["update"] > 0
+    assert results["top_n"]["same_as_fp32"]["fused"] == 1
+    assert "the top 10 of" in document.gpu(results)
     entry = {"warps": 2, "lanes_per_multiprocessor": ANY}
     entries = json.loads(Path("out/launch_table.json").read_text())
     assert any(x.get("64") == entry == x.get("128") for x in entries.values())

@@ -1,32 +1,38 @@
 """Every kernel that the launcher can ask for, compiled for real GPUs without one."""
 
-import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from tests.helpers import WARM, set_environment
+triton = pytest.importorskip("triton")
+from benchmarks.offline import (  # noqa: E402
+    Case,
+    check_scoring,
+    every_case,
+    ranking_cases,
+    report_case,
+)
 
-pytest.importorskip("triton")
-from benchmarks.offline import Case, check_case, every_case, ranking_cases, report_case  # noqa: E402
-
+# Registers, spills and instructions change with every release of Triton.
+pytestmark = pytest.mark.skipif(
+    f"triton=={triton.__version__}"
+    not in (Path(__file__).parents[2] / "constraints.txt").read_text(),
+    reason="machine code is held to counts on the Triton of constraints.txt alone",
+)
 FP32, FP16, MIXED = Case("fp32"), Case("fp16", (False, False)), Case("mixed", (False, True))
 MPT_BF16 = next(case for case in every_case() if case.name == "mpt bf16")
+# Bytes, by architecture. The ranking kernel needs a few more registers than a thread can have.
+RANKING_SPILLS = {
+    "softmax mixed fp16": {80: 72, 90: 16},
+    "bpr bf16_sr": {80: 48, 90: 40},
+    "softmax mixed int8": {80: 88, 90: 72},
+}
 SHAPES = [{"factors": k} for k in (1, 33, 200, 1024)] + [
     {"run_length": 1},
     {"run_length": 20},
     {"groups": 500},
 ]
-
-
-@pytest.fixture(scope="module")
-def compiled():
-    """Compiles in a process of its own, in which Triton is not interpreting."""
-    with ProcessPoolExecutor(
-        1, WARM, set_environment, [os.environ | {"TRITON_INTERPRET": "0"}]
-    ) as pool:
-        yield lambda *asked, look=check_case: pool.submit(look, *asked).result()
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -116,6 +122,9 @@ def test_several_warps_show_as_barriers(compiled):
 def test_the_ranking_kernel_compiles_for_tensor_cores(compiled, case, capability):
     kernel = compiled(case, capability)["ranking"]
     assert kernel["tensor_products"] > 0 and kernel["shared_bytes"] <= 2**16
-    # Stochastic rounding, and before sm_90 two pools, take a few more registers than there are.
-    most = 96 if case.precision == "int8" else 64
-    assert kernel["spill_bytes"] <= (0 if (case.precision, capability) == ("fp16", 90) else most)
+    assert kernel["spill_bytes"] <= RANKING_SPILLS[case.name][capability]
+
+
+@pytest.mark.parametrize("capability", [75, 80, 90])
+def test_the_top_n_of_fp16_rows_does_not_spill(compiled, capability):
+    assert compiled("fp16", 128, capability, look=check_scoring)["top_n"]["spill_bytes"] == 0

@@ -3,12 +3,15 @@
 import subprocess
 import sys
 from pathlib import Path
+from threading import get_ident
 
 import pytest
 import torch
 
 from mf_triton.errors import DataWarning, UserError
+from mf_triton.storage.transfers import pinned_bytes, threads_on
 from mf_triton.training.backends import choose_backend
+from mf_triton.training.memory import streamed_bytes
 
 triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
@@ -96,3 +99,19 @@ def test_make_test_gpu_fails_without_a_gpu(monkeypatch):
     command = ["make", "test-gpu", f"GPU_PYTHON={sys.executable}", "ARGS=--collect-only"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode != 0 and "need an NVIDIA GPU" in done.stderr
+
+
+def test_a_helper_thread_selects_its_device_before_it_works(monkeypatch):
+    selected = {}
+    monkeypatch.setattr(torch.cuda, "set_device", lambda x: selected.update({get_ident(): x}))
+    with threads_on(torch.device("cuda", 3)) as pool:
+        assert pool.submit(lambda: selected[get_ident()]).result() == torch.device("cuda", 3)
+    with threads_on(torch.device("cpu")) as pool:
+        selected.clear()
+        assert pool.submit(len, selected).result() == 0
+
+
+def test_pinned_sections_are_counted_as_pytorch_rounds_them():
+    # Padded, a section's 2^25 items and ratings just pass 2^27 bytes each, and its users 2^24.
+    assert streamed_bytes(8 * 2**25, 8, run_length=8) == 8 * (2 * 2**28 + 2**25)
+    assert [pinned_bytes(size) for size in (1, 1024, 1025)] == [1, 1024, 2048]

@@ -11,7 +11,7 @@ import triton
 from mf_triton.kernels.contract import TOTALS, Pairs, Shard, Span, Statistics, Step
 from mf_triton.kernels.triton.device import VECTOR_ATOMICS_ARCH, active_gpu
 from mf_triton.kernels.triton.evaluate import evaluate_kernel
-from mf_triton.kernels.triton.launch import plan_launch, register_limit
+from mf_triton.kernels.triton.launch import launch_options, plan_launch
 from mf_triton.kernels.triton.layout import Order, choose_run_length, lay_out
 from mf_triton.kernels.triton.sgd import Rates, sgd_kernel
 from mf_triton.kernels.triton.variant import (
@@ -173,12 +173,10 @@ class TritonBackend:
         self.evaluate(no_pairs)  # which loads its kernel
 
     def _options(self, variant: Variant) -> dict[str, Any]:
-        warps, adaptive = self._launch.warps, variant.arithmetic == Adaptive.__name__
-        # Left to choose, the assembler spills from the larger kernels to fit in more warps.
+        adaptive = variant.arithmetic == Adaptive.__name__
         large = variant.statistics or adaptive or not variant.vector_atomics
-        large |= variant.int8 and variant.overwrite
-        registers = register_limit(warps) if large else None
-        return {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}
+        large |= variant.overwrite and (variant.int8 or variant.stochastic)
+        return launch_options(self._launch.warps, large=large)
 
     def _arguments(self, step: Step, first: int, end: int, variant: Variant) -> tuple[Any, ...]:
         (chunks, tiles, run_length, _), sgd = self.layout.items.shape, step.optimiser

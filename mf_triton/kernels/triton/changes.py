@@ -9,13 +9,14 @@ from torch import Tensor
 
 from mf_triton.kernels.changes import Term
 from mf_triton.kernels.triton.int8 import FIRST_PLACE
+from mf_triton.kernels.triton.launch import launch_options
 from mf_triton.kernels.triton.rounding import mix
 from mf_triton.kernels.triton.rows import change_rows, load_rows, pools_of
 from mf_triton.kernels.triton.tiles import by_lane, columns, inside, row_sum
 from mf_triton.kernels.triton.variant import DIRECT, Variant
 from mf_triton.storage.tables import Table, widen
 
-TILE_VALUES = 2048
+TILE_VALUES, WARPS = 2048, 4
 
 
 class StoredRows(NamedTuple):
@@ -55,7 +56,16 @@ def add_to_rows(table: Table, rows: Tensor, change: Tensor, key: int) -> None:
     variant = Variant(*tile, pools=DIRECT.value, overwrite=True)
     stored = StoredRows(*pools_of(table), table.row_tiers, table.indices)
     launch = add_kernel[(max(1, triton.cdiv(len(rows), variant.lanes)),)]
-    launch(stored, rows, change, len(rows), key >> 1, table.normalised, variant)
+    launch(
+        stored,
+        rows,
+        change,
+        len(rows),
+        key >> 1,
+        table.normalised,
+        variant,
+        **launch_options(WARPS),
+    )
 
 
 @triton.jit(do_not_specialize=["count", "key"], do_not_specialize_on_alignment=["rows"])

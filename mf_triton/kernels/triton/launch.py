@@ -96,7 +96,6 @@ class TopLaunch(NamedTuple):
     variant: TopVariant
     grid: tuple[int, int]  # blocks of queries, and stretches of items
     stretch: int  # items in each
-    warps: int = TOP_WARPS
 
 
 def plan_top_n(width: int, formats: Set[Format], queries: int, items: int, n: int) -> TopLaunch:
@@ -105,7 +104,9 @@ def plan_top_n(width: int, formats: Set[Format], queries: int, items: int, n: in
     depth = min(max(SMALLEST_SIDE, triton.next_power_of_2(width)), TOP_DEPTH)
     slots = max(SMALLEST_SIDE, triton.next_power_of_2(n))
     variant = TopVariant(width, depth, TOP_QUERIES, slots, *(x in formats for x in Format))
-    if not variant.in_fp16:  # A tile of fp32 values takes several times the room.
+    if gpu and gpu.arch < TENSOR_CORES_ARCH:  # Each thread holds its rows' whole depth.
+        variant = replace(variant, depth=SMALLEST_SIDE, queries=SMALLEST_SIDE)
+    elif not variant.in_fp16:  # A tile of fp32 values, in parts, takes four times the room.
         variant = replace(variant, depth=min(depth, TOP_DEPTH // 4))
     blocks = triton.cdiv(queries, variant.queries)
     wanted = TOP_PROGRAMS * (gpu.multiprocessors if gpu else 1)
@@ -114,5 +115,7 @@ def plan_top_n(width: int, formats: Set[Format], queries: int, items: int, n: in
     return TopLaunch(variant, (blocks, triton.cdiv(items, stretch)), stretch)
 
 
-def register_limit(warps: int) -> int:
-    return min(MOST_REGISTERS, REGISTER_FILE // (WARP * warps))
+def launch_options(warps: int, *, large: bool = False) -> dict[str, Any]:
+    """Left to choose, the assembler spills from a `large` kernel to fit in more warps."""
+    registers = min(MOST_REGISTERS, REGISTER_FILE // (WARP * warps)) if large else None
+    return {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}

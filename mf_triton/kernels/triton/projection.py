@@ -6,6 +6,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from mf_triton.data.dataset import Split
+from mf_triton.kernels.triton.launch import launch_options
 from mf_triton.storage.transfers import upload
 
 ITEMS_AT_ONCE = tl.constexpr(32)
@@ -26,7 +27,9 @@ def project(
         items, first = upload(split.items[ratings], device), int(ratings.start)
         arguments = offsets, batch.start, items, first, matrix, rows, users, sums
         if batch.stop > batch.start:
-            projection_kernel[(batch.stop - batch.start,)](*arguments, matrix.shape[1], num_warps=1)
+            projection_kernel[(batch.stop - batch.start,)](
+                *arguments, matrix.shape[1], **launch_options(1)
+            )
     return users.cpu().numpy(), sums.cpu().numpy()
 
 

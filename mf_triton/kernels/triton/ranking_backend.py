@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mf_triton.kernels.contract import TOTALS, Shard, Span, Statistics, Step
 from mf_triton.kernels.triton.device import active_gpu
-from mf_triton.kernels.triton.launch import plan_ranking_launch, register_limit
+from mf_triton.kernels.triton.launch import launch_options, plan_ranking_launch
 from mf_triton.kernels.triton.layout import Order, lay_out
 from mf_triton.kernels.triton.ranking import MARGIN, ranking_kernel
 from mf_triton.kernels.triton.variant import (
@@ -119,8 +119,7 @@ class TritonRankingBackend:
         return replace(self._base, pools=pools_in_use(self._tables.values(), DIRECT.value))
 
     def _options(self) -> dict[str, Any]:
-        warps = self._launch.warps
-        return {"num_warps": warps, "maxnreg": register_limit(warps), "enable_fp_fusion": True}
+        return launch_options(self._launch.warps, large=True)
 
     def _arguments(self, step: Step, part: slice) -> tuple[Any, ...]:
         negatives, variant = self._negatives(step.key), self._variant()

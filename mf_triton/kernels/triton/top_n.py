@@ -90,7 +90,7 @@ def top_n_kernel(
         item_biases = tl.load(biases + columns, columns < end, -float("inf"))
         products = _multiply(first_of_queries, _load(items, item_rows, 0, V), V)
         if V.width > V.depth:
-            for done in range(V.depth, V.width, V.depth):
+            for done in tl.range(V.depth, V.width, V.depth, num_stages=1):
                 more = _load(queries, query_rows, done, V)
                 products += _multiply(more, _load(items, item_rows, done, V), V)
         item_rows = _locate(items, columns + WORD, columns + WORD < end)
