@@ -12,6 +12,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 hydra:
+  output_subdir: null  # A run writes `.hydra/` itself, once it knows that the folder is its own.
   job:
     name: mf_triton
   run:

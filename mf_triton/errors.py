@@ -23,7 +23,15 @@ class WorkerLostError(UserError):
     """Another worker of a distributed job stopped answering."""
 
 
-class NoRatingsError(UserError):
+class MissingColumnError(UserError):
+    """A column that is needed is not there."""
+
+
+class UnnamedColumnError(MissingColumnError):
+    """A column that is needed is not there, unless it is one whose name we do not know."""
+
+
+class NoRatingsError(MissingColumnError):
     """The data has pairs, and perhaps their times or counts, and nothing that could be a rating."""
 
 

@@ -42,6 +42,12 @@ def replacing(path: str | Path) -> Iterator[Path]:
             temporary.unlink()
 
 
+def remove_temporaries(path: Path) -> None:
+    """Those that `replacing` left when its process was killed. Nothing else may be writing it."""
+    for temporary in path.parent.glob(f".{path.name}.{'[0-9a-f]' * 8}.tmp"):
+        temporary.unlink(missing_ok=True)
+
+
 def write_text(path: str | Path, text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")

@@ -76,6 +76,7 @@ class TrainSettings:
     unseen: str = _one_of("baseline", "skip")
     init: str = _one_of("normal", "uniform")
     init_scale: float = _within(0.01, 0, ends="(]")
+    safeguard: bool = _one_of(True, False)
     patience: int | None = _within(None, 1)
     lanes: int | None = _within(None, 1, 2**20)
     warps: int | None = _one_of(None, 1, 2, 4, 8, 16)
@@ -99,6 +100,7 @@ _AS_PUBLISHED: dict[str, Any] = {
     "clip": False,
     "unseen": "skip",
     "prior": 0.0,
+    "safeguard": False,
 }
 RECIPES = {
     "default": TrainSettings(),
@@ -147,6 +149,9 @@ class ReadSettings:
     rating_column: str | None = None
     time_column: str | None = None
     count_column: str | None = None
+    layout: str = _one_of("rows", "sequences")
+    time_format: str | None = None  # as for strptime
+    decimal: str | None = _one_of(None, "point", "comma")
     positive_from: float | None = _within(None, -math.inf)
     min_rating: float | None = _within(None, -math.inf)
     max_rating: float | None = _within(None, -math.inf)

@@ -11,7 +11,19 @@ from typing import Any
 from mf_triton.errors import UserError
 
 NAMES = ("predict", "recommend", "similar", "evaluate", "export", "groups", "report", "ui")
-READ_OPTIONS = ("encoding", "delimiter", "user_column", "item_column", "rating_column", "bad_rows")
+READ_OPTIONS = (
+    "encoding",
+    "delimiter",
+    "user_column",
+    "item_column",
+    "rating_column",
+    "time_column",
+    "time_format",
+    "decimal",
+    "layout",
+    "bad_rows",
+)
+BOUNDS = ("min_rating", "max_rating")
 ROWS_AT_ONCE = 2**16
 
 
@@ -47,6 +59,11 @@ def _parser() -> ArgumentParser:
             )
         for option in READ_OPTIONS if command in (predict, evaluate, recommend) else ():
             sub.add_argument("--" + option.replace("_", "-"), help=f"as dataset.{option}")
+        if command in (evaluate, recommend):
+            sub.add_argument("--count-column", help="as dataset.count_column")
+            for option in BOUNDS:
+                flag = "--" + option.replace("_", "-")
+                sub.add_argument(flag, type=float, help=f"as dataset.{option}")
         return sub
 
     for sub, what in ((add(predict), "PAIRS"), (judging := add(evaluate, lists=True), "RATINGS")):
@@ -55,6 +72,9 @@ def _parser() -> ArgumentParser:
         "--relevant-from",
         type=float,
         help="the least relevant rating (default: the mean; for a ranking model, all are)",
+    )
+    judging.add_argument(
+        "--exclude-from", type=Path, metavar="FILE", help="pairs that the lists leave out"
     )
 
     sub = add(recommend, lists=True)
@@ -65,7 +85,6 @@ def _parser() -> ArgumentParser:
     sub.add_argument(
         "--fold-in", metavar="RATINGS", help="for new users, given a file of their ratings"
     )
-    sub.add_argument("--count-column", help="as dataset.count_column")
     sub.add_argument("--positive-from", type=float, help="as dataset.positive_from")
 
     _add_ids(
@@ -91,7 +110,12 @@ def _parser() -> ArgumentParser:
         metavar="RUN",
         help="run or sweep folders, or MLflow run ids (default: the latest)",
     )
-    sub.add_argument("-o", "--output", type=Path, help="default: report.html in the first folder")
+    sub.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="default: report.html in the folder, or for several in a new one",
+    )
 
     add(ui, model=False).add_argument("--port", type=int, default=5000)
     return parser
@@ -120,12 +144,11 @@ def predict(args: Namespace) -> None:
 
 def recommend(args: Namespace) -> None:
     """List the best items for users."""
-    from mf_triton import read_ratings
+    from mf_triton.model.inputs import later_ratings
 
     model = _model(args)
     if args.fold_in:
-        options = _read_options(args) | {"implicit": model._model.ranks}
-        model = model.fold_in(read_ratings(args.fold_in, **options))
+        model = model.fold_in(later_ratings(model._model, args.fold_in, **_read_options(args)))
     elif unused := _read_options(args):
         raise UserError(f"--{next(iter(unused)).replace('_', '-')} is for the file of --fold-in.")
     choice = {
@@ -143,12 +166,11 @@ def similar(args: Namespace) -> None:
 
 def evaluate(args: Namespace) -> None:
     """Judge a model on ratings, beside the mean and popularity baselines."""
-    from mf_triton import read_ratings
+    from mf_triton.model.inputs import judged_ratings
 
-    model = _model(args)
-    implicit = model._model.ranks and args.relevant_from is None
-    ratings = read_ratings(args.data, implicit=implicit, **_read_options(args))
-    metrics = model.evaluate(ratings, n=args.n, relevant_from=args.relevant_from)
+    model, least = _model(args), args.relevant_from
+    ratings = judged_ratings(model._model, args.data, relevant_from=least, **_read_options(args))
+    metrics = model.evaluate(ratings, n=args.n, relevant_from=least, exclude=args.exclude_from)
     _print_rows([("metric", "value"), *metrics.items()])
 
 
@@ -199,7 +221,8 @@ def _model(args: Namespace) -> Any:
 
 def _read_options(args: Namespace) -> dict[str, Any]:
     given = {
-        name: getattr(args, name, None) for name in (*READ_OPTIONS, "count_column", "positive_from")
+        name: getattr(args, name, None)
+        for name in (*READ_OPTIONS, *BOUNDS, "count_column", "positive_from")
     }
     return {name: value for name, value in given.items() if value is not None}
 

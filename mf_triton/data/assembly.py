@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 
 from mf_triton.data.dataset import BATCH, Dataset, HeldOut, Metadata
 from mf_triton.data.ids import find
-from mf_triton.data.ordering import count, group_by, locate_pairs, offsets_of, order_by
+from mf_triton.data.ordering import (
+    count,
+    group_by,
+    locate_pairs,
+    offsets_of,
+    order_by,
+    settle_repeats,
+)
 from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.sharing import joined
@@ -40,6 +47,8 @@ def assemble_together(
     """The same from each worker's users. The first gets the whole, on the disk of a folder."""
     training = np.ones(len(ratings), bool) if training is None else training
     parts = {name: x for name, x in given.items() if x is not None and peers.sum(len(x))}
+    if ratings.implicit:  # An item is relevant once, however often it was picked.
+        parts = {name: settle_repeats(x, "last", peers) for name, x in parts.items()}
     user_counts = count(ratings.users, len(ratings.user_ids), training)
     item_counts = peers.sum(count(ratings.items, len(ratings.item_ids), training))
     if not item_counts.any():
@@ -71,7 +80,8 @@ def assemble_together(
     if dataset is None:
         return None
     _measure(dataset)
-    metadata.note = ratings.note
+    metadata.note, metadata.columns = ratings.note, str(ratings.columns)
+    metadata.definition = ratings.definition
     metadata.outlier = "" if ratings.implicit else _outlier(dataset.values, metadata)
     metadata.warnings += [*filter(None, [metadata.outlier]), *doubts]
     if metadata.low == metadata.high and len(dataset.values) > 1 and not ratings.implicit:

@@ -16,7 +16,7 @@ from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings, as_events, select
 from mf_triton.data.readers import read_file
 from mf_triton.data.readers.collector import Collector, collector_for
-from mf_triton.data.readers.columns import PAIR, RATED
+from mf_triton.data.readers.columns import NO_COLUMN, PAIR, RATED
 from mf_triton.data.sources import Source, existing
 from mf_triton.data.splits import TEST, TRAIN, VALID, kind_of_split, split, without_later_repeats
 from mf_triton.data.synthetic import SHAPES, generate
@@ -118,8 +118,7 @@ def _build(request: Request, peers: Peers, scratch: Path | None) -> Dataset | No
     valid = select(ratings, parts == VALID)
     held = select(ratings, parts == TEST) if test is None else test
     if request.one_by_one:
-        each = (select(ratings, training), valid, held)
-        trained, valid, held = (settle_repeats(x, settings.duplicates, peers) for x in each)
+        trained = settle_repeats(select(ratings, training), settings.duplicates, peers)
         ratings, training = replace(trained, duplicates=ratings.duplicates), None
     dataset = assemble_together(ratings, training, {"valid": valid, "test": held}, peers, scratch)
     if dataset:
@@ -158,7 +157,8 @@ def find_origin(
     if own_test and (kind in ("last", "kfold") or settings.test_from):
         how = "dataset.test_from" if settings.test_from else f"a {kind} split"
         raise UserError(f"This data comes with its test set, so it cannot have {how}.")
-    timed, time_optional = kind in ("time", "last"), kind == "last" and not settings.time_column
+    timed = kind in ("time", "last")
+    time_optional = kind == "last" and settings.time_column in (None, NO_COLUMN)
 
     def collector() -> Collector:
         return collector_for(

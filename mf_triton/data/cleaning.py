@@ -1,97 +1,223 @@
 """What is judged of all the rows together, once they are read: repeats, events and odd values."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mf_triton.data.ids import TEXT
+from mf_triton.data.ids import TEXT, is_missing
 from mf_triton.data.peers import Peers
-from mf_triton.data.ratings import Ratings, positives, select
+from mf_triton.data.ratings import Ratings, positives, select, without_unused_ids
 from mf_triton.errors import TRY_RANKING, UserError, warn
 from mf_triton.machine import trim_memory
 from mf_triton.settings import ReadSettings
 
 SUSPICIOUS_RATING = 1000  # whole numbers past this look more like ids or times
 SUSPICIOUS_COUNT = 1e8
+# An id such as NA stands for "missing" if it has so many rows, and so many times any other id's.
+FEWEST_MISSING, TIMES_THE_BUSIEST = 5, 3
+# What data sets write for "not rated", below a scale of stars and above it.
+UNRATED_BELOW, UNRATED_ABOVE = (-1, -9, -99, -999), (99, 999, 9999)
+FEWEST_STARS, MOST_STARS, MOST_GRADES = 4, 20, 128
 
 
-def cleaned(
-    rows: Callable[[], tuple[Ratings, Any]], settings: ReadSettings, peers: Peers, source: object
-) -> Ratings:
-    """`rows` hands over the rows and any counts, so that each stage can free the one before.
+class Label(IntEnum):
+    NO = 0
+    YES = 1
+    GRADE = 2  # a positive number other than 1
+    MISSING = 3
+    OTHER = 4
 
-    Their values are None if no rating was read.
+
+class Collected(NamedTuple):
+    """The rows as they were read. Their values are None if no rating was."""
+
+    ratings: Ratings
+    counts: Any = None
+    labels: Any = None  # each a `Label`
+
+
+class TimesNeeded(Exception):
+    """Pairs repeat, and the times that tell which is the later were not read."""
+
+
+@dataclass(frozen=True)
+class Cleaner:
     """
-    ratings, counts = rows()
-    _doubt_ids(ratings.user_ids, "user", source, peers)
-    _doubt_ids(ratings.item_ids, "item", source, peers)
-    if ratings.values is None and counts is None:
-        return replace(ratings, values=np.zeros(len(ratings.users), np.float32))
+    Attributes:
+        label: the name of the column of labels, if it is named as one. If not, it is the rating's.
+        has_unread_times: whether the source has times that were passed over.
+    """
 
-    from mf_triton.data.ordering import settle_repeats  # Pairs alone need not wait for Numba.
+    settings: ReadSettings
+    peers: Peers
+    source: object
+    label: str | None = None
+    has_unread_times: bool = False
 
-    judged = None
-    if counts is not None:
-        ratings, judged = replace(ratings, values=counts, implicit=True), ratings.values
-    del counts
-    if peers.size > 1:
-        from mf_triton.data.sharing import spread
+    def clean(self, collect: Callable[[], Collected]) -> Ratings:
+        """`collect` hands over the rows, so that each stage can free the one before."""
+        ratings, counts, labels = collect()
+        self._doubt_ids(ratings.user_ids, "user")
+        self._doubt_ids(ratings.item_ids, "item")
+        if ratings.values is None and counts is None:
+            return replace(ratings, values=np.zeros(len(ratings.users), np.float32))
 
-        ratings, judged = spread(ratings, judged, peers)
-        trim_memory()
-    if ratings.implicit:
-        ratings = _events(ratings, judged, settings, peers, source)
-    elif settings.max_rating is None:
-        _doubt_ratings(_sample(ratings.values, 100_000, peers), source)
-    return settle_repeats(ratings, settings.duplicates, peers)
+        from mf_triton.data.ordering import settle_repeats  # Pairs alone need not wait for Numba.
 
+        judged, read = None, len(ratings.users)
+        if labels is not None:
+            ratings, counts = self._labelled(ratings, counts, labels)
+        if counts is not None:
+            ratings, judged = replace(ratings, values=counts, implicit=True), ratings.values
+        del counts, labels
+        if self.peers.size > 1:
+            from mf_triton.data.sharing import spread
 
-def _sample(values: Any, size: int, peers: Peers) -> Any:
-    """About so many of all the workers' values, the same for each."""
-    step = peers.sum(len(values)) // size + 1
-    return np.concatenate(peers.gather(values[::step].copy()))
+            ratings, judged = spread(ratings, judged, self.peers)
+            trim_memory()
+        if ratings.implicit:
+            ratings = self._events(ratings, judged)
+        else:
+            self._doubt_ratings(ratings.values)
+        ratings = self._without_missing_ids(ratings)
+        if self.peers.size == 1 and len(ratings) < read:
+            ratings = without_unused_ids(ratings)
+        settled = settle_repeats(ratings, self.settings.duplicates, self.peers)
+        if settled.duplicates and not ratings.implicit:
+            self._require_times(ratings)
+        return settled
 
+    def _labelled(self, rows: Ratings, counts: Any, labels: Any) -> tuple[Ratings, Any]:
+        """The counts, with 0 where a column of labels says that nothing happened."""
+        found = self.peers.sum(np.bincount(labels, minlength=len(Label)))
+        is_binary = found[Label.NO] and found[Label.YES] and not found[Label.GRADE]
+        if found[Label.OTHER] or not (self.label or is_binary):
+            return rows, counts  # They are ratings, or anything else.
+        name = self.label or "rating"
+        if found[Label.MISSING] and self.settings.bad_rows == "error":
+            raise UserError(
+                f"{self.source}: {found[Label.MISSING]:,} rows have no {name}, so they may or may "
+                "not be events. Set dataset.bad_rows=skip to leave them out, or "
+                "dataset.count_column=none to take every row as an event."
+            )
+        used = rows.columns._replace(used=rows.columns.used | {"label": self.label or ""})
+        happened = (labels == Label.YES) | (labels == Label.GRADE)
+        # A later batch of such ratings may be all zeros, which would not show that it has labels.
+        definition = rows.definition | ({} if self.label else {"positive_from": 1})
+        return replace(rows, columns=used, definition=definition), counts * happened
 
-def _events(
-    rows: Ratings, ratings: Any, settings: ReadSettings, peers: Peers, source: object
-) -> Ratings:
-    """The rows that stand for something that happened."""
-    from mf_triton.data.ordering import deciding_rows
+    def _events(self, rows: Ratings, ratings: Any) -> Ratings:
+        """The rows that stand for something that happened."""
+        from mf_triton.data.ordering import deciding_rows
 
-    if settings.positive_from is not None:
-        judged = ratings[deciding_rows(rows, settings.duplicates)]
-        rows = positives(rows, judged, settings.positive_from, peers)
-    if not peers.sum(rows.values.any()):
-        raise UserError(f"{source} has no events: every count is 0.")
-    if np.median(sample := _sample(rows.values, 1000, peers)) > SUSPICIOUS_COUNT:
-        warn(f"{source}: counts such as {sample.max():.0f} look like timestamps.")
-    if zeros := peers.sum(len(rows) - np.count_nonzero(rows.values)):
-        warn(f"{source}: {zeros:,} rows have a count of 0, and were left out.")
-        return select(rows, rows.values > 0)
-    return rows
+        settings, peers, source = self.settings, self.peers, self.source
+        if settings.positive_from is not None:
+            deciding = deciding_rows(rows, settings.duplicates)
+            if peers.sum((deciding != np.arange(len(rows))).any()):
+                self._require_times(rows)
+            rows = positives(rows, ratings[deciding], settings.positive_from, peers)
+        what = "label" if "label" in rows.columns.used else "count"
+        if not peers.sum(rows.values.any()):
+            raise UserError(f"{source} has no events: every {what} is 0.")
+        if np.median(sample := self._sample(rows.values, 1000)) > SUSPICIOUS_COUNT:
+            warn(f"{source}: counts such as {sample.max():.0f} look like timestamps.")
+        if zeros := peers.sum(len(rows) - np.count_nonzero(rows.values)):
+            warn(f"{source}: {zeros:,} rows have a {what} of 0, and were left out.")
+            return select(rows, rows.values > 0)
+        return rows
 
+    def _require_times(self, rows: Ratings) -> None:
+        """Where a pair was rated twice, the times must tell which rating is the later."""
+        from mf_triton.data.ordering import pair_numbers
 
-def _doubt_ids(ids: pa.Array, role: str, source: object, peers: Peers) -> None:
-    floats = ids.type == TEXT and pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py()
-    if all(peers.gather(floats or not len(ids))):
-        example = next(x for own in peers.gather(ids[:1].to_pylist()) for x in own)
-        warn(
-            f"{source}: every {role} id ends in .0, such as {example}, as when a data frame "
-            "has made floats of them. They are kept as written, so 7 will not find 7.0."
+        if self.settings.duplicates == "keep":
+            return
+        if self.has_unread_times:
+            raise TimesNeeded
+        if rows.times is not None and self.peers.sum(np.isnan(rows.times).any()):
+            pairs = pair_numbers(rows)
+            if self.peers.sum((np.bincount(pairs)[pairs[np.isnan(rows.times)]] > 1).any()):
+                raise UserError(
+                    f"{self.source} rates some pairs twice, at times that are not numbers or ISO "
+                    "dates. Set dataset.time_format, such as %d/%m/%Y; or dataset.time_column=none "
+                    "to go by the order of the rows."
+                )
+
+    def _without_missing_ids(self, ratings: Ratings) -> Ratings:
+        """A mark for "missing" is a bad row if it has far more rows than any real id."""
+        peers = self.peers
+        for role in ("user", "item"):
+            ids = getattr(ratings, f"{role}_ids")
+            is_mark = is_missing(ids) | pc.equal(ids, pa.scalar(-1).cast(ids.type)).to_numpy(False)
+            if not peers.sum(is_mark.any()):
+                continue
+            codes = getattr(ratings, f"{role}s")
+            counts = np.bincount(codes, minlength=len(ids))
+            counts = peers.sum(counts) if role == "item" else counts  # A user is on one worker.
+            busiest = max(peers.gather(counts[~is_mark].max(initial=0)))
+            is_mark &= (
+                (counts >= FEWEST_MISSING) & (counts > TIMES_THE_BUSIEST * busiest) & (busiest > 0)
+            )
+            if not (bad := int(peers.sum(np.count_nonzero(is_mark[codes])))):
+                continue
+            mark = next(x for own in peers.gather(ids.filter(is_mark).to_pylist()) for x in own)
+            if self.settings.bad_rows == "error":
+                raise UserError(
+                    f"{self.source}: the {role} is {mark} in {bad:,} rows, where no other has over "
+                    f"{busiest:,}, so it stands for a missing id. Set dataset.bad_rows=skip to "
+                    f"leave them out, or dataset.{role}_column if another column has the ids."
+                )
+            warn(f"Skipped {bad:,} rows of {self.source} whose {role} is {mark}.")
+            ratings = replace(select(ratings, ~is_mark[codes]), skipped=ratings.skipped + bad)
+        return ratings
+
+    def _sample(self, values: Any, size: int) -> Any:
+        """About so many of all the workers' values, the same for each."""
+        step = self.peers.sum(len(values)) // size + 1
+        return np.concatenate(self.peers.gather(values[::step].copy()))
+
+    def _doubt_ids(self, ids: pa.Array, role: str) -> None:
+        floats = ids.type == TEXT and pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py()
+        if all(self.peers.gather(floats or not len(ids))):
+            example = next(x for own in self.peers.gather(ids[:1].to_pylist()) for x in own)
+            warn(
+                f"{self.source}: every {role} id ends in .0, such as {example}, as when a data "
+                "frame has made floats of them. They are kept as written, so 7 will not find 7.0."
+            )
+
+    def _doubt_ratings(self, values: Any) -> None:
+        sample = self._sample(values, 100_000)
+        distinct = np.unique(sample)
+        if len(distinct) > 2:
+            self._refuse_unrated(distinct)
+        is_whole = self.settings.max_rating is None and (distinct == np.floor(distinct)).all()
+        if is_whole and (np.median(sample) > SUSPICIOUS_RATING or len(distinct) > 200):
+            warn(
+                f"{self.source}: the ratings are whole numbers up to {sample.max():.0f}, which "
+                "look like ids or timestamps. Set dataset.rating_column, or dataset.max_rating if "
+                f"not. {TRY_RANKING}"
+            )
+
+    def _refuse_unrated(self, distinct: Any) -> None:
+        """A lone -1 below a scale of stars, or 99 above it, may be a rating or the lack of one."""
+        low, high, settings = distinct[0], distinct[-1], self.settings
+        is_below = (
+            low in UNRATED_BELOW and distinct[1] >= 0 and FEWEST_STARS < len(distinct) < MOST_GRADES
         )
-
-
-def _doubt_ratings(sample: Any, source: object) -> None:
-    distinct = len(np.unique(sample))
-    if (sample == np.floor(sample)).all() and (
-        np.median(sample) > SUSPICIOUS_RATING or distinct > 200
-    ):
-        warn(
-            f"{source}: the ratings are whole numbers up to {sample.max():.0f}, which look like "
-            "ids or timestamps. Set dataset.rating_column, or dataset.max_rating if not. "
-            + TRY_RANKING
+        is_above = high in UNRATED_ABOVE and distinct[-2] <= MOST_STARS
+        if is_below and settings.min_rating is None:
+            odd, nearest, bound = low, distinct[1], "dataset.min_rating"
+        elif is_above and settings.max_rating is None:
+            odd, nearest, bound = high, distinct[-2], "dataset.max_rating"
+        else:
+            return
+        raise UserError(
+            f'{self.source} has ratings of {odd:g}, apart from the rest, which often means "not '
+            f'rated". To leave them out, set {bound}={nearest:g} and dataset.bad_rows=skip; to '
+            f"train on them, set {bound}={odd:g}."
         )

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mf_triton.data.features import Features, read_features
-from mf_triton.data.ids import alike
+from mf_triton.data.describing import read_features
+from mf_triton.data.features import Features
+from mf_triton.data.ids import alike, find
 from mf_triton.data.ordering import copy_users, count, offsets_of
 from mf_triton.pieces import pieces, read_only, release
 
@@ -55,7 +56,10 @@ class Metadata:
     skipped: int = 0
     implicit: bool = False  # whether the values are counts of events
     outlier: str = ""  # a sentence about one, if there is one
-    note: str = ""  # as in `Ratings`
+    # As in `Ratings`:
+    note: str = ""
+    columns: str = ""
+    definition: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
@@ -125,6 +129,13 @@ class Dataset(Split):
         for side, source in sources.items():
             if source is not None:
                 self.features[side] = read_features(source, side, self.ids[side], encoding)
+
+    def cold_rows(self) -> int:
+        """How many ids have features and no training rating."""
+        cold = (
+            x.described & (find(x.ids, self.ids[side]) < 0) for side, x in self.features.items()
+        )
+        return sum(map(np.count_nonzero, cold))
 
     def as_table(self, name: str) -> pa.Table:
         """A held-out part with its ids as they were written."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Set, Sized, ValuesView
 from itertools import chain
 from numbers import Real
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,10 @@ from numpy.typing import NDArray
 from mf_triton.errors import UserError
 
 TEXT = pa.large_string()
+# What programs write for a missing value, in lower case.
+MISSING = pa.array(
+    ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "\\n", "-", "?"], TEXT
+)
 FEW_IDS = 4  # Looking for each of so many is quicker than hashing all the others.
 HASHED_AT_ONCE = 2**16
 EXACT_FLOAT_BITS = {16: 11, 32: 24, 64: 53}
@@ -48,7 +53,7 @@ def _as_text(value: Any, what: str) -> str | None:
         raise UserError(f"The {what} must be single values, but one is {value!r:.60}.")
     if isinstance(value, float | np.floating) and value.is_integer() and abs(int(value)) < 2**53:
         return str(int(value))
-    return str(value) if isinstance(value, str | Real) and value == value else None
+    return str(value) if isinstance(value, str | Real | UUID) and value == value else None
 
 
 def as_ids(values: Any, what: str) -> pa.Array:
@@ -58,6 +63,10 @@ def as_ids(values: Any, what: str) -> pa.Array:
     column = as_column(values, what)
     if (kind := column.type) in (TEXT, pa.int64()):
         return column
+    if kind in (pa.uuid(), pa.binary(16)):  # Parquet's UUIDs, which are asked for by their text
+        encoded = getattr(column, "storage", column).dictionary_encode()
+        texts = [str(UUID(bytes=value)) for value in encoded.dictionary.to_pylist()]
+        return pa.array(texts, TEXT).take(encoded.indices)
     if pa.types.is_floating(kind):
         # A data frame turns integers into floats as soon as one is missing.
         numbers = column.to_numpy(zero_copy_only=False)
@@ -82,6 +91,26 @@ def alike(*columns: pa.Array) -> list[pa.Array]:
     """Id columns in one type: text, unless all are integers."""
     same = len({column.type for column in columns}) == 1
     return [column if same else column.cast(TEXT) for column in columns]
+
+
+def typed_like(ids: pa.Array, known: pa.Array) -> pa.Array:
+    """Text ids as integers, if the known ones are integers and these are all written as such."""
+    if ids.type != TEXT or known.type == TEXT:
+        return ids
+    is_plain = pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})$")
+    return ids.cast(known.type) if pc.all(is_plain, min_count=0).as_py() else ids
+
+
+def appended(known: pa.Array, more: pa.Array) -> pa.Array:
+    """A model's ids followed by others. Integers stay integers unless a new id is not one."""
+    return pa.concat_arrays(alike(known, typed_like(more, known)))
+
+
+def is_missing(values: pa.Array) -> NDArray[np.bool_]:
+    """Which values are null, or a mark for "missing" such as NA."""
+    if values.type != TEXT:
+        return values.is_null().to_numpy(zero_copy_only=False)
+    return pc.is_in(pc.ascii_lower(values.fill_null("")), MISSING).to_numpy(zero_copy_only=False)
 
 
 def lengths(text: pa.Array) -> NDArray[np.int64]:

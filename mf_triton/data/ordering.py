@@ -143,16 +143,24 @@ def pair_numbers(ratings: Ratings) -> Any:
     return _pair_numbers(*by_user, ratings.items, len(ratings.item_ids))
 
 
+def by_user_in_time(ratings: Ratings) -> tuple[Any, Any]:
+    """The `order_by` of the users, with each one's ratings by time, or else as they were read."""
+    if ratings.times is None:
+        return order_by(ratings.users, len(ratings.user_ids))
+    in_time = np.argsort(ratings.times, kind="stable").astype(np.int32)
+    order, offsets = order_by(ratings.users[in_time], len(ratings.user_ids))
+    return in_time[order], offsets
+
+
 def deciding_rows(ratings: Ratings, keep: str) -> Any:
     """For each rating, the position of the one of its pair that `dataset.duplicates` keeps."""
-    positions = np.arange(len(ratings), dtype=np.int32)
     if keep not in ("first", "last"):
-        return positions
-    pairs = pair_numbers(ratings)
-    kept = np.empty(pairs.max(initial=0) + 1, np.int32)
-    kept[pairs] = positions
-    (np.minimum if keep == "first" else np.maximum).at(kept, pairs, positions)
-    return kept[pairs]
+        return np.arange(len(ratings), dtype=np.int32)
+    by_user = *by_user_in_time(ratings), ratings.items, len(ratings.item_ids)
+    pairs, kept = _pair_numbers(*by_user), np.flatnonzero(~_repeats(*by_user, keep == "last"))
+    of_pair = np.empty(len(kept), np.int32)
+    of_pair[pairs[kept]] = kept
+    return of_pair[pairs]
 
 
 def settle_repeats(ratings: Ratings, keep: str, peers: Peers = ALONE) -> Ratings:
@@ -166,7 +174,7 @@ def settle_repeats(ratings: Ratings, keep: str, peers: Peers = ALONE) -> Ratings
     if not peers.sum(_any_repeat(items, offsets, len(ratings.item_ids))):
         return replace(ratings, duplicates=0)
     del items
-    order = group_by(ratings.users, offsets)
+    order = by_user_in_time(ratings)[0]
     repeated = _repeats(order, offsets, ratings.items, len(ratings.item_ids), keep == "last")
     ratings = replace(ratings, duplicates=int(peers.sum(np.count_nonzero(repeated))))
     if keep == "keep":

@@ -1,7 +1,7 @@
 """Ratings in memory: codes, values, and the ids that the codes stand for."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,20 @@ from mf_triton.errors import UserError
 MOST_RATINGS = 2**31 - 1024  # positions are int32
 
 
+class Columns(NamedTuple):
+    """How a header was understood."""
+
+    used: dict[str, str] = {}  # the name of each role's column
+    others: list[str] = []
+    rating: str | None = None  # which events have no use for, unless it holds labels
+
+    def __str__(self) -> str:
+        used = {role: name or self.rating for role, name in self.used.items()}
+        unused = [name for name in self.others if name not in used.values()]
+        said = ", ".join(f"{name} as the {role}" for role, name in used.items() if name)
+        return said + (f"; not used: {', '.join(unused[:20])}" if unused else "")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Ratings:
     """Ratings in the order they were read.
@@ -22,6 +36,7 @@ class Ratings:
         skipped: how many bad rows were left out.
         implicit: whether the values are counts of events, and not ratings.
         note: how a file without a header was understood.
+        definition: the options of reading that decided which rows are events, and their counts.
         positions, firsts: where workers share the ratings, and these are some users': the place
             among all of each rating, and of each user's first.
     """
@@ -38,6 +53,8 @@ class Ratings:
     note: str = ""
     positions: NDArray[np.integer] | None = None
     firsts: NDArray[np.integer] | None = None
+    columns: Columns = Columns()
+    definition: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -62,12 +79,29 @@ def select(ratings: Ratings, which: NDArray[Any]) -> Ratings:
     return replace(ratings, **{name: x[which] for name, x in columns.items() if x is not None})
 
 
+def without_unused_ids(ratings: Ratings) -> Ratings:
+    """Once rows are left out. The ids that remain keep their order."""
+    changes = {}
+    for side in ("user", "item"):
+        codes, ids = getattr(ratings, f"{side}s"), getattr(ratings, f"{side}_ids")
+        is_used = np.zeros(len(ids), bool)
+        is_used[codes] = True
+        if not is_used.all():
+            changes[f"{side}s"] = (is_used.cumsum(dtype=np.int32) - 1)[codes]
+            changes[f"{side}_ids"] = ids.filter(is_used)
+    return replace(ratings, **changes)
+
+
 def as_events(ratings: Ratings, positive_from: float | None = None) -> Ratings:
-    """Each rating, or each from a threshold up, as one event."""
+    """Each rating, or each from a threshold up, as one event. Ratings of 0 and 1 are labels."""
     if ratings.implicit:
         return ratings
+    values = ratings.values
     if positive_from is not None:
-        ratings = positives(ratings, ratings.values, positive_from)
+        ratings = positives(ratings, values, positive_from)
+        ratings = replace(ratings, definition={"positive_from": positive_from})
+    elif values.min() <= 0 < values.max() == 1 and np.isin(values, (-1, 0, 1)).all():
+        return as_events(ratings, positive_from=1)
     return replace(ratings, values=np.ones_like(ratings.values), implicit=True)
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mf_triton.compiled import compiled
-from mf_triton.data.ordering import order_by, pair_numbers
+from mf_triton.data.ordering import by_user_in_time, pair_numbers
 from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.numbers import as_numbers, as_times
@@ -65,8 +65,9 @@ def split(
                     "dataset.valid_fraction takes them all. Choose a later date."
                 )
         ranks = peers.ranks(ratings.times, ratings.positions)
-        parts[ranks >= total - tested - validated] = VALID
-        parts[ranks >= total - tested] = TEST
+        for label, wanted in ((TEST, tested), (VALID, validated)):
+            if wanted:
+                parts[_latest(ratings.times, ranks, parts == TRAIN, wanted, peers)] = label
         return parts
     if kind == "last" and test and settings.test_fraction:
         parts[_last_of_each_user(ratings, settings.last)] = TEST
@@ -80,6 +81,26 @@ def split(
         choose(tested, TEST, test_state)
     choose(validated, VALID, valid_state)
     return parts
+
+
+def _latest(times: Any, ranks: Any, left: Any, wanted: int, peers: Peers) -> Any:
+    """A mask of about so many of the ratings that are left, such that no time is cut in two.
+
+    It takes all that share its first time, unless that would leave nothing before it.
+    """
+
+    def earliest(among: Any) -> float:
+        return min(peers.gather(times.min(initial=np.inf, where=among)))
+
+    start = earliest(left & (ranks >= peers.sum(np.count_nonzero(left)) - wanted))
+    if start == earliest(left):
+        start = earliest(left & (times > start))
+    if start == np.inf:
+        raise UserError(
+            "The ratings have too few different times to be split by time. Check "
+            "dataset.time_column, or choose another dataset.split."
+        )
+    return left & (times >= start)
 
 
 def _count_from(times: Any, start: str, peers: Peers) -> int:
@@ -131,14 +152,9 @@ def _draw(parts: Any, ranks: Any, left: int, wanted: int, label: int, state: Any
 
 def _last_of_each_user(ratings: Ratings, last: int) -> Any:
     """The positions of each user's latest ratings. Every user keeps one to train on."""
-    in_time = (
-        np.arange(len(ratings))
-        if ratings.times is None
-        else np.argsort(ratings.times, kind="stable")
-    )
-    order, offsets = order_by(ratings.users[in_time], len(ratings.user_ids))
+    order, offsets = by_user_in_time(ratings)
     counts = np.diff(offsets)
     taken = [
         offsets[1:][counts > back] - back for back in range(1, min(last, counts.max(initial=1)) + 1)
     ]
-    return in_time[order[np.concatenate(taken)]]
+    return order[np.concatenate(taken)]

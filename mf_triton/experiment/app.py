@@ -22,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from mf_triton.errors import UserError, warn
 from mf_triton.experiment import aside, groups, isolation, overrides, passwords, sweep, torchrun
 from mf_triton.experiment.logbook import load_mlflow
+from mf_triton.experiment.report_files import refuse_other_files
 from mf_triton.experiment.run import Run
 from mf_triton.experiment.signals import terminate
 from mf_triton.methods.custom import find_policy
@@ -52,6 +53,8 @@ def train(arguments: list[str]) -> None:
         arguments = overrides.for_studies(
             overrides.for_warm_start(overrides.for_ranking(arguments))
         )
+    if chosen := overrides.given(arguments).get("hydra.sweep.dir"):
+        refuse_other_files(Path(chosen))
     sys.argv[1:] = overrides.quote_text(
         sorted(arguments, key=lambda text: text not in ("-m", "--multirun"))
     )
@@ -77,7 +80,12 @@ def _job(config: DictConfig) -> float:
     """
     settings, context = cast(Settings, OmegaConf.to_object(config)), HydraConfig.get()
     settings.tracking.uri = settings.tracking.uri and passwords.hide(settings.tracking.uri)
-    run = Run(settings, Path(context.runtime.output_dir))
+    configuration = {
+        "config.yaml": OmegaConf.to_yaml(config),
+        "hydra.yaml": OmegaConf.to_yaml({"hydra": context}),
+        "overrides.yaml": OmegaConf.to_yaml(context.overrides.task),
+    }
+    run = Run(settings, Path(context.runtime.output_dir), configuration=configuration)
     if context.mode != RunMode.MULTIRUN:
         try:
             cost = _execute(run)

@@ -7,11 +7,12 @@ from typing import Any
 from mf_triton.data.dataset import Dataset
 from mf_triton.experiment.run import Run, shown
 from mf_triton.machine import in_units
-from mf_triton.scoring.quality import METRICS, baseline_key
+from mf_triton.scoring.quality import METRICS, baseline_key, verdict
 from mf_triton.settings import TrainSettings
 
 Record = dict[str, Any]
 PROGRESS_SECONDS = 5  # between lines
+NO_BETTER = 0.995  # of the RMSE of predicting the mean
 
 
 class Console:
@@ -20,7 +21,7 @@ class Console:
     def __init__(self, *, quiet: bool = False, brief: bool = False) -> None:
         self._quiet, self._brief = quiet, brief
         self._bar: Any = None
-        self._spoke: float | None = None  # of streaming
+        self._spoke: float | None = None  # of progress within an epoch, or after the last
         self._latest = ""  # epoch
 
     def say(self, text: str) -> None:
@@ -48,7 +49,13 @@ class Console:
         line = f"{what}: {done:,} of {sections:,} sections"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=f"{self._latest}  {line}")
-        elif time.monotonic() - self._spoke > PROGRESS_SECONDS and not self._brief:
+        else:
+            self.now_and_then(line)
+
+    def now_and_then(self, line: str) -> None:
+        """Say how far some work has come, if it has gone on for a while since the last line."""
+        self._spoke = self._spoke or time.monotonic()
+        if time.monotonic() - self._spoke > PROGRESS_SECONDS and not self._brief:
             self.say(line)
             self._spoke = time.monotonic()
 
@@ -90,6 +97,7 @@ class Console:
         loss = f"; {train.loss} at temperature {metrics['temperature']:g}" if train.ranks else ""
         lines = {
             "Data": _data(run, metrics["data"]),
+            "Columns": metrics["columns"],
             "Method": f"{metrics['method']}, precision {metrics['precision']}{unused}{loss}",
             "Accuracy": _accuracy(metrics),
             "Speed": f"{_speed(metrics)}, {metrics['seconds']['total']:.1f} s in all, "
@@ -100,7 +108,7 @@ class Console:
             "Results": f"{shown(run.folder)}"
             + ("; `mf-triton ui` shows the curves" if tracked else ""),
         }
-        self.say("\n" + "\n".join(f"{label:<9} {text}" for label, text in lines.items()))
+        self.say("\n" + "\n".join(f"{label:<9} {text}" for label, text in lines.items() if text))
 
     def close(self) -> None:
         if self._bar:
@@ -151,14 +159,20 @@ def _lists(metrics: Record, part: str, n: int) -> str:
 
 
 def _accuracy(metrics: Record) -> str:
-    if metrics["metric"] == "ndcg":
-        return _ranking_accuracy(metrics)
+    ranks = metrics["metric"] == "ndcg"
+    text = _ranking_accuracy(metrics) if ranks else _rating_accuracy(metrics)
+    return text + (f". {verdict(metrics['trust'], ranks=ranks)}" if metrics["trust"] < 1 else "")
+
+
+def _rating_accuracy(metrics: Record) -> str:
     text = "no test ratings to score"
     test, valid, baseline = (metrics[f"{part}_rmse"] for part in ("test", "valid", "baseline"))
     if test is not None:
         text = f"test RMSE {test:.4f} (predicting the mean: {baseline:.4f})"
     if valid is not None:
         text += f", validation RMSE {valid:.4f} at epoch {metrics['kept_epoch']}"
+    if test is not None and test > NO_BETTER * baseline:
+        text += ". The model does no better than the mean"
     return text
 
 
@@ -168,6 +182,8 @@ def _ranking_accuracy(metrics: Record) -> str:
         text = f"test {_lists(metrics, 'test', n)}"
     if metrics["valid_ndcg"] is not None:
         text += f", validation {_lists(metrics, 'valid', n)} at epoch {metrics['kept_epoch']}"
+    if "sampled_users" in metrics:
+        text += f", for a sample of {metrics['sampled_users']:,} users"
     part = "valid" if metrics["test_ndcg"] is None else "test"
     keys = {"recall": f"{part}_recall", "NDCG": f"{part}_ndcg"}
     worse = [

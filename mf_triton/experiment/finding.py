@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mf_triton.errors import UserError
-from mf_triton.experiment.run import METRICS_FILE, short_name
+from mf_triton.experiment.run import METRICS_FILE, PREVIOUS, STAGING, short_name
 from mf_triton.objective.losses import SquaredLoss
 from mf_triton.settings import Settings, flatten
 
@@ -42,8 +42,11 @@ def read_jobs(folders: list[Path]) -> Jobs:
         found |= {x.resolve(): x for x in sorted(own, key=lambda x: (len(str(x)), x))}
     for whole, folder in found.items():
         job, sweep = read_json(folder / JOB_FILE), read_json(whole.parent / SWEEP_FILE)
-        if "mlartifacts" in whole.parts or (
-            sweep.get("id") != job.get("sweep") and sweep and folder not in folders
+        is_superseded = folder.name == PREVIOUS and folder not in folders
+        if (
+            is_superseded
+            or {"mlartifacts", STAGING} & {*whole.parts}
+            or (sweep.get("id") != job.get("sweep") and sweep and folder not in folders)
         ):
             continue
         about = {

@@ -97,7 +97,7 @@ def _rehearse(settings: Settings) -> None:
     train = replace(settings.train, epochs=3, patience=None)
     ratings = generate(Shape(60, 60, 600))
     with suppress(UserError), warnings.catch_warnings(action="ignore"):
-        fit(ratings, ratings, replace(settings, method=eager, train=train), None)
+        fit(ratings, ratings, replace(settings, method=eager, train=train), None, {}, "utf-8")
 
 
 def _cache_data(settings: Settings) -> None:

@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import BaseFileLock, FileLock, Timeout
 
 from mf_triton.data.catalogue import find_origin, help_load, load_dataset
 from mf_triton.errors import Interrupted, UserError
+from mf_triton.experiment.closing import closing_metrics
 from mf_triton.experiment.console import Console
+from mf_triton.experiment.folder import RunFolder, UnfinishedRunError
 from mf_triton.experiment.results import write_results
-from mf_triton.experiment.run import METRICS_FILE, Run, shown
+from mf_triton.experiment.run import PREVIOUS, Run, shown
 from mf_triton.experiment.signals import StopRequest
 from mf_triton.experiment.tracking import Tracker
 from mf_triton.kernels.contract import Shard
 from mf_triton.machine import reset_peak_memory, trim_memory
-from mf_triton.model.fitting import orders_of
+from mf_triton.model.fitting import as_factors, orders_of
 from mf_triton.model.warm import doubts_of_earlier, kept_of_factors, load_earlier, warm_rows
 from mf_triton.pieces import Arrays, release
 from mf_triton.storage.matrices import Piece, Snapshot
@@ -32,8 +33,6 @@ from mf_triton.training.exchange import Exchange
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
-
-LOCK_FILE = ".lock"
 
 
 def run_job(run: Run) -> float:
@@ -58,15 +57,15 @@ class Job:
         self.console = Console(quiet=not self.leads, brief=bool(run.varied))
         self.tracker = Tracker(run.settings.tracking, self.console.warn)
         self._saved: dict[str, Any] = {"trainer": None, "run_id": None}  # a checkpoint's header
+        self._folder = RunFolder(run)
         self._orders: Arrays = {}  # on the first worker, the row of each id
 
     def execute(self) -> float:
         """Train and write the results. Returns the validation metric times its sign, or NaN."""
-        lock = FileLock(self.run.folder / LOCK_FILE, timeout=0)
         try:
             if not self.leads:
                 help_load(self.exchange.peers)
-            shard = self.exchange.share(self._begin(lock) if self.leads else None, self._scratch())
+            shard = self.exchange.share(self._begin() if self.leads else None, self._scratch())
             for text in self.exchange.doubts(self.settings.train.epochs):
                 self.console.warn(text)
             if self.leads:
@@ -83,11 +82,11 @@ class Job:
             self._restore(trainer)
             with StopRequest(patient=self.exchange.workers > 1) as stop:
                 self._train(trainer, stop)
-                closing = trainer.evaluator.closing()
+                closing: dict[str, Any] = trainer.evaluator.closing()
                 trained = trainer.result(self._orders, self.run.folder)
-                distributed = self.exchange.summary()
+                closing |= {"distributed": self.exchange.summary()}
                 self.exchange.close()
-                metrics = self._finish(trainer, trained, closing, distributed) if self.leads else {}
+                metrics = self._finish(trainer, trained, closing, stop) if self.leads else {}
         except KeyboardInterrupt:
             self.tracker.end("KILLED")
             raise
@@ -96,26 +95,18 @@ class Job:
             raise
         finally:
             self.console.close()
-            lock.release()
+            self._folder.release()
         measured = metrics.get(f"valid_{trainer.loss.metric}")
         return math.nan if measured is None else trainer.loss.sign * measured
 
-    def _begin(self, lock: BaseFileLock) -> Shard:
+    def _begin(self) -> Shard:
         """Read the data, check it against any checkpoint, and open the tracked run."""
         settings = self.settings
-        try:
-            lock.acquire()
-        except Timeout:
-            folder = shown(self.run.folder)
-            raise UserError(
-                f"Another run is using {folder}. Choose another hydra.run.dir."
-            ) from None
         find_origin(settings.dataset, settings.data_dir, implicit=settings.train.ranks)
+        self._claim_folder()
         if settings.resume:
             self._saved = checkpoints.read_header(settings.resume)
             checkpoints.check_settings(self._saved, settings)
-        else:
-            self._respect_earlier_run()
         is_warm = settings.warm_start and not self._saved["trainer"]
         self._earlier = load_earlier(settings.warm_start or "", settings.train) if is_warm else None
         if self.run.varied:  # Distributed jobs of a sweep have no process of their own.
@@ -147,25 +138,21 @@ class Job:
             "data": data,
             "run_id": self.tracker.run_id or self._saved["run_id"],
         }
+        self._folder.record_configuration()
         if not settings.resume:  # Even a run that is killed in its first epoch can be resumed.
             checkpoints.write_checkpoint(self.run.folder, self._saved, {})
         return whole
 
-    def _respect_earlier_run(self) -> None:
-        folder = self.run.folder
-        if (folder / METRICS_FILE).exists():
-            self.console.warn(
-                f"{shown(folder)} holds an earlier run's results, until this one finishes."
+    def _claim_folder(self) -> None:
+        try:
+            has_results = self._folder.claim()
+        except UnfinishedRunError as error:
+            raise UserError(f"{error} {resume_advice(self.run)}") from None
+        if has_results:
+            self.console.say(
+                f"{shown(self.run.folder)} holds an earlier run's results. They move to "
+                f"{PREVIOUS}/ there when this one finishes."
             )
-        elif (folder / checkpoints.FILE_NAME).exists():
-            try:
-                header = checkpoints.read_header(folder)
-            except UserError as error:
-                cause = str(error).removesuffix(" Copy or save it again.")
-                raise UserError(f"{cause} To start afresh in this folder, delete it.") from error
-            if header["trainer"]:
-                advice = f"Choose another folder to start afresh. {resume_advice(self.run)}"
-                raise UserError(f"{shown(folder)} holds an unfinished run. {advice}")
 
     def _scratch(self) -> Path:
         """The folder for ratings that do not fit in memory."""
@@ -218,11 +205,29 @@ class Job:
         self,
         trainer: Trainer,
         trained: dict[str, Snapshot],
-        closing: dict[str, Any],
-        distributed: dict[str, Any] | None,
+        extra: dict[str, Any],
+        stop: StopRequest,
     ) -> dict[str, Any]:
-        extra = closing | {"distributed": distributed, "run_id": self._saved["run_id"]}
-        metrics, files = write_results(self.run, self._dataset, trainer, trained, extra)
+        def progress(line: str) -> None:
+            # Several workers have parted by now, so they could not write a checkpoint together.
+            if stop.signal and self.exchange.workers == 1:
+                self._checkpoint(trainer)
+                message = f"Stopped after the last epoch. {resume_advice(self.run)}"
+                raise Interrupted(message, 128 + stop.signal)
+            self.console.now_and_then(line)
+
+        def checking(record: dict[str, Any]) -> None:
+            progress(f"Checking the model against its baseline: epoch {record['epoch']}")
+
+        def judging(done: int, users: int) -> None:
+            progress(f"Judging the lists: {done:,} of {users:,} users")
+
+        self.console.close()
+        model = as_factors(self._dataset, trained, trainer, checking)
+        with self.timer("evaluation"):
+            extra = closing_metrics(model, self._dataset, trainer, judging) | extra
+        extra["run_id"] = self._saved["run_id"]
+        metrics, files = write_results(self.run, self._folder, self._dataset, trainer, model, extra)
         if self._saved["trainer"] is None:
             (self.run.folder / checkpoints.FILE_NAME).unlink(missing_ok=True)
         self.tracker.log_results(metrics, files)

@@ -20,7 +20,7 @@ from mf_triton.settings import RECIPES, Settings, flatten, validate
 
 # Settings whose values are free text, which Hydra's grammar would choke on or turn into numbers.
 _TEXT = re.compile(
-    r".*(path|dir|_column|delimiter|test_from|_features)|resume|warm_start|tracking\.(uri|experiment|run_name)"
+    r".*(path|dir|_column|delimiter|time_format|test_from|_features)|resume|warm_start|tracking\.(uri|experiment|run_name)"
 )
 _KEYS = [*flatten(asdict(Settings())), "method", "dataset", "train", "distributed", "experiment"]
 STUDIES = ("methods", "ablation", "lookup", "sensitivity")
@@ -69,11 +69,7 @@ def continuing(arguments: list[str], folder: Path, saved: dict[str, Any]) -> lis
         if key not in keys
         and (key.partition(".")[0] not in keys or (key, value) in _FORMER_DEFAULTS)
     ]
-    place = (
-        []
-        if "hydra.run.dir" in keys
-        else [f"hydra.run.dir={quoted(folder)}", "hydra.output_subdir=null"]
-    )
+    place = [] if "hydra.run.dir" in keys else [f"hydra.run.dir={quoted(folder)}"]
     return [*arguments, *restored, *place]
 
 

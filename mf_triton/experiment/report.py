@@ -1,6 +1,7 @@
 """Comparing runs: a page, and beside it the figures and tables as files."""
 
 import re
+from datetime import datetime
 from html import escape
 from pathlib import Path
 
@@ -8,11 +9,11 @@ from mf_triton.errors import UserError
 from mf_triton.experiment import comparison, tables
 from mf_triton.experiment.figures import as_pdf, as_svg
 from mf_triton.experiment.finding import SWEEP_FILE, Groups, Jobs, group_runs, read_jobs
+from mf_triton.experiment.report_files import PAGE, TABLES, TITLE, refuse_other_files
 from mf_triton.experiment.run import METRICS_FILE
 from mf_triton.experiment.store import OUTPUTS, tracking_uri
 from mf_triton.files import replacing, write_csv, write_text
 
-PAGE = "report.html"
 STYLE = """body{font:15px sans-serif;color:#222;margin:2em auto;max-width:70em;padding:0 1em}
 svg{width:32em;max-width:100%;height:auto;margin:1em;vertical-align:top}
 table{border-collapse:collapse}
@@ -31,7 +32,11 @@ def write_report(chosen: list[str], output: Path | None) -> Path:
     if not (jobs := read_jobs(folders)).finished:
         raise UserError(f"There is no finished run in {', '.join(map(str, folders))}.")
     if output is None:
-        return write_files(jobs, folders[0] / PAGE, folders[0])[0]
+        # A comparison of several has a folder of its own, so that each keeps its report.
+        new = OUTPUTS / datetime.now().strftime("%Y-%m-%d/%H-%M-%S-%f-report")
+        folder = new if folders[1:] else folders[0]
+        refuse_other_files(folder)
+        return write_files(jobs, folder / PAGE, folder)[0]
     return write_files(jobs, output, output.with_name(f"{output.stem}-files"))[0]
 
 
@@ -44,7 +49,7 @@ def write_files(jobs: Jobs, page: Path, folder: Path) -> list[Path]:
         write_text(files[-2], drawn[-1])
         with replacing(files[-1]) as temporary:
             temporary.write_bytes(as_pdf(figure))
-    files += [folder / name for name in ("results.csv", "summary.csv", "summary.tex")]
+    files += [folder / name for name in TABLES]
     write_csv(files[-3], tables.each_job(groups, jobs))
     write_csv(files[-2], tables.summary_in_numbers(groups))
     write_text(files[-1], tables.summary_in_latex(groups))
@@ -98,7 +103,7 @@ def _page(groups: Groups, jobs: Jobs, figures: list[str]) -> str:
             f"<p>Heat maps are shown for {shown} of {every} runs, each the first of its repeats. "
             "Every run has its own, as groups.svg in its folder.</p>"
         )
-    head = f'<meta charset="utf-8"><title>mf_triton report</title><style>{STYLE}</style>'
+    head = f'<meta charset="utf-8">{TITLE}<style>{STYLE}</style>'
     return (
         f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n'
         + "\n".join(body)

@@ -7,7 +7,9 @@ from typing import Any
 from mf_triton.settings import Settings
 
 METRICS_FILE, GROUPS_FILE = "metrics.json", "groups.csv"
-NOT_TRAINING = ("load", "compile", "evaluation", "total")
+PREVIOUS = "previous"  # the folder that keeps the results of the run before
+STAGING = ".mf_triton.unfinished"  # the folder of results that are not yet whole
+NOT_TRAINING = ("load", "compile", "evaluation", "safeguard", "total")
 
 
 def training_seconds(seconds: dict[str, float]) -> float:
@@ -27,6 +29,7 @@ class Run:
     folder: Path
     varied: dict[str, Any] = field(default_factory=dict)  # what sets it apart in its sweep
     parent_id: str | None = None  # the sweep's MLflow run
+    configuration: dict[str, str] = field(default_factory=dict)  # Hydra's files, by name
 
     @property
     def name(self) -> str:

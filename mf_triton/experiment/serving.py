@@ -11,9 +11,9 @@ from typing import Any
 import mlflow.pyfunc
 import pandas as pd
 from mlflow.entities import LoggedModelOutput
+from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
-from mlflow.types.schema import AnyType
 
 from mf_triton.data.ids import TEXT, as_ids
 from mf_triton.errors import UserError
@@ -22,15 +22,10 @@ from mf_triton.model.inputs import is_row
 
 ARTIFACT = "model"
 FILTERS = ("candidates", "exclude")  # a row's own as a column, or everyone's as a parameter
+FIELDS = ("user", "item", *FILTERS)  # of a row
+NOT_GIVEN = [""]  # No id is empty, so this tells a filter that is absent from one that is empty.
+# It lists no inputs, since MLflow would then drop a field that we do not know before we saw it.
 SIGNATURE = ModelSignature(
-    inputs=Schema(
-        [
-            ColSpec("string", "user"),
-            ColSpec("string", "item", required=False),
-            # Not arrays, which MLflow refuses if some rows lack them.
-            *(ColSpec(AnyType(), name, required=False) for name in FILTERS),
-        ]
-    ),
     outputs=Schema(
         [
             ColSpec("string", "user"),
@@ -42,7 +37,10 @@ SIGNATURE = ModelSignature(
         ]
     ),
     params=ParamSchema(
-        [ParamSpec("n", "long", 10), *(ParamSpec(name, "string", [], (-1,)) for name in FILTERS)]
+        [
+            ParamSpec("n", "long", 10),
+            *(ParamSpec(name, "string", NOT_GIVEN, (-1,)) for name in FILTERS),
+        ]
     ),
 )
 
@@ -87,8 +85,12 @@ class Served:
 
     def __init__(self, path: str) -> None:
         self._model = MatrixFactorization.load(path)
+        # Earlier releases logged models whose filters are empty when they are not given.
+        specs = Model.load(path).signature.params if Path(path, "MLmodel").exists() else ()
+        self._not_given = {spec.name: spec.default for spec in specs}
 
-    def predict(self, table: Any, params: dict[str, Any] | None = None) -> Any:
+    def predict(self, request: Any, params: dict[str, Any] | None = None) -> Any:
+        table = _as_table(request)
         params, rows = params or {}, table.to_dict("records")
         is_pair = table["item"].notna() if "item" in table else pd.Series(False, table.index)
         has_filters = any(map(_own_filters, rows))
@@ -108,13 +110,35 @@ class Served:
             if own:
                 raise UserError(f"A row with an item is scored, so it takes no {next(iter(own))}.")
             return self._model.predict_table(users, items)
-        shared = {name: list(params[name]) for name in FILTERS if len(params.get(name, ()))}
+        given = {name: list(params[name]) for name in FILTERS if name in params}
+        shared = {x: ids for x, ids in given.items() if ids != self._not_given.get(x, NOT_GIVEN)}
         filters: dict[str, Any] = shared | own
         if "exclude" in own:
             filters["exclude"] = own["exclude"] + shared.get("exclude", [])
         if "candidates" in own.keys() & shared.keys():
             filters["candidates"] = list(set(own["candidates"]) & set(shared["candidates"]))
         return self._model.recommend(users, params.get("n", 10), **filters)
+
+
+def _as_table(request: Any) -> pd.DataFrame:
+    """A request's rows, with their ids as text. What cannot be answered is refused."""
+    if isinstance(request, dict):  # one row, or columns; MLflow has made arrays of either
+        request = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in request.items()}
+        request = request if is_row(request.get("user")) else [request]
+    table = pd.DataFrame(request)
+    for name in (name for name in table.columns if name not in FIELDS):
+        raise _refusal(f"A row has the field {name!r}, and may have only {', '.join(FIELDS)}.")
+    if "user" not in table or table["user"].isna().any():
+        raise _refusal("Every row needs a user.")
+    for name in ("user", "item"):
+        if name in table and not all(isinstance(x, str) for x in table[name].dropna().tolist()):
+            raise _refusal(f"Send each {name} as a string.")
+    return table
+
+
+def _refusal(message: str) -> MlflowException:
+    """The server answers this with status 400."""
+    return MlflowException.invalid_parameter_value(message)
 
 
 def _own_filters(row: dict[str, Any]) -> dict[str, list[str]]:

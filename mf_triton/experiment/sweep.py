@@ -92,7 +92,8 @@ def as_child(run: Run, context: Any) -> Run:
     # If the store failed the parent, each child would only wait for it in vain.
     enabled = run.settings.tracking.enabled and sweep["run_id"] is not None
     tracking = replace(run.settings.tracking, run_name=None, enabled=enabled)
-    child = Run(replace(run.settings, tracking=tracking), run.folder, varied, sweep["run_id"])
+    settings = replace(run.settings, tracking=tracking)
+    child = replace(run, settings=settings, varied=varied, parent_id=sweep["run_id"])
     job = {"sweep": sweep["id"], "name": child.name, "varied": varied, "finished": False}
     write_text(run.folder / JOB_FILE, json.dumps(job))
     (run.folder / FAILURE_FILE).unlink(missing_ok=True)

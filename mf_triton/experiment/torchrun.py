@@ -25,7 +25,7 @@ def adapt(arguments: list[str]) -> list[str]:
     keys = given(arguments)
     others = [text for text in arguments if not text.startswith(("hydra.run.dir=", "resume="))]
     if os.environ["RANK"] != "0":
-        return [*others, "hydra.run.dir=.", "hydra.output_subdir=null"]
+        return [*others, "hydra.run.dir=."]
     # torchrun itself outlives its workers, so its start time tells this job from the next.
     job = os.environ["TORCHELASTIC_RUN_ID"], psutil.Process().parent().create_time(), arguments
     pointer = POINTERS / hashlib.sha256(repr(job).encode()).hexdigest()[:16]

@@ -64,6 +64,7 @@ class Shard:
     # For the prior:
     predictors: dict[str, Predictors] = field(default_factory=dict)
     basis: Matrix | None = None  # `Patterns.basis`, on the first worker
+    cold_rows: int = 0  # that features will add to the model, on the first worker
     sections: int = 1  # in which the ratings are streamed, if there are more than one
 
     def section(self, n: int) -> "Shard":

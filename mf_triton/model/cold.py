@@ -4,55 +4,97 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from mf_triton.data.describing import apply_vocabulary, learn_features, read_description
 from mf_triton.data.features import Features, tested_rows, trust
-from mf_triton.data.ids import alike, find
-from mf_triton.model.factors import Factors, Side
+from mf_triton.data.ids import appended, find
+from mf_triton.errors import warn
+from mf_triton.model.factors import Factors, FeatureModel, Side
+from mf_triton.storage.formats import Format
 from mf_triton.storage.matrices import Matrix
 
 PENALTY = 3.0  # in rows with very many ratings
 BATCH = 2**13  # rows
 
 
-def with_cold_rows(model: Factors, features: dict[str, Features]) -> Factors:
-    if "item" in features:
-        model = replace(
-            model, items=_extended(model.items, model.item_counts(), features["item"], model.ranks)
+def with_cold_rows(model: Factors, features: dict[str, Features], format: Format) -> Factors:
+    """The model with a regression for each side that has features, and new rows in a format."""
+    for side, described in features.items():
+        regression, used = _regression(model, side, described)
+        model = _extended(
+            model, side, described.only(used), described.described, regression, format
         )
-    if "user" in features:
-        users = _extended(model.users, np.diff(model.rated_offsets), features["user"], model.ranks)
-        offsets = np.pad(model.rated_offsets, (0, len(users.ids) - len(model.users.ids)), "edge")
-        model = replace(model, users=users, rated_offsets=offsets)
     return model
 
 
-def _extended(side: Side, counts: Any, features: Features, ranks: bool) -> Side:
-    """A ranking model's new rows have no bias, and are the shorter the less the features tell."""
-    cold = np.flatnonzero((find(features.ids, side.ids) < 0) & features.values[:-1].any(axis=1))
-    if not len(cold):
-        return side
-    known, (tested, trusted) = features.of(side.ids), tested_rows(counts)
-    used = known.telling(tested, trusted, side.factors[tested], side.biases[tested, None])
-    weights, features = _regression(side, trust(counts), known.only(used)), features.only(used)
-    weights *= used.any()  # With nothing to go by, an id scores as an unknown one does.
-    factors, biases = [side.factors], [side.biases]
-    for rows in np.split(cold, range(BATCH, len(cold), BATCH)):
-        found = features.dense(rows) @ weights[:-1] + weights[-1]
-        factors.append(Matrix.of(found[:, :-1]).mapped(to=side.factors.formats.max()))
-        biases.append(found[:, -1] * np.float32(not ranks))
-    ids = pa.concat_arrays(alike(side.ids, features.ids.take(cold)))
-    return Side(ids, Matrix.joined(factors), np.concatenate(biases))
+def with_described_ids(model: Factors, side: str, source: Any, encoding: str) -> Factors:
+    """The same for a table that comes after training.
+
+    It may hold just the new ids, which the model's own regression then places. One that describes
+    most of the rated ids, or is the first for its side, is regressed on afresh.
+    """
+    own = model.side(side)
+    rated = own.ids.filter(model.counts(side) > 0)
+    table = read_description(source, side, rated, encoding)
+    format = min(map(Format, np.unique(own.factors.formats)), key=lambda format: format.bits)
+    regression = (model.feature_models or {}).get(side)
+    if regression is None or 2 * np.count_nonzero(find(rated, table.ids) >= 0) > len(rated):
+        model = with_cold_rows(model, {side: learn_features(table, side, rated)}, format)
+    else:
+        features = apply_vocabulary(table, regression.vocabulary)
+        model = _extended(model, side, features, np.ones(len(table.ids), bool), regression, format)
+    if len(lacking := table.ids.filter(find(table.ids, model.side(side).ids) < 0)):
+        warn(
+            f"{len(lacking):,} {side}s, such as {lacking[0].as_py()!r}, share no feature with the "
+            f"{side}s that have ratings, and were not added."
+        )
+    return model
 
 
-def _regression(side: Side, trusted: Any, features: Features) -> Any:
-    """(features and a constant, factors and the bias)."""
-    size = features.width + 1
-    gram, products = PENALTY * np.eye(size), np.zeros((size, side.factors.shape[1] + 1))
-    for first in range(0, len(trusted), BATCH):
-        rows = slice(first, min(first + BATCH, len(trusted)))
-        x = np.pad(features.dense(rows), ((0, 0), (0, 1)), constant_values=1)
-        weighted = x.T * trusted[rows]
+def _regression(model: Factors, side: str, features: Features) -> tuple[FeatureModel, Any]:
+    """From the features that tell more than chance would; and a mask of those."""
+    own, counts = model.side(side), model.counts(side)
+    known, (tested, trusted) = features.of(own.ids), tested_rows(counts)
+    used = known.telling(tested, trusted, own.factors[tested], own.biases[tested, None])
+    known, size, weights = known.only(used), int(used.sum()) + 1, trust(counts)
+    gram, products = PENALTY * np.eye(size), np.zeros((size, model.k + 1))
+    for first in range(0, len(counts), BATCH):
+        rows = slice(first, min(first + BATCH, len(counts)))
+        x = np.pad(known.dense(rows), ((0, 0), (0, 1)), constant_values=1)
+        weighted = x.T * weights[rows]
         gram += weighted @ x
-        products += weighted @ np.column_stack([side.factors[rows], side.biases[rows]])
-    return np.linalg.solve(gram, products).astype(np.float32)
+        products += weighted @ np.column_stack([own.factors[rows], own.biases[rows]])
+    solved = np.linalg.solve(gram, products).astype(np.float32)
+    solved *= used.any()  # With nothing to go by, an id scores as an unknown one does.
+    return FeatureModel(known.vocabulary, solved), used
+
+
+def _extended(
+    model: Factors, side: str, features: Features, wanted: Any, by: FeatureModel, format: Format
+) -> Factors:
+    """With a row from its features for each `wanted` id that has no rating, new or not.
+
+    A ranking model's such rows have no bias, and are the shorter the less the features tell.
+    """
+    own = model.side(side)
+    model = replace(model, feature_models=(model.feature_models or {}) | {side: by})
+    positions = find(features.ids, own.ids)
+    cold = np.flatnonzero(wanted & (np.append(model.counts(side), 0)[positions] == 0))
+    if not len(cold):
+        return model
+    parts, biases = [own.factors], [own.biases]
+    for rows in np.split(cold, range(BATCH, len(cold), BATCH)):
+        found = features.dense(rows) @ by.weights[:-1] + by.weights[-1]
+        parts.append(Matrix.of(found[:, :-1]).mapped(to=format))
+        biases.append(found[:, -1] * np.float32(not model.ranks))
+    is_new, made = positions[cold] < 0, len(own.ids) + np.arange(len(cold))
+    factors, column = Matrix.joined(parts), np.concatenate(biases)
+    if not is_new.all():
+        sources = np.append(np.arange(len(own.ids)), made[is_new])
+        sources[positions[cold][~is_new]] = made[~is_new]
+        factors, column = factors.take(sources), column[sources]
+    extended = Side(appended(own.ids, features.ids.take(cold[is_new])), factors, column)
+    if side == "item":
+        return replace(model, items=extended)
+    offsets = np.pad(model.rated_offsets, (0, int(is_new.sum())), "edge")
+    return replace(model, users=extended, rated_offsets=offsets)

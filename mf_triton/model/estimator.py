@@ -1,7 +1,9 @@
 """`MatrixFactorization`: the library's one class."""
 
 import copy
+from functools import partial
 from pathlib import Path
+from threading import RLock
 from typing import Any, Self
 
 import numpy as np
@@ -9,14 +11,22 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mf_triton.data.ids import find
-from mf_triton.errors import TRY_RANKING, UserError
+from mf_triton.errors import UserError
 from mf_triton.machine import usable_cores
 from mf_triton.model import export, metrics, one_user
+from mf_triton.model.cold import with_described_ids
 from mf_triton.model.factors import Factors
 from mf_triton.model.file import load_model, save_model
 from mf_triton.model.filters import as_filter, as_id_list
 from mf_triton.model.fold_in import fold_in
-from mf_triton.model.inputs import as_pairs, as_ratings, check_length, positions
+from mf_triton.model.inputs import (
+    as_pairs,
+    as_ratings,
+    check_length,
+    judged_ratings,
+    later_ratings,
+    positions,
+)
 from mf_triton.model.params import Callback, Parameters
 from mf_triton.model.ranking import Ranker
 from mf_triton.settings import Settings, check_choice
@@ -51,73 +61,98 @@ class MatrixFactorization(Parameters):
         valid: Any = None,
         user_features: Any = None,
         item_features: Any = None,
+        encoding: str = "utf-8",
         callback: Callback | None = None,
     ) -> Self:
         """Train from scratch. `callback` gets each epoch's metrics, and returns False to stop.
 
         Features are a table or a file, with the ids in one column. An id that has features and no
-        rating is given factors too.
+        rating is given factors too. `encoding` is that of the text files that are given here.
         """
         from mf_triton.model.fitting import fit  # Only training needs PyTorch.
 
         settings = self._settings()
-        given = as_ratings(data, y, ratings, implicit=settings.train.ranks)
-        valid = None if valid is None else as_ratings(valid, implicit=settings.train.ranks)
-        self._factors, self.history_ = fit(
-            given, valid, settings, callback, user=user_features, item=item_features
-        )
+        read = partial(as_ratings, implicit=settings.train.ranks, encoding=encoding)
+        given = read(data, y, ratings)
+        valid = None if valid is None else read(valid, definition=given.definition)
+        features = {"user": user_features, "item": item_features}
+        with self._lock:
+            self._factors, self.history_ = fit(given, valid, settings, callback, features, encoding)
         return self
 
     def partial_fit(
         self,
-        data: Any,
+        data: Any = None,
         y: Any = None,
         ratings: Any = None,
         *,
+        user_features: Any = None,
+        item_features: Any = None,
+        encoding: str = "utf-8",
         epochs: int | None = None,
         callback: Callback | None = None,
     ) -> Self:
-        """Train on with these ratings, adding new users and items. Other rows stay as they are."""
-        from mf_triton.model.fitting import fit
-        from mf_triton.model.updating import update
+        """Add new users and items by their features, and then train on with any ratings.
 
+        Rows with no new rating stay as they are. Threads that call this take turns, and those that
+        use the model meanwhile see it as it was.
+        """
         changes = {} if epochs is None else {"epochs": epochs}
-        settings = copy.copy(self).set_params(**changes)._settings_of_model()
-        settings.train.patience = None
-        given, model = as_ratings(data, y, ratings, implicit=settings.train.ranks), self._factors
-        if model is None:
-            self._factors, self.history_ = fit(given, None, settings, callback)
-            return self
-        if model.k != settings.train.factors:
-            raise UserError(f"The model has {model.k} factors; to change that, call fit.")
-        if model.ranks and settings.train.temperature not in (None, model.temperature):
+        features = {"user": user_features, "item": item_features}
+        if data is None and user_features is None and item_features is None:
+            raise UserError("partial_fit needs ratings, user_features or item_features.")
+        if data is None and (epochs, callback) != (None, None):
             raise UserError(
-                f"The model's temperature is {model.temperature}; to change it, call fit."
+                "With features alone nothing is trained: leave out epochs and callback."
             )
-        self._factors, self.history_ = update(model, given, settings, callback)
+        with self._lock:
+            settings = copy.copy(self).set_params(**changes)._settings_of_model()
+            settings.train.patience = None
+            if self._factors is None and data is not None:
+                from mf_triton.model.fitting import fit
+
+                given = as_ratings(
+                    data, y, ratings, implicit=settings.train.ranks, encoding=encoding
+                )
+                self._factors, self.history_ = fit(
+                    given, None, settings, callback, features, encoding
+                )
+                return self
+            model = self._model
+            history: list[dict[str, Any]] = []
+            for side, source in features.items():
+                if source is not None:
+                    model = with_described_ids(model, side, source, encoding)
+            if data is not None:
+                from mf_triton.model.updating import update
+
+                given = later_ratings(model, data, y, ratings, encoding=encoding)
+                model, history = update(model, given, settings, callback)
+            _check_budget(self._model, model, settings.method.budget_bytes)
+            self._factors, self.history_ = model, history
         return self
 
     def fold_in(self, data: Any, y: Any = None, ratings: Any = None) -> Self:
         """A new model of just these ratings' users, solved against this model's items."""
-        train, folded = self._settings_of_model().train, copy.copy(self)
-        given = as_ratings(data, y, ratings, implicit=train.ranks)
-        folded._factors = fold_in(self._model, given, train)
+        folded = copy.copy(self)
+        model, train = folded._model, folded._settings_of_model().train
+        folded._factors = fold_in(model, later_ratings(model, data, y, ratings), train)
         return folded
 
     def predict(self, users: Any, items: Any = None) -> NDArray[np.float32]:
         """A score for each pair. An unknown id gives the mean plus the other id's bias."""
-        return self._model.predict(*self._positions(*as_pairs(users, items)))
+        model = self._model
+        return model.predict(*_positions(model, *as_pairs(users, items)))
 
     def predict_table(self, users: Any, items: Any = None) -> pa.Table:
         """`predict` as a table: user, item, score, known_user, known_item."""
-        users, items = as_pairs(users, items)
-        u, i = self._positions(users, items)
-        scores = self._model.predict(u, i)
+        model, (users, items) = self._model, as_pairs(users, items)
+        u, i = _positions(model, users, items)
         return pa.table(
             {
                 "user": users,
                 "item": items,
-                "score": scores,
+                "score": model.predict(u, i),
                 "known_user": u >= 0,
                 "known_item": i >= 0,
             }
@@ -149,7 +184,9 @@ class MatrixFactorization(Parameters):
             None if given is None else as_filter(given, users, model.items.ids, what)
             for given, what in ((candidates, "candidates"), (exclude, "exclusions"))
         )
-        lists = self._ranker.recommend(found, n, allowed, banned, exclude_rated=exclude_rated)
+        lists = self._ranker(model).recommend(
+            found, n, allowed, banned, exclude_rated=exclude_rated
+        )
         columns = {"user": users.take(lists.queries), "item": model.items.ids.take(lists.items)}
         return pa.table(
             columns
@@ -159,14 +196,15 @@ class MatrixFactorization(Parameters):
     def similar_items(self, items: Any, n: int = 10) -> pa.Table:
         """Up to n other items for each, by cosine: item, similar_item, score, rank."""
         check_length(n)
-        ids, items = self._model.items.ids, as_id_list(items, "item")
+        model = self._model
+        ids, items = model.items.ids, as_id_list(items, "item")
         found = find(items, ids)
         if len(unknown := items.filter(found < 0)):
             raise UserError(
                 f"The item {unknown[0].as_py()!r} is unknown to the model, "
                 f"whose items look like {ids[0].as_py()!r}."
             )
-        lists = self._ranker.similar(found, n)
+        lists = self._ranker(model).similar(found, n)
         columns = {"item": items.take(lists.queries), "similar_item": ids.take(lists.items)}
         return pa.table(columns | {"score": lists.scores, "rank": lists.ranks})
 
@@ -178,34 +216,42 @@ class MatrixFactorization(Parameters):
         *,
         n: int | None = None,
         relevant_from: float | None = None,
+        exclude: Any = None,
     ) -> dict[str, Any]:
         """RMSE, MAE, and precision, recall and NDCG at n, beside the mean and popularity baselines.
 
         A rating is relevant if it is at least `relevant_from`, by default the training mean, and n
         is 10. A ranking model has no RMSE or MAE, and by default every pair is relevant and n is
-        `train.top_n`.
+        `train.top_n`. The lists leave out the pairs in `exclude`, such as a validation part.
         """
-        ranks = self._model.ranks
+        model = self._model
         if n is None:
-            n = self._settings().train.top_n if ranks else 10
+            n = self._settings().train.top_n if model.ranks else 10
         check_length(n)
-        try:
-            given = as_ratings(data, y, ratings, implicit=ranks and relevant_from is None)
-        except UserError as error:
-            if not ranks or TRY_RANKING not in str(error):
-                raise
-            raise UserError("relevant_from needs ratings, and the data has none.") from error
-        users, items = self._positions(given.user_ids, given.item_ids)
-        metrics.doubt_overlap(self._model, users[given.users], items[given.items])
-        least = self._model.mean if relevant_from is None and not ranks else relevant_from
-        return metrics.evaluate(
-            self._ranker, users[given.users], items[given.items], given.values, n, least
-        )
+        given = judged_ratings(model, data, y, ratings, relevant_from=relevant_from)
+        users, items = _positions(model, given.user_ids, given.item_ids)
+        metrics.doubt_overlap(model, users[given.users], items[given.items])
+        least = model.mean if relevant_from is None and not model.ranks else relevant_from
+        earlier = None
+        if exclude is not None:
+            pairs = as_pairs(exclude)
+            earlier = find(pairs[0], model.users.ids), find(pairs[1], model.items.ids)
+        judged = users[given.users], items[given.items], given.values
+        return metrics.evaluate(self._ranker(model), *judged, n, least, earlier)
 
     def score(self, data: Any, y: Any = None, ratings: Any = None) -> float:
         """A ranking model's NDCG, or else the RMSE negated: scikit-learn takes higher as better."""
         if self._model.ranks:
-            return self.evaluate(data, y, ratings)["ndcg"] or 0.0
+            given = later_ratings(self._model, data, y, ratings)
+            found, users = self.evaluate(given), len(np.unique(given.users))
+            # A fold of a log that is sorted by user shares at most two users with the others.
+            if found["ranked_users"] <= min(2, users // 10):
+                raise UserError(
+                    f"The model knows {found['ranked_users']} of these {users:,} users, so their "
+                    "lists cannot be judged. If the rows are sorted by user, shuffle them before "
+                    "splitting, as with cv=KFold(shuffle=True)."
+                )
+            return found["ndcg"]
         given = as_ratings(data, y, ratings)
         return -float(
             np.sqrt(np.mean(np.square(self.predict(given) - given.values, dtype=np.float64)))
@@ -254,14 +300,15 @@ class MatrixFactorization(Parameters):
         return self._factors
 
     @property
-    def _ranker(self) -> Ranker:
-        return Ranker(self._model, self.threads or usable_cores(), self.backend)
+    def _lock(self) -> RLock:
+        """Held while the model changes. It is made on first use, and is not copied or pickled."""
+        return vars(self).setdefault("_changing", RLock())
 
-    def _positions(self, users: pa.Array, items: pa.Array) -> tuple[Any, Any]:
-        model = self._model
-        return positions(users, model.users.ids, "users"), positions(
-            items, model.items.ids, "items"
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).copy().items() if name != "_changing"}
+
+    def _ranker(self, model: Factors) -> Ranker:
+        return Ranker(model, self.threads or usable_cores(), self.backend)
 
     def _settings_of_model(self) -> Settings:
         """The settings, which must still be for the kind of model that was fitted."""
@@ -270,3 +317,15 @@ class MatrixFactorization(Parameters):
             kind = "a ranking loss" if self._factors.ranks else "the squared loss"
             raise UserError(f"The model was trained with {kind}; to change that, call fit.")
         return settings
+
+
+def _positions(model: Factors, users: pa.Array, items: pa.Array) -> tuple[Any, Any]:
+    return positions(users, model.users.ids, "users"), positions(items, model.items.ids, "items")
+
+
+def _check_budget(before: Factors, after: Factors, budget: float | None) -> None:
+    if budget and after.factor_bytes() > max(budget, before.factor_bytes()):
+        raise UserError(
+            f"With the new rows the factors would take {after.factor_bytes():,} bytes, so the "
+            f"model was not changed. Raise budget_bytes in method_options, which is {budget:,.0f}."
+        )

@@ -8,12 +8,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from mf_triton.data.features import Vocabulary
 from mf_triton.data.ids import IdIndex
 from mf_triton.objective.losses import add_biases
 from mf_triton.pieces import pieces
 from mf_triton.scoring.host import HostScorer
 from mf_triton.scoring.lists import ItemSets, Positions
 from mf_triton.scoring.scorer import Scorer, make_scorer
+from mf_triton.storage.formats import Format, padded_width
 from mf_triton.storage.matrices import Matrix
 
 if TYPE_CHECKING:
@@ -65,6 +67,14 @@ class UserPrior:
 
 
 @dataclass(frozen=True, eq=False)
+class FeatureModel:
+    """What an id's features predict of its row."""
+
+    vocabulary: Vocabulary
+    weights: NDArray[np.float32]  # (terms and a constant, factors and the bias)
+
+
+@dataclass(frozen=True, eq=False)
 class Factors:
     """A known pair scores offset + unit (p.q + b_u + b_i), clipped to low..high.
 
@@ -83,6 +93,9 @@ class Factors:
     temperature: float | None = None  # of a ranking model, whose rows have unit length
     prior: UserPrior | None = None
     folded: bool = False  # whether its users are others than its items were trained with
+    definition: dict[str, Any] | None = None  # of its events, as in `Ratings`
+    feature_models: dict[str, FeatureModel] | None = None  # by side
+    trust: float = 1.0  # the weight that the safeguard has left its factors, beside the baseline
 
     def predict(self, users: NDArray[np.int32], items: NDArray[np.int32]) -> NDArray[np.float32]:
         """Scores for pairs of positions among the ids, where -1 is an unknown id."""
@@ -122,6 +135,12 @@ class Factors:
         for part in pieces(self.rated_items):
             np.add.at(counts, self.rated_items[part], 1)
         return counts
+
+    def factor_bytes(self) -> int:
+        """As they are held in training, with each row padded."""
+        formats = np.append(self.users.factors.formats, self.items.factors.formats)
+        counts = np.bincount(formats, minlength=len(Format)).tolist()
+        return sum(counts[x] * x.row_bytes(padded_width(self.k)) for x in Format)
 
     @property
     def ranks(self) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from mf_triton.data.features import Vocabulary
 from mf_triton.data.ids import pack_ids, unpack_ids
 from mf_triton.errors import UserError
-from mf_triton.model.factors import Factors, Side, UserPrior
+from mf_triton.model.factors import Factors, FeatureModel, Side, UserPrior
 from mf_triton.pieces import Arrays
 from mf_triton.settings import check_choice
 from mf_triton.storage.formats import Format
@@ -45,6 +46,13 @@ def save_model(
     }
     if model.ranks:
         header["temperature"] = model.temperature
+    if model.definition:
+        header["definition"] = model.definition
+    if model.trust < 1:
+        header["trust"] = model.trust
+    if regressions := model.feature_models:
+        header["features"] = {side: x.vocabulary._asdict() for side, x in regressions.items()}
+        arrays |= {f"{side}.features.weights": x.weights for side, x in regressions.items()}
     write_tensors(_file(path), "model", FORMAT_VERSION, header, arrays)
     return _file(path)
 
@@ -69,7 +77,12 @@ def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
             None if weights is None else UserPrior(unpack_matrix("prior.basis", arrays), weights)
         )
         model = Factors(users, items, *rated, *scale, header.get("temperature"), prior)
-        model = replace(model, folded=header.get("folded", False))
+        later = {name: header[name] for name in ("folded", "definition", "trust") if name in header}
+        regressions = {
+            side: FeatureModel(Vocabulary(**vocabulary), arrays[f"{side}.features.weights"])
+            for side, vocabulary in header.get("features", {}).items()
+        }
+        model = replace(model, **later, feature_models=regressions)
         _check_shapes(model)
         return model, dict(header["params"])
     except (KeyError, ValueError, TypeError, IndexError) as error:

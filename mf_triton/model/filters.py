@@ -1,6 +1,5 @@
 """Lists of ids, and the items that `candidates` and `exclude` name for all or for each user."""
 
-import csv
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,8 @@ import pyarrow as pa
 from mf_triton.data.ids import TEXT, as_ids, find
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.columns import PAIR, by_name
-from mf_triton.data.readers.dialect import BLANKS
-from mf_triton.data.readers.tables import column_names, materialised, parquet_table
-from mf_triton.data.sources import Source, existing
+from mf_triton.data.readers.tables import column_names, materialised
+from mf_triton.data.readers.whole import read_list
 from mf_triton.errors import UserError, warn
 from mf_triton.model.inputs import as_pairs, is_row, positions
 from mf_triton.scoring.lists import ItemSets, Positions
@@ -27,7 +25,7 @@ def as_id_list(values: Any, role: str) -> pa.Array:
     """From an id, a column of them, a table that has such a column, or the `Path` of a file."""
     values = materialised(values)
     if isinstance(values, Path):
-        values = _read_list(values, role)
+        values = read_list(values, role)
     if (names := column_names(values)) is not None:
         found = by_name(list(map(str, names)), ReadSettings())
         if role not in found and (len(names) != 1 or isinstance(values, Mapping)):
@@ -56,7 +54,7 @@ def as_filter(given: Any, users: pa.Array, items: pa.Array, what: str) -> Filter
 def _pairs_in(given: Any, items: pa.Array) -> tuple[pa.Array, pa.Array] | None:
     """The users and items of a filter, unless it is one list for everyone."""
     if isinstance(given, Path):
-        listed = _read_list(given, "item")
+        listed = read_list(given, "item")
         if isinstance(listed, pa.Table):
             return _pairs_in(listed, items)
         # Lines that are no items, and have a delimiter, are rows of a table.
@@ -85,15 +83,3 @@ def _pairs_in(given: Any, items: pa.Array) -> tuple[pa.Array, pa.Array] | None:
 def _is_series_of_lists(given: Any) -> bool:
     """Such as pandas' `groupby("user")["item"].agg(list)`."""
     return hasattr(given, "iloc") and given.ndim == 1 and len(given) > 0 and is_row(given.iloc[0])
-
-
-def _read_list(path: Path, role: str) -> list[str] | pa.Table:
-    """A Parquet table, or else the ids on a file's lines, less any header."""
-    source = Source(existing(path))
-    if source.is_parquet():
-        return parquet_table(source.path)
-    with source.open("utf-8") as stream:
-        lines = [line for line in (line.strip(BLANKS) for line in stream) if line]
-    quoted = (next(csv.reader([x])) if x[0] == x[-1] == '"' else [x] for x in lines)
-    ids = [fields[0] if len(fields) == 1 else x for fields, x in zip(quoted, lines, strict=True)]
-    return ids[role in by_name(ids[:1], ReadSettings()) :]

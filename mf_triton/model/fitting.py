@@ -11,13 +11,16 @@ import torch
 from mf_triton.data.assembly import assemble
 from mf_triton.data.dataset import Dataset
 from mf_triton.data.ratings import Ratings
-from mf_triton.errors import warn
+from mf_triton.errors import UserError, warn
 from mf_triton.kernels.contract import Shard
+from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.model.cold import with_cold_rows
 from mf_triton.model.factors import Factors, Side, UserPrior
 from mf_triton.model.params import Callback
+from mf_triton.model.safeguard import looks_weak, safeguarded
 from mf_triton.objective.losses import SquaredLoss
 from mf_triton.pieces import Arrays
+from mf_triton.scoring.quality import verdict
 from mf_triton.settings import Settings
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.matrices import Snapshot
@@ -34,15 +37,19 @@ def fit(
     valid: Ratings | None,
     settings: Settings,
     callback: Callback | None,
-    **features: Any,
+    features: dict[str, Any],
+    encoding: str,
 ) -> tuple[Factors, list[Record]]:
     """`features` are tables or files, by side."""
     dataset = assemble(ratings, valid=valid)
-    dataset.describe(features)
+    dataset.describe(features, encoding)
     for message in dataset.metadata.warnings:
         warn(message)
     shard, timer = prepared(dataset, settings)
-    return run(Trainer(shard, settings, timer), dataset, callback)
+    model, history = run(Trainer(shard, settings, timer), dataset, callback)
+    if model.trust < 1:
+        warn(verdict(model.trust, ranks=model.ranks))
+    return model, history
 
 
 def prepared(dataset: Dataset, settings: Settings) -> tuple[Shard, Timer]:
@@ -73,8 +80,13 @@ def _says_stop(answer: object) -> bool:
     return isinstance(answer, bool | np.bool_) and not answer
 
 
-def as_factors(dataset: Dataset, trained: dict[str, Snapshot], trainer: Trainer) -> Factors:
-    """A model from `Trainer.result`, in the order of the ids."""
+def as_factors(
+    dataset: Dataset, trained: dict[str, Snapshot], trainer: Trainer, watch: Callback | None = None
+) -> Factors:
+    """A model from `Trainer.result`, in the order of the ids.
+
+    `watch` is given each epoch of any second model that the safeguard trains.
+    """
     loss, rated = trainer.loss, (dataset.offsets, dataset.items)
     users, items = (
         Side(ids, trained[side].factors, trained[side].columns[:, 0])
@@ -83,11 +95,38 @@ def as_factors(dataset: Dataset, trained: dict[str, Snapshot], trainer: Trainer)
     if isinstance(loss, SquaredLoss):
         scale = loss.offset, loss.unit, loss.mean, loss.low, loss.high
         model = Factors(users, items, *rated, *scale, prior=_user_prior(trainer))
-        return with_cold_rows(model, dataset.features)
-    users = replace(users, biases=np.zeros_like(users.biases))
-    items = replace(items, biases=loss.biases(dataset.item_counts(len(items.ids))))
-    model = Factors(users, items, *rated, 0.0, 1.0, 0.0, -math.inf, math.inf, loss.temperature)
-    return with_cold_rows(model, dataset.features)
+    else:
+        users = replace(users, biases=np.zeros_like(users.biases))
+        items = replace(items, biases=loss.biases(dataset.item_counts(len(items.ids))))
+        model = Factors(users, items, *rated, 0.0, 1.0, 0.0, -math.inf, math.inf, loss.temperature)
+        model = replace(model, definition=dataset.metadata.definition)
+    if looks_weak(model, dataset, trainer.settings, trainer.history):
+        model = _safeguarded(model, dataset, trainer, watch)
+    first_tier = DEFINITIONS[trainer.settings.method.name].first_tier
+    return with_cold_rows(model, dataset.features, trainer.budget.formats[first_tier])
+
+
+def _safeguarded(
+    model: Factors, dataset: Dataset, trainer: Trainer, watch: Callback | None
+) -> Factors:
+    """The second model is trained as this one was, but alone, and with no policy of the user's."""
+    given = trainer.settings
+    train = replace(given.train, epochs=len(trainer.history), safeguard=False)
+    method = replace(given.method, policy=None, budget_bytes=None)
+    settings = replace(given, method=method, train=train, warm_start=None)
+
+    def second_model(most: Dataset) -> Factors:
+        shard, timer = prepared(most, settings)
+        return run(Trainer(shard, settings, timer), most, watch)[0]
+
+    try:
+        with trainer.timer("safeguard"):
+            return safeguarded(model, dataset, settings, second_model)
+    except UserError as error:  # such as a want of memory, which must not cost the finished model
+        warn(
+            f"The data looks weak, and the model could not be checked against its baseline. {error}"
+        )
+        return model
 
 
 def _user_prior(trainer: Trainer) -> UserPrior | None:

@@ -10,6 +10,7 @@ from mf_triton.data.ids import find
 from mf_triton.data.ratings import Ratings
 from mf_triton.errors import UserError, warn
 from mf_triton.model.factors import Factors, Side, with_rated
+from mf_triton.model.inputs import refuse_far_ratings
 from mf_triton.objective.losses import TILT, RankingLoss, unit_length
 from mf_triton.settings import TrainSettings
 from mf_triton.storage.matrices import Matrix
@@ -23,6 +24,7 @@ USERS_AT_ONCE = 1024
 
 def fold_in(model: Factors, ratings: Ratings, train: TrainSettings) -> Factors:
     """A model of these ratings' users alone, which shares the items of `model`."""
+    refuse_far_ratings(model, ratings)
     items = find(ratings.item_ids, model.items.ids)[ratings.items]
     known = np.flatnonzero(items >= 0)
     if not len(known):
@@ -74,7 +76,7 @@ def _by_softmax(model: Factors, offsets: Any, items: Any, counts: Any, train: Tr
     assert model.temperature
     loss, factors = RankingLoss.at(model.temperature, train), model.items.factors
     # The biases tell how popular the items are, even in a model that was itself folded in.
-    logits = model.items.biases / np.float32(loss.temperature)
+    logits = model.items.biases * np.float32(model.trust) / np.float32(loss.temperature)
     if loss.popularity:
         logits *= TILT / loss.popularity
     cumulative = np.exp(logits, dtype=np.float64).cumsum()

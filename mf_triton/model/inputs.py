@@ -1,7 +1,9 @@
 """What callers pass to the estimator, as ratings and as positions among a model's ids."""
 
+import math
 import os
 from collections.abc import Sized
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -10,19 +12,30 @@ import numpy as np
 import pyarrow as pa
 
 from mf_triton.data.ids import as_ids, find
-from mf_triton.data.ratings import Ratings, as_events
+from mf_triton.data.ratings import Ratings, as_events, select
 from mf_triton.data.readers import read_ratings, read_roles
 from mf_triton.data.readers.columns import PAIR
 from mf_triton.data.readers.tables import column_names, materialised
-from mf_triton.errors import TRY_RANKING, UserError, warn
+from mf_triton.errors import TRY_RANKING, MissingColumnError, UnnamedColumnError, UserError, warn
+from mf_triton.model.factors import Factors
+
+SETTLED_SCALE = 100  # ratings; a model with fewer may not have met its whole range
+FAR = 10  # times the usual size of a rating
 
 
 def as_ratings(
-    data: Any, second: Any = None, third: Any = None, *, implicit: bool = False
+    data: Any,
+    second: Any = None,
+    third: Any = None,
+    *,
+    implicit: bool = False,
+    definition: dict[str, Any] | None = None,
+    **options: Any,
 ) -> Ratings:
     """From one source of ratings; or pairs and ratings, as scikit-learn has; or three columns.
 
-    With `implicit` they are events, which need no values: two columns will do.
+    With `implicit` they are events, which need no values: two columns will do. A model's
+    `definition` of an event then holds for them too. The options are those of `read_ratings`.
     """
     data = materialised(data)
     if third is not None:
@@ -31,15 +44,82 @@ def as_ratings(
         data = *as_pairs(data), second
     elif second is not None:
         data = as_pairs(data, second)
-    ratings = data if isinstance(data, Ratings) else read_ratings(data, implicit=implicit)
+    definition = definition or {}
+    if isinstance(data, Ratings):
+        ratings = data
+    elif implicit:
+        ratings = _as_defined(data, definition, options)
+    else:
+        ratings = read_ratings(data, **options)
     if implicit and not ratings.implicit:
-        return as_events(ratings)
+        return as_events(ratings, definition.get("positive_from"))
     if ratings.implicit and not implicit:
         raise UserError(
             "The data has no rating column. If one of its columns has the ratings, name it in "
             f"read_ratings(data, rating_column=...). {TRY_RANKING}"
         )
     return ratings
+
+
+def later_ratings(model: Factors, *given: Any, **options: Any) -> Ratings:
+    """Those that are given to a fitted model, with events defined as its own were."""
+    return as_ratings(*given, implicit=model.ranks, definition=model.definition, **options)
+
+
+def judged_ratings(
+    model: Factors, *given: Any, relevant_from: float | None, **options: Any
+) -> Ratings:
+    """Those that a model is evaluated on. An event counts once, however often it is repeated."""
+    if not model.ranks or relevant_from is not None:
+        try:
+            return as_ratings(*given, **options)
+        except UserError as error:
+            if not model.ranks or TRY_RANKING not in str(error):
+                raise
+            raise UserError("relevant_from needs ratings, and the data has none.") from error
+    events = later_ratings(model, *given, **options)
+    if not events.duplicates:
+        return events
+    pairs = events.users.astype(np.int64) * len(events.item_ids) + events.items
+    return select(events, np.sort(np.unique(pairs, return_index=True)[1]))
+
+
+def _as_defined(data: Any, definition: dict[str, Any], options: dict[str, Any]) -> Ratings:
+    """Events, by as much of a definition as the data has the columns for.
+
+    Data with ratings under their usual name has the same threshold, and plain pairs are all events.
+    """
+    thresholds = {key: x for key, x in definition.items() if not key.endswith("_column")}
+    if thresholds != definition:
+        with suppress(MissingColumnError):
+            return read_ratings(data, implicit=True, **definition | options)
+    if thresholds:
+        try:
+            return read_ratings(data, implicit=True, **thresholds | options)
+        except UnnamedColumnError as error:
+            raise UserError(
+                f"The model takes only some ratings for events. {error} If all these rows are "
+                "events, pass them as read_ratings(data, implicit=True), or with no other column."
+            ) from error
+        except MissingColumnError:
+            pass
+    return read_ratings(data, implicit=True, **options)
+
+
+def refuse_far_ratings(model: Factors, ratings: Ratings) -> None:
+    """One that is further from a model's scale than that is wide is a slip, or on another scale."""
+    if model.ranks or len(model.rated_items) < SETTLED_SCALE or model.low == model.high:
+        return
+    low, high, margin = model.low, model.high, model.high - model.low
+    if math.isinf(margin):  # Without clipping, the model has not kept its range.
+        low, high, margin = model.mean, model.mean, FAR * max(abs(model.mean), model.unit)
+    for value in (ratings.values.min(), ratings.values.max()):
+        if not low - margin <= value <= high + margin:
+            scale = f"{low:g} to {high:g}" if low < high else f"around {low:g}"
+            raise UserError(
+                f"A rating of {value:g} is far off the model's scale, which is {scale}, so the "
+                "model was not changed. Mend it or, if the scale has changed, call fit."
+            )
 
 
 def _holds_pairs(data: Any, implicit: bool) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mf_triton.data.ids import alike, encode
+from mf_triton.data.ids import appended, encode
 from mf_triton.data.ordering import settle_repeats
 from mf_triton.data.ratings import Ratings, select
 from mf_triton.model.factors import Factors
@@ -61,5 +61,5 @@ def _with_history(model: Factors, new: Ratings) -> Ratings:
 
 def _codes(old: pa.Array, new: pa.Array) -> tuple[Any, pa.Array]:
     """The new ids' codes, and all the ids, of which the old come first."""
-    codes, ids = encode(pa.concat_arrays(alike(old, new)))
+    codes, ids = encode(appended(old, new))
     return codes[len(old) :], ids

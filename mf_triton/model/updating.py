@@ -9,11 +9,12 @@ import torch
 
 from mf_triton.data.assembly import assemble
 from mf_triton.data.dataset import Dataset, Metadata
-from mf_triton.data.ids import alike, find
+from mf_triton.data.ids import appended, find
 from mf_triton.data.ratings import Ratings
 from mf_triton.errors import UserError
 from mf_triton.model.factors import Factors, Side, with_rated
 from mf_triton.model.fitting import orders_of, prepared, run
+from mf_triton.model.inputs import refuse_far_ratings
 from mf_triton.model.params import Callback
 from mf_triton.model.replay import replay
 from mf_triton.model.warm import SQUARES_PER_PAIR, known_rows, rescaled
@@ -24,17 +25,23 @@ from mf_triton.storage.matrices import Matrix, Piece, Snapshot
 from mf_triton.storage.tables import SIDES
 from mf_triton.training.trainer import Record, Trainer
 
-MOST_DEVIATION = 2  # of new ratings as trained; past this the usual rate is too high
+MOST_DEVIATION = 2  # of all the ratings as trained; past this the usual rate is too high
 # How much a rating says of its row along an average direction, where it says 1 of the bias.
 CURVATURE = 0.5
-HELD_STILL = 1e20  # as a row's sum
+HELD_STILL = 1e20  # an Adagrad sum that is large enough to freeze a row
 
 
 def update(
     model: Factors, ratings: Ratings, settings: Settings, callback: Callback | None
 ) -> tuple[Factors, list[Record]]:
     """The model with the rows of these ratings' users and items trained on, or added."""
+    if model.k != settings.train.factors:
+        raise UserError(f"The model has {model.k} factors; to change that, call fit.")
+    if model.ranks and settings.train.temperature not in (None, model.temperature):
+        raise UserError(f"The model's temperature is {model.temperature}; to change it, call fit.")
     stored = {Format(x) for side in SIDES for x in np.unique(model.side(side).factors.formats)}
+    refuse_far_ratings(model, ratings)
+    settings = replace(settings, train=replace(settings.train, safeguard=False))
     is_fixed = settings.method.budget_bytes or settings.precision == "int8" or Format.INT8 in stored
     if is_fixed:  # A budget is the whole model's, and these are only some of its rows.
         method = replace(settings.method, budget_bytes=None)
@@ -140,7 +147,9 @@ def _with_pairs(
     trainer = Trainer(shard, settings, timer)
     squares = {
         side: np.where(
-            find(model.side(side).ids, ids) < 0, HELD_STILL, SQUARES_PER_PAIR * model.counts(side)
+            find(model.side(side).ids, ids) < 0,
+            HELD_STILL,
+            SQUARES_PER_PAIR * model.counts(side),
         )
         for side, ids in new.ids.items()
     }
@@ -149,7 +158,9 @@ def _with_pairs(
     users, items = _only(trained.users, new.user_ids), _only(trained.items, new.item_ids)
     trained = replace(trained, rated_offsets=new.offsets, rated_items=new.items)
     merged = _merge(model, replace(trained, users=users, items=items))
-    items = replace(merged.items, biases=loss.biases(merged.item_counts()))
+    items = replace(
+        merged.items, biases=loss.biases(merged.item_counts()) / np.float32(model.trust)
+    )
     return replace(merged, items=items), history
 
 
@@ -159,23 +170,37 @@ def _only(side: Side, ids: pa.Array) -> Side:
 
 
 def _rescaled(model: Factors, dataset: Dataset) -> Factors:
-    """The same model on the new ratings' scale, if they vary far more than its first did."""
-    mean, deviation = dataset.metadata.mean, dataset.metadata.deviation
+    """The same model on the scale of all its ratings, if they now vary far more than at first."""
+    new, share = (
+        dataset.metadata,
+        len(dataset.values) / (len(dataset.values) + len(model.rated_items)),
+    )
+    before = model.unit if model.low != model.high else 0.0  # Equal ratings were given a unit of 1.
+    mean = model.mean + share * (new.mean - model.mean)
+    variance = (1 - share) * (before**2 + share * (new.mean - model.mean) ** 2)
+    deviation = (variance + share * new.deviation**2) ** 0.5
     if deviation < MOST_DEVIATION * model.unit:
         return model
     users, items = (rescaled(model.side(side), model, mean, deviation) for side in SIDES)
     shrink = (model.unit / deviation) ** 0.5
     prior = model.prior and replace(model.prior, weights=model.prior.weights * shrink)
-    return replace(
-        model, users=users, items=items, offset=mean, unit=deviation, mean=mean, prior=prior
-    )
+    by_column = np.append(np.full(model.k, shrink), shrink**2).astype(np.float32)
+    regressions = {
+        side: replace(x, weights=x.weights * by_column)
+        for side, x in (model.feature_models or {}).items()
+    }
+    model = replace(model, users=users, items=items, prior=prior, feature_models=regressions)
+    return replace(model, offset=mean, unit=deviation, mean=mean)
 
 
 def _continued(fresh: SquaredLoss, model: Factors, new: Metadata) -> SquaredLoss:
     """The model's own scale and mean, with a range that covers the new ratings too."""
     low, high = min(fresh.low, model.low), max(fresh.high, model.high)
     rms = float(np.hypot(new.mean - model.offset, new.deviation)) / model.unit
-    return SquaredLoss(model.offset, model.unit, model.mean, rms, low, high, model.unit)
+    largest = max(new.high - model.offset, model.offset - new.low) / model.unit
+    return SquaredLoss(
+        model.offset, model.unit, model.mean, rms, low, high, model.unit, largest=largest
+    )
 
 
 def _copy_known_rows(trainer: Trainer, dataset: Dataset, model: Factors, columns: Any) -> None:
@@ -196,9 +221,7 @@ def _merge(old: Factors, new: Factors) -> Factors:
     old_users = np.repeat(np.arange(len(old.users.ids)), np.diff(old.rated_offsets))
     new_users = np.repeat(user_at, np.diff(new.rated_offsets))
     rated = np.append(old_users, new_users), np.append(old.rated_items, item_at[new.rated_items])
-    return with_rated(
-        replace(new, users=users, items=items, prior=old.prior, folded=old.folded), *rated
-    )
+    return with_rated(replace(old, users=users, items=items, low=new.low, high=new.high), *rated)
 
 
 def _merge_side(old: Side, new: Side) -> tuple[Side, Any]:
@@ -209,4 +232,4 @@ def _merge_side(old: Side, new: Side) -> tuple[Side, Any]:
     sources[positions] = len(old.ids) + np.arange(len(new.ids))
     factors = Matrix.joined([old.factors, new.factors]).take(sources)
     biases = np.concatenate([old.biases, new.biases])[sources]
-    return Side(pa.concat_arrays(alike(old.ids, new.ids.filter(added))), factors, biases), positions
+    return Side(appended(old.ids, new.ids.filter(added)), factors, biases), positions

@@ -8,6 +8,7 @@ from mf_triton.settings import TrainSettings
 
 BOLD_RAISE, BOLD_CUT = 1.05, 0.5
 WARM_HASTE = 3  # After a warm start, the rate decays so many times as fast.
+LARGEST_OUTLIER = 10.0  # in deviations; a decaying rate falls in proportion to any larger rating
 
 # Of `balanced`; docs/methods.md has the reasons.
 SPARSE, DENSE = 16, 64  # ratings to a row: it begins at the first, and is in full from the second
@@ -29,8 +30,13 @@ class Schedule:
         self._haste: float = WARM_HASTE if warm else 1
         self._balances = self._kind == "balanced" and self._decay > 0 and not warm
         self._sides: dict[str, tuple[float, float]] = {}  # the factors' gain, and the biases' limit
+        self._calm = 1.0  # what every rate is multiplied by
         self._objective: float | None = None
         self.needs_objective = self._kind == "bold_driver"
+
+    def allow_for(self, outlier: float) -> None:
+        """Lower the rates if the largest rating is so many deviations out that SGD diverges."""
+        self._calm = min(1.0, LARGEST_OUTLIER / max(outlier, 1e-30))
 
     def balance(self, counts: Mapping[str, float], largest: float) -> None:
         """Fit `balanced` to each side's mean ratings to a row, and to the largest as trained."""
@@ -57,7 +63,7 @@ class Schedule:
     def _decayed(self, epoch: int, haste: float = 1) -> float:
         if self._kind not in ("balanced", "decay"):
             return self._lr
-        return self._lr / (1 + self._decay * haste**1.5 * epoch**1.5)
+        return self._calm * self._lr / (1 + self._decay * haste**1.5 * epoch**1.5)
 
     def observe(self, objective: float) -> None:
         """Take the objective, as it is before the first epoch and after each."""

@@ -21,8 +21,11 @@ PROBES, NEIGHBOURS = 4096, 32  # pairs that are predicted, and other users of ea
 
 
 def choose_temperature(split: Split, item_counts: Any) -> float:
-    sharpness = LEAST_SHARPNESS + SHARPNESS_PER_ROOT_NAT * math.sqrt(walk_gain(split, item_counts))
-    return round(1 / sharpness, 3)
+    return temperature_for(walk_gain(split, item_counts))
+
+
+def temperature_for(gain: float) -> float:
+    return round(1 / (LEAST_SHARPNESS + SHARPNESS_PER_ROOT_NAT * math.sqrt(gain)), 3)
 
 
 def walk_gain(split: Split, item_counts: Any) -> float:

@@ -18,6 +18,7 @@ BLOCK = 2**23  # scores at a time, for each thread
 MOST_QUERIES = 512  # in a block
 MOST_COLUMNS = 2**16  # items that are held in fp32 at a time
 SLICES = 32  # A row of scores is cut into so many, to bound its n-th best cheaply.
+TIED = 4  # times n: where more of a row's maxima reach its bound, they are ties
 LOWEST = float(np.finfo(np.float32).min)  # above the -inf that marks an item as left out
 _BLAS_LOCK = Lock()
 
@@ -128,7 +129,12 @@ def _contenders(scores: Floats, columns: int, n: int) -> tuple[Positions, Positi
     maxima, nth = sliced.max(axis=1), -min(n, columns)
     # The n-th best of the maxima over the slices is at most the row's n-th best.
     bounds = np.maximum(np.partition(maxima, nth, axis=1)[:, nth, None], LOWEST)
-    rows, places = np.nonzero(maxima >= bounds)
+    is_close = maxima >= bounds
+    # Of many equal scores only the first n can be listed, and sorting them all would take long.
+    for row in np.flatnonzero(np.count_nonzero(is_close, axis=1) > TIED * n):
+        scores[row, np.flatnonzero(scores[row] == bounds[row])[n:]] = -np.inf
+        is_close[row] = sliced[row].max(axis=0) >= bounds[row]
+    rows, places = np.nonzero(is_close)
     close = sliced[rows, :, places]
     hits, slices = np.nonzero(close >= bounds[rows])
     return rows[hits], slices * maxima.shape[1] + places[hits], close[hits, slices]

@@ -48,6 +48,14 @@ class ItemSets(NamedTuple):
         return cls(items, starts, np.where(rows >= 0, offsets[rows + 1], starts))
 
     @classmethod
+    def of_pairs(cls, owners: Positions, items: Positions, asked: Positions) -> Self:
+        """For each of the asked, the items that it owns in two columns. -1 is no item."""
+        order = np.flatnonzero(items >= 0)
+        order = order[np.argsort(owners[order], kind="stable")]
+        starts, ends = (np.searchsorted(owners[order], asked, side) for side in ("left", "right"))
+        return cls(items[order], starts, ends)
+
+    @classmethod
     def one_each(cls, items: Positions) -> Self:
         starts = np.arange(len(items))
         return cls(items, starts, starts + 1)

@@ -1,5 +1,7 @@
 """The baseline that gives everyone the most popular items that they have not seen."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mf_triton.scoring.lists import ItemSets, Lists, Positions
@@ -7,27 +9,29 @@ from mf_triton.scoring.lists import ItemSets, Lists, Positions
 QUERIES_AT_ONCE = 2**13
 
 
-def most_popular(counts: Positions, seen: ItemSets, n: int) -> Lists:
+def most_popular(counts: Positions, seen: Sequence[ItemSets], n: int) -> Lists:
     """Lists by falling count. All share one order of the items, so it takes one sort."""
     order = np.argsort(-counts, kind="stable")
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
     n, parts = min(n, len(order)), [Lists.empty()]
-    for first in range(0, len(seen.starts), QUERIES_AT_ONCE):
-        unseen = _first_unseen(places, seen.take(slice(first, first + QUERIES_AT_ONCE)), n)
+    for first in range(0, len(seen[0].starts), QUERIES_AT_ONCE):
+        part = slice(first, first + QUERIES_AT_ONCE)
+        unseen = _first_unseen(places, [sets.take(part) for sets in seen], n)
         queries, ranks = np.nonzero(unseen < len(order))
         items = order[unseen[queries, ranks]]
         parts.append(Lists(queries + first, items, counts[items].astype(np.float32), ranks + 1))
     return Lists.joined(parts)
 
 
-def _first_unseen(places: Positions, seen: ItemSets, n: int) -> Positions:
+def _first_unseen(places: Positions, seen: Sequence[ItemSets], n: int) -> Positions:
     """(queries, n): the first places in the order whose items a query has not seen."""
-    queries, items = seen.pairs()
+    queries, items = map(np.concatenate, zip(*(sets.pairs() for sets in seen), strict=True))
+    counts = np.bincount(queries, minlength=len(seen[0].starts))
     taken, width = places[items], len(places) + 1
-    is_early = taken < n + (seen.ends - seen.starts)[queries]  # No later one can be in the way.
+    is_early = taken < n + counts[queries]  # No later one can be in the way.
     keys = np.unique((queries * width + taken)[is_early])
-    origins = np.arange(len(seen.starts)) * width
+    origins = np.arange(len(counts)) * width
     starts = np.searchsorted(keys, origins)
     # For each seen place, count the unseen ones before it. The j-th unseen place is then j plus
     # the number of seen places that have at most j before them.

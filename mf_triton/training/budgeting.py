@@ -22,8 +22,10 @@ INT8_HEADROOM = 1.24  # the usual budget over rows all in int8; at k = 128 that 
 ROUNDING_VARIANCE = 1 / 6  # of stochastic rounding, in squared steps of the format
 
 
-def plan_budget(sides: dict[str, Rows], settings: Settings, exchange: Exchange) -> Budget:
-    """With every group in the method's first tier."""
+def plan_budget(
+    sides: dict[str, Rows], settings: Settings, exchange: Exchange, cold_rows: int
+) -> Budget:
+    """With every group in the method's first tier, and room in it for the rows from features."""
     method, limit = DEFINITIONS[settings.method.name], settings.method.budget_bytes
     formats = method.precision(settings.precision).tiers
     budget = Budget(formats, settings.train.factors, {}, {}, {}, {})
@@ -33,10 +35,18 @@ def plan_budget(sides: dict[str, Rows], settings: Settings, exchange: Exchange) 
         budget.ratings[side] = (exchange.all_reduce(_by_group(rows.counts, rows)) / sizes).tolist()
         budget.writes[side] = (exchange.all_reduce(_by_group(writes, rows)) / sizes).tolist()
         budget.tiers[side] = [method.first_tier % len(formats)] * len(sizes)
-    least = budget.spent()
-    budget.limit = limit or (INT8_HEADROOM * least if formats[0] == Format.INT8 else math.inf)
-    if least > budget.limit:
-        name = formats[method.first_tier].name.lower()
+    first = formats[method.first_tier]
+    reserved = cold_rows * first.row_bytes(budget.width)
+    least = budget.spent() + reserved
+    if limit is None:
+        budget.limit = INT8_HEADROOM * budget.spent() if formats[0] == Format.INT8 else math.inf
+    elif least <= limit:
+        budget.limit = limit - reserved
+    else:
+        name = (
+            first.name.lower()
+            + f", with {cold_rows:,} rows for ids that have only features" * bool(cold_rows)
+        )
         raise UserError(
             f"method.budget_bytes={limit:.0f} is less than the {least} that the factors take in "
             f"{name}. Raise it, lower train.factors, or choose a narrower precision."

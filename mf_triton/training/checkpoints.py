@@ -19,7 +19,14 @@ FORMAT_VERSION = 2
 
 # A change to these would make the rest of the run another experiment. The data has a fingerprint.
 _DECISIVE = ("method.", "precision", "train.", "seed", "distributed.mode", "warm_start")
-_FREE = ("train.epochs", "train.lanes", "train.warps", "train.stream", "method.lookup")
+_FREE = (
+    "train.epochs",
+    "train.lanes",
+    "train.warps",
+    "train.stream",
+    "train.safeguard",
+    "method.lookup",
+)
 
 
 def side_of(table: str) -> str:

@@ -34,8 +34,11 @@ def prepare(dataset: Dataset, settings: Settings, device: torch.device, timer: T
         with timer("grouping"):
             ends = group_ends(counts, groups if groups and method.grouped else 1)
         rows[side] = Rows(of_code, counts, ends)
+    cold_rows = dataset.cold_rows()
     if not settings.train.ranks:
-        shard = Shard(dataset, rows, SquaredLoss.calibrate(dataset.metadata, settings))
+        shard = Shard(
+            dataset, rows, SquaredLoss.calibrate(dataset.metadata, settings), cold_rows=cold_rows
+        )
         if settings.train.prior:
             with timer("prior"):
                 threads = settings.threads or usable_cores()
@@ -47,4 +50,6 @@ def prepare(dataset: Dataset, settings: Settings, device: torch.device, timer: T
         loss = RankingLoss.calibrate(dataset, histograms[1], settings.train)
         training = Split(dataset.offsets, dataset.items, dataset.values, {})
         chances = rows["item"].counts.double() ** TILT
-        return Shard(training, rows, loss, chances, sample_users(dataset, rows))
+        return Shard(
+            training, rows, loss, chances, sample_users(dataset, rows), cold_rows=cold_rows
+        )

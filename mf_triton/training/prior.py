@@ -5,7 +5,6 @@ towards M instead. And when W changes, a row with few ratings, which is mostly M
 """
 
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,8 @@ from mf_triton.training.patterns import find_patterns, one_thread_each, repeatab
 INTERVAL = 2  # epochs
 FOLLOWING = 0.005  # A row with c ratings moves by exp(-c times this) of a change in M.
 ROWS_TO_A_COLUMN = 128  # in the sample that W is fitted to
+# How much a fit's echo counts against what it predicts; and twice that with so few effective rows.
+DOUBT, FEW_ROWS = 0.1, 1000.0
 FEATURE_PENALTY = 10.0  # in rows of the average weight
 SPACINGS = {Format.FP16: 2**-10, Format.BF16: 2**-7}  # between neighbours in 1..2
 STALLING = 2  # Rows stall at a rate of so many spacings, and move freely at twice that.
@@ -88,18 +89,24 @@ class Prior:
         self.weights = torch.zeros(size, table.width, device=table.device)
         # Each worker weighs a row by its own ratings of it, so that the sums count it once.
         own, everything = rows.counts.float(), torch.arange(len(table), device=table.device)
-        ratings = exchange.all_reduce(np.array([rows.counts.sum().item()], float))[0]
-        self._penalties = np.repeat(
-            [0, FEATURE_PENALTY * ratings / rows.ends[-1]], [self.rank, self._width]
-        )
-        self._use(everything, own)
+        sums = torch.stack([own.double().sum(), own.double() @ self._counts.double()])
+        ratings, squares = exchange.sum_on_device(sums)
+        is_feature = torch.arange(size, device=table.device) >= self.rank
+        penalty = is_feature.double() * FEATURE_PENALTY * ratings / rows.ends[-1]
+        effective_rows = ratings**2 / squares  # So many with equal counts would weigh as these do.
+        self._doubt = DOUBT * (1 + FEW_ROWS / effective_rows)
         # A sample must not miss the few rows that decide some direction, so go by their leverage.
-        inverse = self._inverse.to(own)
-        blocks = (self._predictors(rows) for rows, _ in self._sample)
-        leverages = own * torch.cat([((x @ inverse) * x).sum(1) for x in blocks])
-        chances = (ROWS_TO_A_COLUMN * leverages).clamp(0, 1).double()
-        chosen = chances.cumsum(0).floor().diff(prepend=chances.new_zeros(1)) > 0
-        self._use(everything[chosen], (own / chances).float()[chosen])
+        inverse = self._inverted_gram(everything, own, penalty)
+        chances = (ROWS_TO_A_COLUMN * own * self._reach(everything, inverse)).clamp(0, 1).double()
+        is_chosen = chances.cumsum(0).floor().diff(prepend=chances.new_zeros(1)) > 0
+        chosen = is_chosen.nonzero()[:, 0]
+        weights, elsewhere = (own / chances).float()[chosen], (self._counts - own)[chosen]
+        self._inverse = self._inverted_gram(chosen, weights, penalty)
+        # How much of the fit at a row is that row itself, times its weight.
+        echoes = weights * (weights + elsewhere) * self._reach(chosen, self._inverse)
+        self._sample = list(
+            zip(*(x.split(self._batch) for x in (chosen, weights, echoes)), strict=True)
+        )
 
     def compile(self) -> None:
         add_to_rows(self._table, self._sample[0][0][:0], self.weights[:0], 0)
@@ -130,9 +137,22 @@ class Prior:
 
     @repeatably()
     def _fitted(self) -> Tensor:
+        """W, less of it the more of the fit is only each row's echo of itself.
+
+        Such a fit predicts nothing, and would just take away the rows' decay.
+        """
         table, weights = self._table, torch.zeros_like(self.weights)
-        products = self._summed(lambda rows: table.read(rows)[:, : table.factors])
-        weights[:, : table.factors] = self._strength * self._inverse @ products
+        products = weights.new_zeros(len(weights) + 1, table.factors, dtype=torch.float64)
+        for rows, row_weights, echoes in self._sample:
+            values = table.read(rows)[:, : table.factors]
+            weighted = self._predictors(rows) * row_weights[:, None]
+            products += torch.cat([weighted.T @ values, echoes[None] @ values.square()])
+        products = self._exchange.sum_on_device(products)
+        fit = self._inverse @ products[:-1]
+        predicted = 1 - products[-1].sum() / (fit * products[:-1]).sum().clamp(min=1e-30)
+        predicted = predicted.clamp(min=0)
+        trust = predicted / (predicted + self._doubt * (1 - predicted))
+        weights[:, : table.factors] = self._strength * trust * fit
         return weights
 
     @repeatably()
@@ -161,17 +181,18 @@ class Prior:
         features.scatter_add_(1, self._columns[rows].long(), self._values[rows].float())
         return torch.cat([x, features], 1)
 
-    def _use(self, rows: Tensor, weights: Tensor) -> None:
-        """Fit W to these rows from now on."""
-        size = self._batch
-        self._sample = list(zip(rows.split(size), weights[:, None].split(size), strict=True))
-        gram = self._summed(self._predictors).cpu().numpy()
-        gram += np.diag(self._penalties + 1e-5 * np.diag(gram) + 1e-20)
-        self._inverse = torch.tensor(gram).inverse().to(self._table.device)
+    def _inverted_gram(self, rows: Tensor, weights: Tensor, penalties: Tensor) -> Tensor:
+        """The inverse of X' diag(weights) X, over some rows of every worker, in float64."""
+        gram = penalties.new_zeros(len(penalties), len(penalties))
+        for part, by in zip(rows.split(self._batch), weights.split(self._batch), strict=True):
+            x = self._predictors(part)
+            gram += (x * by[:, None]).T @ x
+        gram = self._exchange.sum_on_device(gram)
+        gram += torch.diag(penalties + 1e-5 * gram.diag() + 1e-20)
+        # The host inverts it, since a GPU's solver takes longer to load than that.
+        return upload(gram.cpu().inverse().numpy(), gram.device)
 
-    def _summed(self, values: Callable[[Tensor], Tensor]) -> Tensor:
-        """X' diag(weights) values, over the sample."""
-        parts = (
-            ((self._predictors(x) * weights).T @ values(x)).double() for x, weights in self._sample
-        )
-        return self._exchange.sum_on_device(reduce(torch.add, parts))
+    def _reach(self, rows: Tensor, inverse: Tensor) -> Tensor:
+        """Each row's leverage, for each unit of its weight."""
+        blocks, inverse = map(self._predictors, rows.split(self._batch)), inverse.float()
+        return torch.cat([((x @ inverse) * x).sum(1) for x in blocks])

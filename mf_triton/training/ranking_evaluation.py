@@ -59,7 +59,7 @@ class RankingEvaluator:
         self._n, self._threads = settings.train.top_n, settings.threads or usable_cores()
         self._user_rows = exchange.broadcast(shard.sample and np.sort(shard.sample.user_rows))
         self._device = triton_device(settings.backend)[0]
-        self._baselines: dict[str, float | None] = {}
+        self._baselines: dict[str, dict[str, float | None]] = {}  # by part
 
     def measure(self) -> dict[str, float | None]:
         """Each part's recall and NDCG, and those of recommending the most popular items."""
@@ -87,19 +87,22 @@ class RankingEvaluator:
     def _judge(self, users: Any, items: Any) -> dict[str, float | None]:
         assert self._sample
         ratings, user_rows, item_rows, counts = self._sample
-        seen = ItemSets(ratings.items, ratings.offsets[:-1], ratings.offsets[1:])
-        if not self._baselines:
-            found = self._quality(most_popular(counts, seen, self._n))
-            self._baselines = {baseline_key(key): value for key, value in found.items()}
         scorer = make_scorer(items.take(item_rows), self._loss.biases(counts), self._device)
         asked = np.searchsorted(self._user_rows, user_rows)
-        lists = scorer.top(users, asked, self._n, Filters(left_out=[seen]), self._threads)
-        return self._quality(lists) | self._baselines
-
-    def _quality(self, lists: Lists) -> dict[str, float | None]:
-        assert self._sample
         metrics: dict[str, float | None] = {}
-        for name, part in self._sample.ratings.held_out.items():
-            quality = list_quality(lists, part.users, part.items, self._n)
-            metrics |= {f"{name}_{key}": quality[key] for key in METRICS}
+        # A list leaves out the items of the earlier parts: the test's, those of the validation.
+        seen = [ItemSets(ratings.items, ratings.offsets[:-1], ratings.offsets[1:])]
+        for name in sorted(ratings.held_out, key=lambda name: name == "test"):
+            part = ratings.held_out[name]
+            lists = scorer.top(users, asked, self._n, Filters(left_out=seen), self._threads)
+            metrics |= self._quality(name, part, lists)
+            if name not in self._baselines:
+                found = self._quality(name, part, most_popular(counts, seen, self._n))
+                self._baselines[name] = {baseline_key(key): value for key, value in found.items()}
+            metrics |= self._baselines[name]
+            seen = [*seen, ItemSets.of_pairs(part.users, part.items, np.arange(len(asked)))]
         return metrics
+
+    def _quality(self, name: str, part: HeldOut, lists: Lists) -> dict[str, float | None]:
+        quality = list_quality(lists, part.users, part.items, self._n)
+        return {f"{name}_{key}": quality[key] for key in METRICS}

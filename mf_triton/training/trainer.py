@@ -59,7 +59,9 @@ class Trainer:
         self.exchange = exchange = exchange or Exchange()
         self.schedule = Schedule(settings.train, warm=bool(settings.warm_start))
         method = DEFINITIONS[settings.method.name]
-        self.budget = plan_budget(self.rows, settings, exchange)
+        self.budget = plan_budget(
+            self.rows, settings, exchange, exchange.broadcast(shard.cold_rows)
+        )
         self.policy = method.make_policy(settings, self.budget)
         self.policy.start()
         self.first_bits = {
@@ -89,6 +91,7 @@ class Trainer:
             self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
         if isinstance(self.loss, SquaredLoss):
             counts = {side: self.ratings / rows.ends[-1] for side, rows in self.rows.items()}
+            self.schedule.allow_for(self.loss.largest / self.loss.curvature)
             self.schedule.balance(counts, self.loss.largest)
         self.basis, self.priors = shard.basis, dict[str, Prior]()
         strength, threads = settings.train.prior, settings.threads or usable_cores()

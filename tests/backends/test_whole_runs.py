@@ -77,17 +77,30 @@ def test_the_kernel_finds_the_cpus_patterns(monkeypatch):
 def test_the_prior_moves_rows_by_its_formula(backend, precision, monkeypatch):
     for name in ("BATCH", "GPU_BATCH"):
         monkeypatch.setattr(prior, name, 10 * 16)
+    monkeypatch.setattr(prior, "FEW_ROWS", 50.0)  # beside 24 users
     settings = settings_of(backend, precision=precision)
     shard, timer = prepared(dataset_of("default"), settings)
     trainer, (counts, patterns, *_) = Trainer(shard, settings, timer), shard.predictors["user"]
     table, x = trainer.tables["user"], patterns.astype(float)
     table.promote([1])
+    start = rows_of(table)
+    start[:, :-1] += 0.1 * x[:, 1:2] / x[:, 1].std()  # so that the patterns predict a little
+    table.write(
+        torch.arange(len(x), device=table.device), torch.tensor(start, device=table.device).float()
+    )
     wanted = rows_of(table)
     trainer.priors["user"].pull(rates=0.5, reg=0.1, key=7)
     gram = x.T @ (counts[:, None] * x)
-    fitted = np.linalg.solve(gram + 1e-5 * np.diag(np.diag(gram)), (x.T * counts) @ wanted[:, :-1])
+    hat = x @ np.linalg.solve(gram + 1e-5 * np.diag(np.diag(gram)), x.T * counts)
+    rows = wanted[:, :-1]
+    echo, explained = (
+        np.sum(counts[:, None] * rows * (h @ rows)) for h in (np.diag(hat.diagonal()), hat)
+    )
+    doubt = prior.DOUBT * (1 + prior.FEW_ROWS * (counts @ counts) / counts.sum() ** 2)
+    trust = (explained - echo) / (explained - echo + doubt * echo)
+    assert 0.1 < trust < 0.9
     shares = np.exp(-prior.FOLLOWING * counts) - np.expm1(-0.5 * 0.1 * counts)
-    change = shares[:, None] * (x @ fitted) * settings.train.prior
+    change = shares[:, None] * trust * (hat @ rows) * settings.train.prior
     wanted[:, :-1] += change
     allowance = reference.spacings(wanted[:, :-1], formats_of(table)) + 1e-4 * np.abs(change).max()
     assert (np.abs(rows_of(table) - wanted)[:, :-1] <= allowance).all()

@@ -99,11 +99,11 @@ def test_an_archive_out_of_all_proportion(monkeypatch):
 
 def test_an_outlier_is_named_when_training_diverges():
     users, items, values = planted()
-    values = np.append(values[1:].clip(1, 5), 999)
-    model = MatrixFactorization(factors=16, backend="cpu", lr=0.5)
+    values = np.append(values[1:].clip(1, 5), 900)
+    model = MatrixFactorization(factors=16, backend="cpu", lr=5.0)
     with (
-        pytest.warns(DataWarning, match="999"),
-        pytest.raises(DivergedError, match="999.*max_rating"),
+        pytest.warns(DataWarning, match="900"),
+        pytest.raises(DivergedError, match="900.*max_rating"),
     ):
         model.fit(users, items, values)
 

@@ -168,7 +168,8 @@ def test_each_part_is_read_once_and_every_worker_has_a_share(monkeypatch):
         read(path, collector)
 
     monkeypatch.setattr(readers, "read_parquet", noting)
-    settings = replace(FOLDER, cache_dir="cache")
+    # To keep the later of a repeated pair, each would read its parts again for their times.
+    settings = replace(FOLDER, cache_dir="cache", duplicates="keep")
     assert contents(load(4, settings)[0]) == contents(load(2, settings)[0])  # from the cache
     assert sorted(seen) == [(f"part-{n:05d}.parquet", n // 2) for n in range(8)]
 

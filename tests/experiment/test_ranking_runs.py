@@ -2,12 +2,16 @@
 
 import csv
 import json
+import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mf_triton import MatrixFactorization
 from mf_triton.cli.main import main
+from mf_triton.experiment import console
+from mf_triton.model.ranking import Ranker
 from tests.helpers import metrics_in, outcome, write_clicks
 
 CLICKS = ["dataset=file", "dataset.path=clicks.csv", "train.factors=16", "backend=cpu"]
@@ -107,3 +111,54 @@ def test_tuning_looks_for_the_highest_ndcg(train, in_one_process):
     train("experiment=tune", *RANKING, "hydra.sweeper.n_trials=3", "hydra.sweep.dir=sweep")
     best = max(metrics_in(f"sweep/{job}")["valid_ndcg"] for job in range(3))
     assert f"best_value: {best}" in Path("sweep/optimization_results.yaml").read_text()
+
+
+def test_validation_items_are_left_out_of_the_tests_lists(train, capfd):
+    rows = (f"{user},{item}\n" for user in range(90) for item in range(user % 3, 30, 3))
+    Path("clicks.csv").write_text("user,item\n" + "".join(rows))  # which can be learnt perfectly
+    train(*RANKING, "dataset.valid_fraction=0.1", "save_held_out=true", "hydra.run.dir=run")
+    metrics = metrics_in("run")
+    assert metrics["test_ndcg"] == metrics["epochs"][-1]["test_ndcg"] == pytest.approx(1)
+    assert main(["evaluate", "run", "run/test.parquet", "--exclude-from", "run/valid.parquet"]) == 0
+    again = dict(csv.reader(capfd.readouterr().out.splitlines()))
+    assert float(again["popularity_baseline_ndcg"]) == metrics["baseline_ndcg"]
+
+
+def test_a_repeated_test_item_is_relevant_once(train):
+    Path("clicks.csv").write_text(Path("clicks.csv").read_text() + "u0,new\n")
+    Path("test.csv").write_text("user,item\n" + "u1,new\nu2,new\n" * 3)
+    own = "dataset.test_path=test.csv", "dataset.duplicates=keep", "train.top_n=90"
+    train(*RANKING, *own, "train.epochs=1", "hydra.run.dir=run")
+    assert metrics_in("run")["test_recall"] == metrics_in("run")["epochs"][0]["test_recall"] == 1
+
+
+def test_a_large_closing_evaluation_takes_a_sample_shows_progress_and_can_be_stopped(
+    train, monkeypatch
+):
+    for name, value in (
+        ("MOST_SCORES", 100 * 90),
+        ("SCORES_AT_ONCE", 40 * 90),
+        ("FEWEST_USERS", 1),
+    ):
+        monkeypatch.setattr(f"mf_triton.model.metrics.{name}", value)
+    monkeypatch.setattr(console, "PROGRESS_SECONDS", -1)
+    judge = Ranker.recommend
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Ranker,
+            "recommend",
+            lambda *x, **y: signal.raise_signal(signal.SIGTERM) or judge(*x, **y),
+        )
+        assert "resume=run" in train(*RANKING, "train.epochs=2", "hydra.run.dir=run", status=143)
+    said = train("resume=run")
+    assert "Judging the lists: 80 of 100 users" in said and "for a sample of 100 users" in said
+    assert "epoch 2/2" not in said and metrics_in("run")["sampled_users"] == 100
+
+
+def test_the_summary_names_the_columns_and_says_when_nothing_was_learnt(train):
+    random = np.random.default_rng(0)
+    rows = (f"{n // 3},{int(random.exponential(30))},{n % 7 > 0},web\n" for n in range(3000))
+    Path("clicks.csv").write_text("user_id,item_id,clicked,channel\n" + "".join(rows))
+    said = train(*RANKING)
+    assert "clicked as the label; not used: channel" in said
+    assert "Nothing was learnt beyond popularity" in said

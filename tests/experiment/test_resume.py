@@ -124,4 +124,5 @@ def test_a_checkpoint_of_each_format_version_still_resumes(train, version):
     wanted, found = (MatrixFactorization.load(folder) for folder in (".", "again"))
     assert wanted.user_factors() == found.user_factors()
     assert wanted.item_factors() == found.item_factors()
+    Path("model.safetensors").unlink()  # No metrics.json beside it says that it is the run's.
     assert "Resuming after epoch 8" in train("resume=.", "train.epochs=10")

@@ -190,7 +190,7 @@ def test_the_tutorial_runs():
 
 def test_a_folder_takes_one_run_at_a_time(train):
     Path("run").mkdir()
-    with FileLock("run/.lock"):
+    with FileLock("run/.mf_triton.lock"):
         said = train(*UNTRACKED, "hydra.run.dir=run", status=1)
     assert said == "Error: Another run is using run. Choose another hydra.run.dir.\n"
     train(*UNTRACKED, "hydra.run.dir=run")

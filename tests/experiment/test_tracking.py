@@ -7,12 +7,14 @@ import signal
 import socket
 import sqlite3
 import sys
+import urllib.error
 import urllib.request
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from mlflow import MlflowClient
 
 from mf_triton import MatrixFactorization
@@ -155,6 +157,22 @@ def test_a_logged_model_is_served_with_the_librarys_numbers(train, store):
         rows = [{"user": "u1", "exclude": "001"}, {"user": "u2", "item": "007"}]
         rows.append({"user": "u3", "candidates": ["002", "004"]})
         mixed = ask(dataframe_records=rows, params={"candidates": ["001", "002", "003"]})
+        assert ask(dataframe_records=[{"user": "u1"}], params={"candidates": []}) == []
+        assert ask(inputs={"user": "u1", "item": "007"}) == scores[:1]
+        columns = {"columns": ["user", "item"], "data": [["u1", "007"]]}
+        assert (
+            ask(dataframe_split=columns)
+            == ask(inputs={"user": ["u1"], "item": ["007"]})
+            == scores[:1]
+        )
+        for row, cause in (
+            ({"user": None}, "needs a user"),
+            ({"user": "u1", "history": ["001"]}, "has the field 'history'"),
+            ({"user": "u1", "item": 7}, "as a string"),
+        ):
+            with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+                ask(dataframe_records=[{"user": "u2"}, row])
+            assert cause in refusal.value.read().decode()
     assert np.array_equal([row["score"] for row in scores], model.predict(["u1", "new"], "007"))
     assert lists == model.recommend(["u1", "u2"], 3).to_pylist()
     wanted = model.recommend("u1", candidates=["002", "003"]).to_pylist()

@@ -148,7 +148,17 @@ def test_the_most_popular_items_skip_those_seen_and_keep_ties_in_order(monkeypat
         random.integers(4, size=40),
         random.random((30, 40)) < np.arange(30)[:, None] / 29,
     )
-    lists, order = most_popular(counts, sets_of(seen), n), np.argsort(-counts, kind="stable")
+    lists, order = most_popular(counts, [sets_of(seen)], n), np.argsort(-counts, kind="stable")
     for user in range(30):
         assert lists.items[lists.queries == user].tolist() == order[~seen[user, order]][:n].tolist()
     assert_best(lists, np.zeros((30, 1)), np.zeros((40, 1)), counts, ~seen, n)
+
+
+def test_the_host_sorts_no_more_equal_scores_than_a_list_can_hold():
+    scores = np.zeros((2, 3200), np.float32)
+    scores[1, [5, 3000]] = 1
+    rows, columns, _ = host._contenders(scores, 3200, 3)
+    assert sorted(zip(rows, columns, strict=True)) == [
+        *((0, column) for column in (0, 1, 2)),
+        *((1, column) for column in (0, 1, 2, 5, 3000)),
+    ]

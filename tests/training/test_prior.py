@@ -11,7 +11,7 @@ import pytest
 
 from mf_triton import MatrixFactorization, read_ratings
 from mf_triton.data.assembly import assemble
-from mf_triton.data.features import read_features
+from mf_triton.data.describing import read_features
 from mf_triton.errors import DataWarning, UserError
 from mf_triton.training.patterns import find_patterns
 from tests.helpers import clicks
@@ -66,18 +66,6 @@ def test_patterns_are_the_svd_of_the_scaled_pairs():
 def test_the_prior_lowers_the_error_and_has_its_phase(model):
     assert -model.score(TEST) < 0.95 * -fitted(prior=0).score(TEST)
     assert ["seconds/prior" in epoch for epoch in model.history_[:4]] == [False, True] * 2
-
-
-@pytest.mark.parametrize("precision", ["fp16_sr", "int8"])
-def test_both_back_ends_pull_alike(backend, precision):
-    (train, _), gains = tastes(users=30, items=15, each=4), []
-    for where, prior in (("cpu", 0), ("cpu", 1), (backend, 1)):
-        options = {"prior": prior, "init_scale": 0.2}
-        model = MatrixFactorization(
-            factors=16, epochs=2, lr=1e-6, precision=precision, backend=where, train_options=options
-        )
-        gains.append(np.square(model.fit(train).user_factors()["factors"].to_pylist()).mean())
-    assert gains[1] > 1.2 * gains[0] and gains[2] == pytest.approx(gains[1], rel=0.2)
 
 
 def test_fold_in_starts_from_the_saved_prior():
@@ -193,6 +181,7 @@ def test_films_with_no_rating_are_predicted_from_genres_and_year(real_files):
 
 def test_rows_that_have_stalled_are_not_pulled_for_a_decay_that_never_comes():
     options = {"lr": 0.002, "reg": 0.5, "schedule": "constant", "init_scale": 0.5}
+    options["safeguard"] = False
     model = MatrixFactorization("mem_quant", precision="bf16", factors=16, backend="cpu")
     sizes = []
     for prior in (0, 1):

@@ -1,5 +1,6 @@
 """Reading ratings from files and from objects in memory."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,28 +8,28 @@ from mf_triton.data.parts import own_parts
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.collector import Collector, collector_for
 from mf_triton.data.readers.delimited import read_delimited
-from mf_triton.data.readers.dialect import detect, matrix_market
+from mf_triton.data.readers.dialect import detect, is_json, matrix_market, opening_lines
 from mf_triton.data.readers.json_lines import read_json_lines
+from mf_triton.data.readers.sequences import read_sequences
 from mf_triton.data.readers.tables import read_object, read_parquet
-from mf_triton.data.sources import Source, existing, first_lines
+from mf_triton.data.sources import Source, existing
 from mf_triton.errors import NoRatingsError, UserError
 from mf_triton.settings import ReadSettings, check_names, validate
-
-HEAD_LINES = 300
 
 
 def read_ratings(source: Any, *, implicit: bool = False, **options: Any) -> Ratings:
     """Read ratings from a file, a folder of parts, a data frame or a sparse matrix.
 
     The options are the `dataset.*` settings that concern reading: encoding, delimiter,
-    user_column, item_column, rating_column, count_column, positive_from, min_rating, max_rating,
-    bad_rows and duplicates.
+    user_column, item_column, rating_column, time_column, count_column, layout, time_format,
+    decimal, positive_from, min_rating, max_rating, bad_rows and duplicates.
 
-    The rows are counted as events, for a ranking model, with `implicit`, count_column or
-    positive_from, and if the header shows that there is no rating.
+    The rows are counted as events, for a ranking model, with `implicit`, count_column,
+    positive_from or a layout of sequences, and if the header shows that there is no rating.
     """
     settings = _settings(options)
     implicit = implicit or (settings.count_column, settings.positive_from) != (None, None)
+    implicit = implicit or settings.layout == "sequences"
     try:
         return _read(source, collector_for(settings, implicit=implicit))
     except NoRatingsError:
@@ -51,12 +52,15 @@ def _settings(options: dict[str, Any]) -> ReadSettings:
 def _read(source: Any, collector: Collector) -> Ratings:
     if isinstance(source, str | Path):
         return read_file(Source(existing(source)), collector)
-    read_object(source, collector)
-    return collector.finish("The data")
+    return read_object(source, collector)
 
 
 def read_file(source: Source, collector: Collector) -> Ratings:
     """Read a file, or this worker's share of a folder's parts."""
+    return collector.run(partial(_read_parts, source))
+
+
+def _read_parts(source: Source, collector: Collector) -> Ratings:
     peers, kinds, firsts = collector.peers, dict[str, Source](), dict[str, Source]()
     with peers.together():
         for path in own_parts(source.path, peers):
@@ -80,20 +84,16 @@ def _read_part(source: Source, collector: Collector) -> str:
         read_parquet(source.path, collector)
         return "Parquet"
     before, note, collector.note = collector.rows, collector.note, ""
-    head = first_lines(source, collector.settings.encoding, HEAD_LINES)
-    opening = "\n".join(head).lstrip()[:1024].lower()
-    if "\0" in opening:
-        raise UserError(
-            f"{source} is not {collector.settings.encoding} text. If it is text in another "
-            "encoding, such as utf-16, set dataset.encoding."
-        )
-    if opening.startswith("%%matrixmarket"):
+    head = opening_lines(source, collector.settings.encoding)
+    if collector.settings.layout == "sequences":
+        read_sequences(source, collector)
+    elif "".join(head).lstrip().lower().startswith("%%matrixmarket"):
         dialect, promised = matrix_market(head, source, collector)
         read_delimited(source, dialect, collector)
         found = collector.rows - before
         if found != promised and collector.settings.bad_rows == "error":
             raise UserError(f"{source} promises {promised:,} entries but has {found:,}. Is it cut?")
-    elif opening.removeprefix("[").lstrip().startswith(('{"', "{ ", "{\n")):
+    elif is_json(head):
         read_json_lines(head, source, collector)
     else:
         read_delimited(source, detect(head, source, collector), collector)

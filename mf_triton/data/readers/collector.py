@@ -1,5 +1,6 @@
 """Where every reader's rows end up: checked, encoded, and joined into `Ratings`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,13 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mf_triton.data.cleaning import cleaned
+from mf_triton.data.cleaning import Cleaner, Collected, TimesNeeded
 from mf_triton.data.encoding import Encoder
 from mf_triton.data.ids import TEXT, as_ids, lengths
 from mf_triton.data.peers import ALONE, Peers
-from mf_triton.data.ratings import MOST_RATINGS, Ratings
-from mf_triton.data.readers.columns import PAIR, RATED
-from mf_triton.data.readers.numbers import as_numbers, as_times
+from mf_triton.data.ratings import MOST_RATINGS, Columns, Ratings
+from mf_triton.data.readers.columns import NO_COLUMN, PAIR, RATED
+from mf_triton.data.readers.labels import as_labels
+from mf_triton.data.readers.numbers import as_numbers, as_times, has_unclear_point
 from mf_triton.errors import TRY_RANKING, UserError, warn
 from mf_triton.machine import require_memory, trim_memory
 from mf_triton.settings import ReadSettings
@@ -25,7 +27,10 @@ LARGEST_COUNT = 1e15  # likewise, once repeats are added up
 MEMORY_CHECKED_EVERY = 2**22  # ratings
 BYTES_TO_FINISH = 16  # a rating, on top of what is collected
 
-KINDS = {"rating": np.float32, "time": np.float64, "count": np.float32}
+KINDS = {"rating": np.float32, "time": np.float64, "count": np.float32, "label": np.uint8}
+FEW_BAD_ROWS = 0.1  # as a share; skipping more would hide that a whole column is misread
+# The options that decide which rows are events, and their counts.
+DEFINING = ("positive_from", "min_rating", "max_rating", "rating_column", "count_column")
 
 Checked = tuple[dict[str, pa.Array], dict[str, Any], int]  # ids, numbers, and rows good or bad
 Place = Callable[[int], str]  # says where the row at a position came from
@@ -36,6 +41,9 @@ class Collector:
     """Gathers the columns with the given roles. Those in `optional` may be absent.
 
     With the role "count" the rows are events, and any ratings only say which of them to keep.
+
+    Attributes:
+        semicolons, note, columns, label, offers_times: what a reader has found of its source.
     """
 
     def __init__(
@@ -47,10 +55,24 @@ class Collector:
     ) -> None:
         self.settings, self.roles, self.peers = settings, roles, peers
         self.required = [role for role in roles if role not in optional]
-        self.decimal_commas, self.note = False, ""
+        self.semicolons, self.offers_times = False, False
+        self.note, self.columns = "", Columns()
+        self.label: str | None = None
+        self._times_settle_repeats = False  # and have no other use, so most need not be readable
         self._ids = {role: Encoder() for role in PAIR}
         self._numbers = {role: bytearray() for role in KINDS}
         self.rows = self._count = 0  # with the bad ones, and without
+
+    def run(self, read: Callable[["Collector"], Ratings]) -> Ratings:
+        """Read a source. Its times take long to read, so they wait until a repeat needs them."""
+        try:
+            return read(self)
+        except TimesNeeded:
+            pass
+        optional = tuple(role for role in self.roles if role not in self.required)
+        timed = Collector(self.settings, (*self.roles, "time"), (*optional, "time"), self.peers)
+        timed._times_settle_repeats = True
+        return replace(read(timed), times=None)
 
     def check(self, columns: dict[str, pa.Array], place: Place, *known_faults: Fault) -> Checked:
         """Convert a column for each role. This changes nothing, so any thread may do it."""
@@ -58,30 +80,29 @@ class Collector:
         faults = [*known_faults, *(fault for role in PAIR for fault in _id_faults(role, ids[role]))]
         numbers = {}
         if "rating" in self.roles:
-            numbers["rating"] = as_numbers(columns["rating"], self.decimal_commas)
+            numbers["rating"] = self._as_numbers("rating", columns["rating"], place)
             faults += self._rating_faults(numbers["rating"], columns["rating"])
         if "count" in self.roles:
             counts = columns.get("count", pa.array(np.ones(len(ids["user"]), np.float32)))
-            numbers["count"] = as_numbers(counts, self.decimal_commas)
+            numbers["count"] = self._as_numbers("count", counts, place)
             fair = (numbers["count"] >= 0) & (numbers["count"] <= LARGEST_COUNT)
             wanted = f"from 0 to {LARGEST_COUNT:g} (for ratings, see dataset.positive_from)"
             faults.append((~fair, _unreadable("count", counts, wanted)))
         if "time" in self.roles and "time" in columns:
-            numbers["time"] = as_times(columns["time"])
-            describe = _unreadable("time", columns["time"], "a number or an ISO date")
-            faults.append((~np.isfinite(numbers["time"]), describe))
+            numbers["time"] = as_times(columns["time"], self.settings.time_format)
+            wanted = self.settings.time_format or "a number or an ISO date"
+            if not self._times_settle_repeats:
+                describe = _unreadable("time", columns["time"], wanted)
+                faults.append((~np.isfinite(numbers["time"]), describe))
+        if "label" in columns:
+            numbers["label"] = as_labels(columns["label"])
 
         bad = np.logical_or.reduce([mask for mask, _ in faults])
         if bad.any():
             if self.settings.bad_rows == "error":
                 row = int(bad.argmax())
                 cause = next(describe(row) for mask, describe in faults if mask[row])
-                remedy = "Mend it, or set dataset.bad_rows=skip."
-                if len(bad) > 1 and "rating" in numbers and np.isnan(numbers["rating"]).all():
-                    remedy = (
-                        f"Set dataset.rating_column if the ratings are elsewhere. {TRY_RANKING}"
-                    )
-                raise UserError(f"{place(row)}: {cause}. {remedy}")
+                raise UserError(f"{place(row)}: {cause}. {_remedy(bad, numbers)}")
             ids = {role: column.filter(~bad) for role, column in ids.items()}
             numbers = {role: column[~bad] for role, column in numbers.items()}
         return ids, {role: x.astype(KINDS[role]) for role, x in numbers.items()}, len(bad)
@@ -102,9 +123,25 @@ class Collector:
             self._numbers[role] += column.data
 
     def finish(self, source: object) -> Ratings:
-        return cleaned(partial(self._joined, source), self.settings, self.peers, source)
+        unread = "time" not in self.roles and any(self.peers.gather(self.offers_times))
+        label = next(filter(None, self.peers.gather(self.label)), None)
+        cleaner = Cleaner(self.settings, self.peers, source, label, unread)
+        return cleaner.clean(partial(self._joined, source))
 
-    def _joined(self, source: object) -> tuple[Ratings, Any]:
+    def _as_numbers(self, role: str, column: pa.Array, place: Place) -> Any:
+        decimal, semicolons = self.settings.decimal, self.semicolons
+        numbers = as_numbers(column, decimal, semicolons=semicolons)
+        if decimal is None and semicolons and column.type == TEXT:
+            unclear = has_unclear_point(column, counts=role == "count")
+            if unclear.any():
+                row = int(unclear.argmax())
+                raise UserError(
+                    f"{place(row)}: the {role} field is '{column[row]}', which is ambiguous. "
+                    "Set dataset.decimal to point or comma, whichever is the decimal mark."
+                )
+        return numbers
+
+    def _joined(self, source: object) -> Collected:
         peers = self.peers
         skipped, count = peers.sum(np.array([self.rows - self._count, self._count])).tolist()
         if not count:
@@ -114,16 +151,25 @@ class Collector:
         if skipped:
             warn(f"Skipped {skipped:,} bad rows of {source}.")
         (users, user_ids), (items, item_ids) = (self._ids.pop(role).finish() for role in PAIR)
-        values, times, counts = (self._column(role, count, source) for role in KINDS)
+        values, times, counts, labels = (self._column(role, count, source) for role in KINDS)
         self._numbers.clear()
         trim_memory()
         note = next(filter(None, peers.gather(self.note)), "")
         ratings = Ratings(users, items, values, user_ids, item_ids, times, 0, skipped, note=note)
-        return ratings, counts
+        columns = next((x for x in peers.gather(self.columns) if x.used), Columns())
+        definition = self._definition() if counts is not None else {}
+        return Collected(replace(ratings, columns=columns, definition=definition), counts, labels)
+
+    def _definition(self) -> dict[str, Any]:
+        given = {name: x for name in DEFINING if (x := getattr(self.settings, name)) is not None}
+        has_bounds = given.keys() & {"min_rating", "max_rating"}
+        return given | ({"bad_rows": self.settings.bad_rows} if has_bounds else {})
 
     def _column(self, role: str, count: int, source: object) -> Any:
         column = np.frombuffer(self._numbers[role], KINDS[role])
         if (found := self.peers.sum(len(column))) not in (0, count):
+            if role == "time" and self._times_settle_repeats:
+                return None  # The order of the rows is then all that there is to go by.
             raise UserError(f"Only some parts of {source} have a {role} column.")
         return column if found else None
 
@@ -159,8 +205,25 @@ def collector_for(
                 )
             settings = replace(settings, count_column=settings.rating_column, rating_column=None)
         roles = (*(RATED if judged else PAIR), "count")
-        optional += ("count",) * (settings.count_column is None)
+        optional += ("count",) * (settings.count_column in (None, NO_COLUMN))
+        if not judged and settings.count_column is None:
+            roles, optional = (*roles, "label"), (*optional, "label")
     return Collector(settings, roles + ("time",) * timed, optional, peers)
+
+
+def _remedy(bad: Any, numbers: dict[str, Any]) -> str:
+    """Skipping is advised only where few rows are bad."""
+    count = np.count_nonzero(bad)
+    unread = {role for role, column in numbers.items() if 2 * np.isnan(column).sum() > count > 1}
+    if "rating" in unread and np.isnan(numbers["rating"]).all():
+        return f"Set dataset.rating_column if the ratings are elsewhere. {TRY_RANKING}"
+    if count <= max(FEW_BAD_ROWS * len(bad), 1):
+        return "Mend it, or set dataset.bad_rows=skip."
+    if "time" in unread:
+        return "Set dataset.time_format, such as %d/%m/%Y; or dataset.time_column if it is another."
+    return (
+        f"So it is with {count:,} of the {len(bad):,} rows there: mend them, or check the columns."
+    )
 
 
 def _id_faults(role: str, ids: pa.Array) -> list[Fault]:
@@ -177,6 +240,9 @@ def _unreadable(role: str, written: pa.Array, wanted: str) -> Callable[[int], st
         value = written[row].as_py()
         if value is None or value == "":
             return f"the {role} field is empty"
-        return f"the {role} field is {str(value)[:60]!r}, which is not {wanted}"
+        hint = ", unless dataset.decimal is set" * bool(
+            re.fullmatch(r"[-+\d.]+,[\d,.]+", str(value))
+        )
+        return f"the {role} field is {str(value)[:60]!r}, which is not {wanted}{hint}"
 
     return describe

@@ -4,7 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from mf_triton.errors import TRY_RANKING, NoRatingsError, UserError
+from mf_triton.data.ratings import Columns
+from mf_triton.errors import (
+    TRY_RANKING,
+    MissingColumnError,
+    NoRatingsError,
+    UnnamedColumnError,
+    UserError,
+)
 from mf_triton.settings import ReadSettings
 
 if TYPE_CHECKING:
@@ -13,6 +20,7 @@ if TYPE_CHECKING:
 PAIR = ("user", "item")
 RATED = (*PAIR, "rating")
 ROLES = (*RATED, "time", "count")
+NO_COLUMN = "none"  # as a time_column or a count_column
 
 
 def _usual(nouns: str, others: str) -> list[str]:
@@ -28,10 +36,21 @@ USUAL_NAMES = {
     ),
     "rating": _usual("", "rating ratings bookrating userrating overall score stars value r"),
     "time": _usual("", "timestamp time unixreviewtime date datetime ts createdat ratedat")
-    + ["eventtime", "eventtimestamp"],
+    + ["eventtime", "eventtimestamp", "eventdate", "invoicedate", "orderdate"],
     "count": _usual("", "count counts plays playcount listens listencount clicks views purchases")
     + ["quantity", "qty", "weight"],
 }
+
+# Of a column that says whether a row's event happened.
+_OUTCOMES = "click clicked purchase purchased bought like liked watched converted conversion"
+LABEL_NAMES = ["label", "target", "y"]
+LABEL_NAMES += [start + x for x in _OUTCOMES.split() for start in ("", "is", "has", "was")]
+
+
+def names_ids(name: str, side: str | None = None, *, plain_id: bool = True) -> bool:
+    """Whether a name is a usual one for the ids of a side, or of either; or is simply `id`."""
+    usual = [x for role in ([side] if side else PAIR) for x in USUAL_NAMES[role] if x[1:] or side]
+    return _plain(name) in usual + ["id"] * plain_id
 
 
 def _plain(name: str) -> str:
@@ -81,19 +100,32 @@ def by_position(
     columns |= {role: next(free) for role in order if role not in columns}
     if counted and "rating" not in collector.roles:
         columns.setdefault("count", columns["rating"])
+    else:
+        columns["label"] = columns["rating"]
+    for role in ("time", "count"):
+        if chosen_column(collector.settings, role) == NO_COLUMN:
+            columns.pop(role, None)
+    collector.offers_times |= columns.get("time", width) < width
     for role in collector.required:
         if columns.get(role, width) >= width > 0:
             advice = TRY_RANKING if role == "rating" else f"Set dataset.{role}_column."
-            raise UserError(f"{where} has {width} columns, so it has no {role} column. {advice}")
+            raise MissingColumnError(
+                f"{where} has {width} columns, so it has no {role} column. {advice}"
+            )
     return {x: columns[x] for x in collector.roles if x in columns and not columns[x] >= width > 0}
 
 
 def from_header(names: Sequence[str], collector: "Collector", where: object) -> dict[str, int]:
     """The columns under a header, which must reveal every required role once."""
     settings, required = collector.settings, collector.required
+    labels = [name for name in names if _plain(name) in LABEL_NAMES]
     counts = [name for name in names if _plain(name) in USUAL_NAMES["count"]]
-    if "count" in collector.roles and counts[1:] and settings.count_column is None:
-        raise UserError(f"{where} has counts in {' and '.join(counts)}. Set dataset.count_column.")
+    for role, found in (("count", counts), ("label", labels)):
+        if role in collector.roles and found[1:] and settings.count_column is None:
+            raise UserError(
+                f"{where} has {role}s in {' and '.join(found)}. Set dataset.count_column to one of "
+                "them, or to none."
+            )
     columns = by_name(names, settings) | by_number(settings)
     for role in required:
         setting, chosen = f"dataset.{role}_column", chosen_column(settings, role)
@@ -103,14 +135,24 @@ def from_header(names: Sequence[str], collector: "Collector", where: object) -> 
                 f"{', '.join(names[:20])}."
             )
             remedy = f"Set {setting} to a name, or a number from 1."
+            has_others = len(set(columns.values())) < len(names)
             if role != "rating" or chosen or settings.positive_from is not None:
-                raise UserError(f"{message} {remedy}")
-            if len(set(columns.values())) == len(names):
+                kind = UnnamedColumnError if has_others else MissingColumnError
+                raise kind(f"{message} {remedy}")
+            if not has_others:
                 raise NoRatingsError(f"{message} {TRY_RANKING}")
-            raise UserError(f"{message} {remedy} {TRY_RANKING}")
+            raise UnnamedColumnError(f"{message} {remedy} {TRY_RANKING}")
         name = names[columns[role]]
         if chosen is None and list(map(_plain, names)).count(_plain(name)) > 1:
             raise UserError(f"{where} has two columns called {name}. Set {setting} to a number.")
     if len({columns[role] for role in required}) < len(required):
         raise UserError(f"{where}: one column was chosen twice. Set each dataset.*_column.")
-    return {x: columns[x] for x in collector.roles if x in columns and columns[x] < len(names)}
+    columns = {role: at for role, at in columns.items() if at < len(names)}
+    used = {role: names[columns[role]] for role in collector.roles if role in columns}
+    rating = names[columns["rating"]] if "rating" in columns else None
+    collector.columns = Columns(used, [x for x in names if x], rating)
+    collector.offers_times |= "time" in columns
+    if labels or rating:
+        collector.label = labels[0] if labels else None
+        columns["label"] = names.index(labels[0]) if labels else columns["rating"]
+    return {role: columns[role] for role in collector.roles if role in columns}

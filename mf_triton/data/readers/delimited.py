@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from mf_triton.data.ids import TEXT, lengths
-from mf_triton.data.readers.collector import Checked, Collector
+from mf_triton.data.readers.collector import Checked, Collector, Fault
 from mf_triton.data.readers.columns import PAIR
 from mf_triton.data.readers.dialect import BLANKS, STAND_IN, Dialect, is_number
 from mf_triton.data.readers.quotes import open_quote, row_starts, strict_blocks
@@ -36,20 +36,21 @@ class Rows(NamedTuple):
         columns = {role: column.filter(kept) for role, column in self.columns.items()}
         return Rows(columns, self.sizes[kept], self.lines[kept])
 
-    def check(self, collector: Collector, source: Source, dialect: Dialect) -> Checked:
+    def misshapen(self, dialect: Dialect) -> Fault:
         def describe(row: int) -> str:
             lost = [role for role, column in self.columns.items() if not column[row].is_valid]
             missing = f", so the {lost[0]} field is missing" if lost else ""
             return f"it has {self.sizes[row]} fields where others have {dialect.least}{missing}"
 
-        misshapen = (self.sizes < dialect.least) | (self.sizes > dialect.width)
-        return collector.check(
-            self.columns, partial(source.line, self.lines), (misshapen, describe)
-        )
+        return (self.sizes < dialect.least) | (self.sizes > dialect.width), describe
+
+    def check(self, collector: Collector, source: Source, dialect: Dialect) -> Checked:
+        place = partial(source.line, self.lines)
+        return collector.check(self.columns, place, self.misshapen(dialect))
 
 
 def read_delimited(source: Source, dialect: Dialect, collector: Collector) -> None:
-    collector.decimal_commas = dialect.delimiter == ";"
+    collector.semicolons = dialect.delimiter == ";"
     check = partial(Rows.check, collector=collector, source=source, dialect=dialect)
     for checked in split(source, dialect, collector.settings.encoding, check):
         collector.add(checked)

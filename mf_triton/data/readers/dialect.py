@@ -2,18 +2,22 @@
 
 import csv
 import re
+from collections.abc import Iterable, Iterator
 from statistics import mode
 from typing import NamedTuple
 
 from mf_triton.data.readers.collector import Collector
 from mf_triton.data.readers.columns import PAIR, by_name, by_number, by_position, from_header
 from mf_triton.data.readers.numbers import NUMBER
-from mf_triton.data.sources import LONGEST_LINE, Source
-from mf_triton.errors import TRY_RANKING, UserError, warn
+from mf_triton.data.sources import LONGEST_LINE, Source, first_lines
+from mf_triton.errors import TRY_RANKING, MissingColumnError, UserError, warn
+from mf_triton.settings import ReadSettings
 
 DELIMITERS = dict(double_colon="::", tab="\t", semicolon=";", comma=",", pipe="|", space=" ")  # noqa: C408
+HEAD_LINES = 300
 STAND_IN = "\x1f"  # for a delimiter of several bytes
 BLANKS = " \t\n\N{NO-BREAK SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
+DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?|\d\d?[./]\d\d?[./]\d{4}( .*)?")
 COMMENT = re.compile(r"\s*(#+|%+|//)\s*")
 
 
@@ -29,19 +33,52 @@ class Dialect(NamedTuple):
         return STAND_IN if self.delimiter.encode()[1:] else self.delimiter
 
 
-def detect(head: list[str], source: Source, collector: Collector) -> Dialect:
-    csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_LINE))
-    chosen = (collector.settings.delimiter or "").replace("\\t", "\t")
+def opening_lines(source: Source, encoding: str) -> list[str]:
+    """Those from which a text's format is told."""
+    head = first_lines(source, encoding, HEAD_LINES)
+    if "\0" in "".join(head).lstrip()[:1024]:
+        raise UserError(
+            f"{source} is not {encoding} text. If it is text in another encoding, such as utf-16, "
+            "set dataset.encoding."
+        )
+    return head
+
+
+def is_json(head: list[str]) -> bool:
+    return "\n".join(head).lstrip().removeprefix("[").lstrip().startswith(('{"', "{ ", "{\n"))
+
+
+def chosen_delimiter(settings: ReadSettings) -> str | None:
+    chosen = (settings.delimiter or "").replace("\\t", "\t")
     if set(chosen) & set('"\r\n\0'):
         raise UserError("dataset.delimiter cannot be a quote or a line end.")
-    delimiters = [DELIMITERS.get(chosen, chosen)] if chosen else DELIMITERS.values()
+    return DELIMITERS.get(chosen, chosen) or None
+
+
+def split_lines(lines: Iterable[str], delimiter: str) -> Iterator[tuple[list[str], int]]:
+    """Each row's fields, and how many lines have been read by its end."""
+    byte = STAND_IN if delimiter[1:] else delimiter
+    if delimiter == " ":
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    rows = csv.reader(
+        (line.replace(delimiter, byte) for line in lines), delimiter=byte, skipinitialspace=True
+    )
+    return (([field.strip(BLANKS) for field in row], rows.line_num) for row in rows)
+
+
+def detect(head: list[str], source: Source, collector: Collector) -> Dialect:
+    csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_LINE))
+    chosen = chosen_delimiter(collector.settings)
+    delimiters = [chosen] if chosen else DELIMITERS.values()
     readings = [_Reading(head, delimiter, source, collector) for delimiter in delimiters]
     for reading in readings:
         if (at := reading.header()) is not None:
             return reading.under_header(at)
     best, *others = sorted(readings, key=_Reading.fit, reverse=True)
     if best.width < best.needed and best.rated and any(x.filled == 2 for x in readings):
-        raise UserError(f"{source} has two columns, so it has no rating column. {TRY_RANKING}")
+        raise MissingColumnError(
+            f"{source} has two columns, so it has no rating column. {TRY_RANKING}"
+        )
     ids = [row[best.places[x]] for row in best.body for x in PAIR if row[best.places[x] :]]
     for other in others:
         is_rival = other.fit() == best.fit() > (0, True) and other.delimiter in "\n".join(ids)
@@ -87,7 +124,7 @@ class _Reading:
         bare = bare or [x for at, x in enumerate(self.rows) if re.match(r"[#%]\w", head[at])]
         self.body = [row for row in bare if not (self.rated and _is_words(row))] or bare
         self.width = mode([len(row) for row in self.body] or [0])
-        self.filled = mode([_filled(row) for row in self.body] or [0])
+        self.filled = mode([filled_fields(row) for row in self.body] or [0])
         self.majority = len(bare) // 2 + 1
 
     def fit(self) -> tuple[int, bool]:
@@ -102,7 +139,10 @@ class _Reading:
                 if not is_comment and self._is_row(names):
                     break
             elif by_name(names, self.collector.settings).keys() >= set(PAIR):
-                fits = self.filled == _filled(names) or self.width in (len(names), _filled(names))
+                fits = self.filled == filled_fields(names) or self.width in (
+                    len(names),
+                    filled_fields(names),
+                )
                 is_prose = self.delimiter == " " and (not fits or "ratings" in line.lower().split())
                 if fits and not is_prose and not is_comment:
                     return at
@@ -112,7 +152,7 @@ class _Reading:
     def under_header(self, at: int) -> Dialect:
         names = self._names(at)
         columns = from_header(names, self.collector, f"{self.source}, line {at + 1},")
-        return Dialect(self.delimiter, at + 1, columns, _filled(names), len(names))
+        return Dialect(self.delimiter, at + 1, columns, filled_fields(names), len(names))
 
     def without_header(self) -> Dialect:
         at = next((at for at in range(len(self.head)) if not self._is_preamble(at)), None)
@@ -128,20 +168,37 @@ class _Reading:
         skipped = f" Line {at + 1}, its" if at else " Its"
         note = f"{self.source} has no header.{skipped} first row was read as: {', '.join(read)}."
         collector.note = note
+        self._refuse_other_layouts(columns)
         if self.filled > 4 and not by_number(collector.settings):
             settings = ", ".join(f"dataset.{role}_column" for role in columns)
-            warn(f"{note} It has {self.filled} columns; if others are meant, set {settings}.")
+            warn(
+                f"{note} It has {self.filled} columns; if others are meant, set {settings}. If "
+                "each line is a user and their items, set dataset.layout=sequences."
+            )
         elif first == [str(n) for n in range(len(first))] and self.delimiter != " ":
             warn(f"{note} If that is pandas' numbers for the columns, delete it.")
         return Dialect(self.delimiter, at, columns, least, max(self.width, least))
 
     def _split(self, line: str) -> list[str]:
-        line = line.replace("\t", " ").strip() if self.delimiter == " " else line
-        byte = STAND_IN if self.delimiter[1:] else self.delimiter
-        row = csv.reader(
-            [line.replace(self.delimiter, byte)], delimiter=byte, skipinitialspace=True
-        )
-        return [field.strip(BLANKS) for field in next(row, [])]
+        return next(split_lines([line], self.delimiter), ([], 0))[0]
+
+    def _refuse_other_layouts(self, columns: dict[str, int]) -> None:
+        """Rows without a header, which the order of user, item, rating and time would misread."""
+        widths = [filled_fields(row) for row in self.body]
+        is_ragged = len({*widths} - {1}) > 2 and 3 * widths.count(self.filled) < 2 * len(widths)
+        if is_ragged and max(widths) > 4 and not by_number(self.collector.settings):
+            raise UserError(
+                f"{self.source} has lines of {min(widths)} to {max(widths)} fields. If each is a "
+                "user and their items, set dataset.layout=sequences and train=ranking. If not, "
+                "give the columns' numbers, as in dataset.item_column=2."
+            )
+        for role in (x for x in PAIR if x not in by_number(self.collector.settings)):
+            values = [row[columns[role]] for row in self.body if row[columns[role] :]]
+            if 2 * sum(bool(DATE.fullmatch(value)) for value in values) > len(values):
+                raise UserError(
+                    f"{self.source} has no header, and column {columns[role] + 1} has dates where "
+                    f"the {role}s usually are. Set dataset.{role}_column to their column's number."
+                )
 
     def _names(self, at: int) -> list[str]:
         """A line's fields as a header, which some programs write as a comment."""
@@ -156,12 +213,12 @@ class _Reading:
         line, row = self.head[at], self.rows[at]
         if mark := COMMENT.match(line):  # An id may start so, too.
             return mark[0] != mark[0].strip() or not self._is_row(row)
-        is_title = _filled(row) == 1 or (" " in line.strip() and len(row) != self.width)
+        is_title = filled_fields(row) == 1 or (" " in line.strip() and len(row) != self.width)
         return not any(row) or (is_title and _is_words(row) and self.filled >= self.needed)
 
     def _is_other_header(self, row: list[str]) -> bool:
         """Whether a first row is names that we do not know, as opposed to data, good or bad."""
-        if _filled(row) < self.needed or not _is_words(row):
+        if filled_fields(row) < self.needed or not _is_words(row):
             return False
         if self.rated:
             return row[self.places["rating"]].lower() not in ("nan", "inf", "na", "null", "")
@@ -175,7 +232,7 @@ class _Reading:
         )
 
 
-def _filled(row: list[str]) -> int:
+def filled_fields(row: list[str]) -> int:
     """The number of fields up to the last that is not empty."""
     return max((at + 1 for at, field in enumerate(row) if field), default=0)
 

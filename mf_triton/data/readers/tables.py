@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import pyarrow as pa
 from mf_triton.data.ids import as_column
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.collector import Collector
-from mf_triton.data.readers.columns import by_name, by_number, by_position, from_header
+from mf_triton.data.readers.columns import RATED, by_name, by_number, by_position, from_header
 from mf_triton.errors import UserError, warn
 
 BATCH = 2**21  # rows
 MOST_COLUMNS = 4  # without names: user, item, rating, time
+SMALL_RATING = 10  # A matrix of ratings seldom has a larger one, and a column of ids soon does.
 
 
 @contextmanager
@@ -55,6 +56,10 @@ def _choose(
     names: list[Any], collector: Collector, where: object, *, counted: bool = False
 ) -> dict[str, Any]:
     """The name of each role's column. Columns that are merely numbered go by position."""
+    if collector.settings.layout == "sequences":
+        raise UserError(
+            f"dataset.layout=sequences is for text files. {where} needs a row an event."
+        )
     if names and all(str(name) == str(at) for at, name in enumerate(names)):
         columns = by_position(collector, len(names), where, counted=counted)
     else:
@@ -92,7 +97,43 @@ def _is_rows(data: Any, needed: int) -> bool:
     return False
 
 
-def read_object(data: Any, collector: Collector) -> None:
+def named_columns(data: Any) -> Any:
+    """Rows as columns, with a data frame's index among them if it has one. The rest stay as is."""
+    data = materialised(data)
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        levels = set(data.index.names)
+        has_labels = levels != {None} or type(data.index).__name__ != "RangeIndex"
+        return data.reset_index() if has_labels and not levels & set(data.columns) else data
+    if isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
+        names = dict.fromkeys(name for row in data for name in row)
+        return {name: [row.get(name) for row in data] for name in names}
+    if isinstance(data, list) and data and all(isinstance(row, tuple | list) for row in data):
+        if len({len(row) for row in data}) > 1:
+            raise UserError("The rows of a list must be equally long. Pass columns as a tuple.")
+        fields = getattr(data[0], "_fields", range(len(data[0])))
+        return dict(zip(fields, map(list, zip(*data, strict=True)), strict=True))
+    return data
+
+
+def _is_pivoted(data: Any) -> bool:
+    return getattr(getattr(data, "columns", None), "name", None) is not None
+
+
+def _refuse_a_matrix(cells: Any) -> None:
+    """Unnamed numbers that are all as small as ratings, and would be senseless as rows."""
+    if cells.dtype.kind not in "iuf" or len(cells) < 2 or cells.shape[1] < len(RATED):
+        return
+    if not np.abs(np.nan_to_num(cells[:: len(cells) // 1000 + 1])).max() <= SMALL_RATING:
+        return
+    if cells.shape[1] > len(RATED) or 4 * len(np.unique(cells[:, :2], axis=0)) < 3 * len(cells):
+        raise UserError(
+            f"The data looks like a {len(cells):,} x {cells.shape[1]} matrix of users and items. "
+            "Pass such a matrix as scipy.sparse.coo_array(matrix), which leaves out its zeros. "
+            "If it is rows of user, item and rating, pass its columns as a tuple."
+        )
+
+
+def read_object(data: Any, collector: Collector) -> Ratings:
     """A tuple of columns, or anything that holds rows or named columns."""
     data = data.to_arrow() if isinstance(data, Ratings) else materialised(data)
     if hasattr(data, "tocoo"):
@@ -100,6 +141,8 @@ def read_object(data: Any, collector: Collector) -> None:
         kept = (entries.data != 0) | (data.format not in ("bsr", "dia"))  # whose zeros are padding
         data = entries.row[kept], entries.col[kept], entries.data[kept]
     elif isinstance(data, np.ndarray) and data.ndim == 2:
+        if data.shape[1] <= MOST_COLUMNS:
+            _refuse_a_matrix(data)
         data = tuple(data.T)
     elif _is_rows(data, len(collector.required)):
         if len({len(row) for row in data}) > 1 or (data and len(data[0]) > MOST_COLUMNS):
@@ -107,6 +150,8 @@ def read_object(data: Any, collector: Collector) -> None:
                 "A list must hold rows of user, item and rating. Pass columns as a tuple."
             )
         data = tuple(map(list, zip(*data, strict=True))) or ([], [], [])
+    elif not hasattr(data, "iloc") or (any(data.index.names) and not _is_pivoted(data)):
+        data = named_columns(data)
     if isinstance(data, tuple):
         data = dict(enumerate(data))
 
@@ -116,16 +161,23 @@ def read_object(data: Any, collector: Collector) -> None:
             f"Cannot read ratings from a {type(data).__name__}. Pass a path, a data frame, "
             "a sparse matrix, or arrays of users, items and ratings."
         )
-    is_pivoted = hasattr(data, "iloc") and data.columns.name is not None
     is_wide = len(names) > MOST_COLUMNS and not by_number(collector.settings)
-    if (is_pivoted or is_wide) and not by_name(list(map(str, names)), collector.settings):
+    if (_is_pivoted(data) or is_wide) and not by_name(list(map(str, names)), collector.settings):
         raise UserError(
             f"The data has {len(names):,} columns with no usual name, so it is not rows of user, "
             "item and rating. Name them, or pass a users x items matrix as a SciPy sparse matrix."
         )
-    chosen = _choose(list(names), collector, "The data", counted=True)
-    columns = {role: as_column(data[name], f"{role}s") for role, name in chosen.items()}
-    if len({len(column) for column in columns.values()}) > 1:
-        sizes = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
-        raise UserError(f"The columns must be equally long, but there are {sizes}.")
-    collector.add(collector.check(columns, lambda row: f"The data, at position {row}"))
+    if hasattr(data, "iloc") and names == list(range(len(names))):
+        _refuse_a_matrix(data.to_numpy())
+    column_of = cache(lambda name, role: as_column(data[name], f"{role}s"))  # An iterator ends.
+
+    def read(collector: Collector) -> Ratings:
+        chosen = _choose(list(names), collector, "The data", counted=True)
+        columns = {role: column_of(name, role) for role, name in chosen.items()}
+        if len({len(column) for column in columns.values()}) > 1:
+            sizes = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
+            raise UserError(f"The columns must be equally long, but there are {sizes}.")
+        collector.add(collector.check(columns, lambda row: f"The data, at position {row}"))
+        return collector.finish("The data")
+
+    return collector.run(read)

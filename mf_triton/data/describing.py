@@ -1,0 +1,206 @@
+"""From a table that describes users or items to their `Features`."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mf_triton.data.features import Features, Vocabulary
+from mf_triton.data.ids import TEXT, as_ids, encode, find, is_missing, lengths, typed_like
+from mf_triton.data.readers.columns import names_ids
+from mf_triton.data.readers.numbers import as_times
+from mf_triton.data.readers.whole import read_table
+from mf_triton.errors import UserError, warn
+
+MOST_COLUMNS, MOST_OF_A_ROW = 512, 64  # of the regression; the commonest are kept
+KNOTS = 8  # A number is shared between the two nearest of so many quantiles.
+NUMERIC_SHARE = 0.9  # of a column's values; if so many are numbers, the others count as missing
+UNNAMED = re.compile(r"Unnamed: \d+|index|level_0|__index_level_\d+__")  # pandas' row labels
+
+
+class Description(NamedTuple):
+    """A table of features, with its ids found."""
+
+    ids: pa.Array  # distinct
+    owners: Any  # for each row, the position of its id
+    columns: dict[str, pa.Array]
+    where: str
+
+
+class _Entries(NamedTuple):
+    """One column of a table as a sparse matrix, which has a column for each of its terms."""
+
+    rows: Any
+    terms: Any
+    values: Any
+    labels: pa.Array  # of the terms: the categories, or the knots' numbers as text
+
+
+def read_features(source: Any, side: str, known: pa.Array, encoding: str = "utf-8") -> Features:
+    """From a file or a table with a column of ids. `known` are those that have ratings."""
+    return learn_features(read_description(source, side, known, encoding), side, known)
+
+
+def read_description(source: Any, side: str, known: pa.Array, encoding: str) -> Description:
+    where = str(source) if isinstance(source, str | Path) else f"{side}_features"
+
+    def is_id(text: str) -> bool:
+        return bool(find(pa.array([text], TEXT), known)[0] >= 0)
+
+    columns = read_table(source, where, encoding, is_id)
+    if len(columns) < 2:
+        raise UserError(f"{where} must have ids and features, in two columns or more.")
+    key = _column_of_ids(columns, side, known, where)
+    written = _as_written_ids(columns.pop(key), side)
+    named = lengths(written.cast(TEXT)) > 0
+    owners, ids = encode(written.filter(named))
+    kept = {name: x.filter(named) for name, x in columns.items() if not UNNAMED.fullmatch(name)}
+    if not kept:
+        raise UserError(f"{where} must have ids and features, in two columns or more.")
+    return Description(typed_like(ids, known), owners, kept, f"the column {key} of {where}")
+
+
+def learn_features(table: Description, side: str, known: pa.Array) -> Features:
+    """With a term for each of the commonest categories and knots among the known ids."""
+    if not (is_known := find(table.ids, known) >= 0).any():
+        raise UserError(f"No {side} in {table.where} has a rating. Is it the ids?")
+    knots = {name: _knots_of(column, name) for name, column in table.columns.items()}
+    parts = [_entries(column, name, knots[name]) for name, column in table.columns.items()]
+    starts = np.cumsum([0, *(len(part.labels) for part in parts)])
+    rows, terms, values = _joined(
+        table, parts, [x.terms + at for x, at in zip(parts, starts, strict=False)]
+    )
+    counts = np.bincount(terms[is_known[rows]], minlength=starts[-1])
+    commonest = np.argsort(-counts, kind="stable")
+    kept = commonest[: min(MOST_COLUMNS, np.count_nonzero(counts > 1))]
+    if not len(kept):
+        warn(f"No feature beside {table.where} is shared by two {side}s with ratings.")
+    names, origins = list(table.columns), np.searchsorted(starts, kept, "right") - 1
+    vocabulary = Vocabulary(
+        [
+            (names[n], parts[n].labels[at - starts[n]].as_py())
+            for at, n in zip(kept, origins, strict=True)
+        ],
+        {name: found for name, found in knots.items() if found is not None},
+    )
+    return _padded(table.ids, vocabulary, rows, np.argsort(commonest)[terms], values)
+
+
+def apply_vocabulary(table: Description, vocabulary: Vocabulary) -> Features:
+    """With the terms that were learnt from an earlier table."""
+    parts, terms = [], []
+    for name in dict.fromkeys(name for name, _ in vocabulary.terms):
+        if name not in table.columns:
+            raise UserError(
+                f"The model was fitted with the feature {name}, which is not beside {table.where}. "
+                f"Its columns are {', '.join(table.columns)}."
+            )
+        parts.append(_entries(table.columns[name], name, vocabulary.knots.get(name)))
+        own = [at for at, term in enumerate(vocabulary.terms) if term[0] == name]
+        found = find(parts[-1].labels, pa.array([vocabulary.terms[at][1] for at in own], TEXT))
+        terms.append(np.append(own, len(vocabulary.terms))[found][parts[-1].terms])
+    return _padded(table.ids, vocabulary, *_joined(table, parts, terms))
+
+
+def _as_written_ids(column: pa.Array, side: str) -> pa.Array:
+    ids = as_ids(column, f"{side} ids")
+    return pc.utf8_trim_whitespace(ids) if ids.type == TEXT else ids
+
+
+def _column_of_ids(columns: dict[str, pa.Array], side: str, known: pa.Array, where: str) -> str:
+    """The one that is named for them, or else the first; but not if it matches them badly."""
+    named = [name for name in columns if names_ids(name, side)]
+    named.sort(key=lambda name: not names_ids(name, side, plain_id=False))
+    # pandas' row numbers match small integer ids by chance, so they come last.
+    rest = sorted(columns, key=lambda name: bool(UNNAMED.fullmatch(name)))
+    expected = named or rest[:1]
+    matches = {}
+    for name in dict.fromkeys([*expected, *rest]):
+        try:
+            distinct = _as_written_ids(columns[name], side).unique()
+        except UserError:
+            continue
+        matches[name] = np.count_nonzero(find(distinct, known) >= 0)
+        # Another column must cover the rated ids, since a few ages or years may match by chance.
+        if 2 * matches[name] > (min(len(distinct), len(known)) if name in expected else len(known)):
+            return name
+    if not named and matches.get(expected[0]):
+        raise UserError(
+            f"Only {matches[expected[0]]:,} of the rated {side}s are in the column {expected[0]} "
+            f"of {where}, which may not be the ids. If it is, give it the header {side}."
+        )
+    return expected[0]
+
+
+def _text_of(column: pa.Array, name: str) -> pa.Array:
+    """Null where a value is missing."""
+    try:
+        text = pc.utf8_trim_whitespace(column.cast(TEXT))
+    except pa.ArrowException as error:
+        raise UserError(f"{name} must be numbers, text or lists, not {column.type}.") from error
+    return pc.if_else(is_missing(text), None, text)
+
+
+def _knots_of(column: pa.Array, name: str) -> list[float] | None:
+    """The quantiles of a column of numbers or dates, and None for any other."""
+    if hasattr(column, "flatten") or re.search(r":token(_seq)?$", name):  # RecBole's categories
+        return None
+    text = _text_of(column, name).drop_null()
+    numbers = as_times(text)
+    is_number = np.isfinite(numbers)
+    if not len(text) or is_number.mean() < NUMERIC_SHARE:
+        return None
+    if not is_number.all():
+        others = text.filter(~is_number)
+        what = f"{len(others):,} values such as '{others[0]}'"
+        warn(f"The feature {name} is numeric, so {what} count as missing.")
+    knots = np.unique(numbers[is_number])
+    if len(knots) > KNOTS:
+        knots = np.unique(np.quantile(numbers[is_number], np.linspace(0, 1, KNOTS)))
+    return knots.tolist()
+
+
+def _entries(column: pa.Array, name: str, knots: list[float] | None) -> _Entries:
+    """A number's effect is piecewise linear between the knots, whatever its scale and outliers."""
+    if knots is not None:
+        numbers = as_times(_text_of(column, name))
+        rows = np.flatnonzero(np.isfinite(numbers))
+        below, share = np.divmod(np.interp(numbers[rows], knots, np.arange(len(knots))), 1)
+        terms, labels = np.append(below, below + 1).astype(int), np.arange(len(knots) + 1)
+        values = np.append(1 - share, share)
+        return _Entries(np.tile(rows, 2), terms, values, pa.array(labels).cast(TEXT))
+    if not hasattr(column, "flatten"):
+        column = pc.split_pattern(_text_of(column, name), " " if name.endswith("_seq") else "|")
+    labels = _text_of(pc.list_flatten(column), name)
+    rows = pc.list_parent_indices(column).to_numpy()[lengths(labels) > 0]
+    terms, distinct = encode(labels.drop_null())
+    return _Entries(rows, terms, np.ones(len(rows)), distinct)
+
+
+def _joined(table: Description, parts: list[_Entries], terms: list[Any]) -> tuple[Any, Any, Any]:
+    """The ids' positions, terms and values of all the columns. Of an id's repeats, the first."""
+    nothing = np.zeros(0, np.int64)
+    rows = table.owners[np.concatenate([nothing, *(part.rows for part in parts)])].astype(np.int64)
+    columns = np.concatenate([nothing, *terms])
+    values = np.concatenate([nothing, *(part.values for part in parts)])
+    given = np.flatnonzero(values > 0)
+    keys = rows[given] * (columns.max(initial=0) + 1) + columns[given]
+    firsts = given[np.unique(keys, return_index=True)[1]]
+    return rows[firsts], columns[firsts], values[firsts]
+
+
+def _padded(ids: pa.Array, vocabulary: Vocabulary, rows: Any, terms: Any, values: Any) -> Features:
+    """Entries whose term is past the vocabulary are left out."""
+    order = np.lexsort((terms, rows))
+    order = order[terms[order] < len(vocabulary.terms)]
+    rows, terms, values = rows[order], terms[order], values[order]
+    places = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    kept = places < MOST_OF_A_ROW
+    shape = len(ids) + 1, min(MOST_OF_A_ROW, places.max(initial=-1) + 1)
+    features = Features(ids, np.zeros(shape, np.int16), np.zeros(shape, np.float16), vocabulary)
+    features.columns[rows[kept], places[kept]] = terms[kept]
+    features.values[rows[kept], places[kept]] = values[kept]
+    return features

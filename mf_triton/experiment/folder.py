@@ -1,0 +1,166 @@
+"""A run's folder, in which no file is lost: neither an earlier run's, nor the user's own.
+
+Results are written to a hidden folder and moved into place once they are whole. `metrics.json`
+lists them with their checksums, which is how a later run knows what it may move to `previous/`.
+"""
+
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mf_triton.errors import UserError
+from mf_triton.experiment.run import GROUPS_FILE, METRICS_FILE, PREVIOUS, STAGING, Run, shown
+from mf_triton.files import remove_temporaries, write_text, writing
+from mf_triton.model.file import FILE_NAME as MODEL_FILE
+from mf_triton.training import checkpoints
+
+LOCK_FILE, HYDRA = ".mf_triton.lock", ".hydra"
+FIGURE_FILE = "groups.svg"
+RESULTS = (MODEL_FILE, METRICS_FILE, GROUPS_FILE, FIGURE_FILE)
+HELD_OUT_FILES = ("valid.parquet", "test.parquet")
+BLOCK = 2**22  # bytes
+
+
+class UnfinishedRunError(UserError):
+    """The folder has the checkpoint of a run that was stopped."""
+
+
+class RunFolder:
+    def __init__(self, run: Run) -> None:
+        self._run, self.path = run, run.folder
+        self.staging = run.folder / STAGING
+        self._lock = FileLock(run.folder / LOCK_FILE, timeout=0)
+
+    def claim(self) -> bool:
+        """Take the folder, or refuse it having written nothing. Returns whether it has results."""
+        try:
+            self._lock.acquire()
+        except Timeout:
+            message = f"Another run is using {shown(self.path)}. Choose another hydra.run.dir."
+            raise UserError(message) from None
+        resumed = self._run.settings.resume
+        if not (resumed and Path(resumed).expanduser().resolve() == self.path.resolve()):
+            self._refuse_an_unfinished_run()
+        names = RESULTS + HELD_OUT_FILES * self._run.settings.save_held_out
+        has_results = bool(self._refuse_other_files(names))
+        remove_temporaries(self.path / checkpoints.FILE_NAME)
+        shutil.rmtree(self.staging, ignore_errors=True)
+        return has_results
+
+    def record_configuration(self) -> None:
+        """Write Hydra's files, unless they would replace any. Hydra itself would not have asked."""
+        if not (self.path / HYDRA).exists():
+            self._write_configuration()
+
+    def checksums(self) -> dict[str, str]:
+        """Of the results that are in `staging`, for the list in `metrics.json`."""
+        return {file.name: _checksum(file) for file in sorted(self.staging.iterdir())}
+
+    def publish(self) -> None:
+        """Move the results into place, and any earlier ones to `previous/`."""
+        names = sorted(file.name for file in self.staging.iterdir())
+        try:
+            earlier = self._refuse_other_files(names)
+        except UserError as error:
+            kept = self.staging.rename(self.path / f"results-{os.getpid()}")
+            raise UserError(f"{error} This run's results are in {shown(kept)}.") from None
+        previous = self.path / PREVIOUS
+        with writing(self.path):
+            if earlier:
+                for name in _results_in(previous):
+                    (previous / name).unlink()
+                previous.mkdir(exist_ok=True)
+                for name in earlier:
+                    (self.path / name).rename(previous / name)
+                if _is_our_configuration(self.path):
+                    shutil.copytree(self.path / HYDRA, previous / HYDRA, dirs_exist_ok=True)
+            if (earlier or not self._run.settings.resume) and _is_our_configuration(self.path):
+                self._write_configuration()
+            # The list goes first, so that no file of ours is ever there without it.
+            for name in sorted(names, key=lambda name: name != METRICS_FILE):
+                (self.staging / name).rename(self.path / name)
+            self.staging.rmdir()
+
+    def release(self) -> None:
+        if self._lock.is_locked:
+            shutil.rmtree(self.staging, ignore_errors=True)
+            self._lock.release()
+
+    def _write_configuration(self) -> None:
+        for name, text in self._run.configuration.items():
+            write_text(self.path / HYDRA / name, text)
+
+    def _refuse_an_unfinished_run(self) -> None:
+        if not (self.path / checkpoints.FILE_NAME).exists():
+            return
+        try:
+            state = checkpoints.read_header(self.path)["trainer"]
+        except UserError as error:
+            cause = str(error).removesuffix(" Copy or save it again.")
+            raise UserError(f"{cause} To start afresh in this folder, delete it.") from error
+        # The epochs' records hold their times, so only the same run can have the same.
+        finished = _metrics_in(self.path).get("epochs", [])
+        if state and state["history"] != finished[: len(state["history"])]:
+            raise UnfinishedRunError(
+                f"{shown(self.path)} holds an unfinished run. Start afresh in another folder."
+            )
+
+    def _refuse_other_files(self, names: Iterable[str]) -> list[str]:
+        """Check that results with these names would replace nothing. Returns the earlier run's."""
+        earlier, previous = _results_in(self.path), self.path / PREVIOUS
+        in_the_way = [self.path / name for name in names if name not in earlier]
+        if earlier:
+            in_the_way += [previous / name for name in {*earlier} - {*_results_in(previous)}]
+            in_the_way += [previous] * (not previous.is_dir())
+        for path in filter(os.path.lexists, in_the_way):
+            raise UserError(
+                f"{shown(path)} is not as a run left it, and this run would replace it. Move it, "
+                "or choose another hydra.run.dir."
+            )
+        return earlier
+
+
+def _metrics_in(folder: Path) -> dict[str, Any]:
+    """Nothing, if the file is not a run's."""
+    with suppress(OSError, ValueError, TypeError):
+        metrics = dict(json.loads((folder / METRICS_FILE).read_text(encoding="utf-8")))
+        if metrics.keys() >= {"format_version", "settings", "epochs"}:
+            return metrics
+    return {}
+
+
+def _results_in(folder: Path) -> list[str]:
+    """The files that a run wrote and nobody has changed, with their list last."""
+    if not (metrics := _metrics_in(folder)):
+        return []
+    names = [name for name in RESULTS + HELD_OUT_FILES if (folder / name).is_file()]
+    names.remove(METRICS_FILE)
+    if "files" in metrics:
+        names = [
+            x
+            for x in names
+            if x in metrics["files"] and metrics["files"][x] == _checksum(folder / x)
+        ]
+    elif not metrics["settings"].get("save_held_out"):  # Earlier releases made no list.
+        names = [name for name in names if name not in HELD_OUT_FILES]
+    return [*names, METRICS_FILE]
+
+
+def _is_our_configuration(folder: Path) -> bool:
+    file = folder / HYDRA / "hydra.yaml"
+    return file.is_file() and b"name: mf_triton" in file.read_bytes()
+
+
+def _checksum(path: Path) -> str:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(BLOCK):
+            crc = zlib.crc32(block, crc)
+    return f"{crc:08x}"
