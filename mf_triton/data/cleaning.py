@@ -20,6 +20,7 @@ SUSPICIOUS_RATING = 1000  # whole numbers past this look more like ids or times
 SUSPICIOUS_COUNT = 1e8
 # An id such as NA stands for "missing" if it has so many rows, and so many times any other id's.
 FEWEST_MISSING, TIMES_THE_BUSIEST = 5, 3
+TOTALS = ("total", "totals", "grand total", "sum")
 # What data sets write for "not rated", below a scale of stars and above it.
 UNRATED_BELOW, UNRATED_ABOVE = (-1, -9, -99, -999), (99, 999, 9999)
 FEWEST_STARS, MOST_STARS, MOST_GRADES = 4, 20, 128
@@ -84,7 +85,7 @@ class Cleaner:
             ratings = self._events(ratings, judged)
         else:
             self._doubt_ratings(ratings.values)
-        ratings = self._without_missing_ids(ratings)
+        ratings = self._without_missing_ids(self._without_total(ratings))
         if self.peers.size == 1 and len(ratings) < read:
             ratings = without_unused_ids(ratings)
         settled = settle_repeats(ratings, self.settings.duplicates, self.peers)
@@ -96,13 +97,14 @@ class Cleaner:
         """The counts, with 0 where a column of labels says that nothing happened."""
         found = self.peers.sum(np.bincount(labels, minlength=len(Label)))
         is_binary = found[Label.NO] and found[Label.YES] and not found[Label.GRADE]
-        if found[Label.OTHER] or not (self.label or is_binary):
+        if 2 * found[Label.OTHER] > found.sum() or not (self.label or is_binary):
             return rows, counts  # They are ratings, or anything else.
         name = self.label or "rating"
-        if found[Label.MISSING] and self.settings.bad_rows == "error":
+        unread = found[Label.MISSING] + found[Label.OTHER]
+        if unread and self.settings.bad_rows == "error":
             raise UserError(
-                f"{self.source}: {found[Label.MISSING]:,} rows have no {name}, so they may or may "
-                "not be events. Set dataset.bad_rows=skip to leave them out, or "
+                f"{self.source}: in {unread:,} rows {name} is neither 0 nor 1, so they may or "
+                "may not be events. Set dataset.bad_rows=skip to leave them out, or "
                 "dataset.count_column=none to take every row as an event."
             )
         used = rows.columns._replace(used=rows.columns.used | {"label": self.label or ""})
@@ -175,6 +177,20 @@ class Cleaner:
             warn(f"Skipped {bad:,} rows of {self.source} whose {role} is {mark}.")
             ratings = replace(select(ratings, ~is_mark[codes]), skipped=ratings.skipped + bad)
         return ratings
+
+    def _without_total(self, ratings: Ratings) -> Ratings:
+        """A spreadsheet's last row may be its sums."""
+        ids = ratings.user_ids
+        is_total = len(ids) > 1 and str(ids[-1]).lower() in TOTALS
+        is_total = is_total and ratings.users.argmax() == len(ratings) - 1  # and so its only row
+        if not self.peers.sum(is_total):
+            return ratings
+        if self.settings.bad_rows == "error":
+            raise UserError(
+                f"{self.source} ends in a row of totals. Delete it, or set dataset.bad_rows=skip."
+            )
+        kept = select(ratings, np.arange(len(ratings) - is_total))
+        return replace(kept, skipped=ratings.skipped + 1)
 
     def _sample(self, values: Any, size: int) -> Any:
         """About so many of all the workers' values, the same for each."""

@@ -1,6 +1,7 @@
 """From a table that describes users or items to their `Features`."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +12,17 @@ import pyarrow.compute as pc
 from mf_triton.data.features import Features, Vocabulary
 from mf_triton.data.ids import TEXT, as_ids, encode, find, is_missing, lengths, typed_like
 from mf_triton.data.readers.columns import names_ids
-from mf_triton.data.readers.numbers import as_times
+from mf_triton.data.readers.numbers import as_numbers, as_times
 from mf_triton.data.readers.whole import read_table
 from mf_triton.errors import UserError, warn
 
 MOST_COLUMNS, MOST_OF_A_ROW = 512, 64  # of the regression; the commonest are kept
 KNOTS = 8  # A number is shared between the two nearest of so many quantiles.
 NUMERIC_SHARE = 0.9  # of a column's values; if so many are numbers, the others count as missing
+SAMPLED = 1000  # values, from which that is told
+SPELLINGS = ["plain", "point", "comma"]  # as times are read, or else by the decimal mark
+SPELLINGS += ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y"]
+AROUND_NUMBERS = r"[\p{Sc}\p{Zs}%]"  # currency signs, spaces and per cent
 UNNAMED = re.compile(r"Unnamed: \d+|index|level_0|__index_level_\d+__")  # pandas' row labels
 
 
@@ -67,8 +72,12 @@ def learn_features(table: Description, side: str, known: pa.Array) -> Features:
     """With a term for each of the commonest categories and knots among the known ids."""
     if not (is_known := find(table.ids, known) >= 0).any():
         raise UserError(f"No {side} in {table.where} has a rating. Is it the ids?")
-    knots = {name: _knots_of(column, name) for name, column in table.columns.items()}
-    parts = [_entries(column, name, knots[name]) for name, column in table.columns.items()]
+    vocabulary = Vocabulary([], {}, {})
+    for name, column in table.columns.items():
+        if spelling := _spelling_of(column, name):
+            vocabulary.spellings[name] = spelling
+            vocabulary.knots[name] = _knots_of(column, name, spelling)
+    parts = [_entries(column, name, vocabulary) for name, column in table.columns.items()]
     starts = np.cumsum([0, *(len(part.labels) for part in parts)])
     rows, terms, values = _joined(
         table, parts, [x.terms + at for x, at in zip(parts, starts, strict=False)]
@@ -79,13 +88,8 @@ def learn_features(table: Description, side: str, known: pa.Array) -> Features:
     if not len(kept):
         warn(f"No feature beside {table.where} is shared by two {side}s with ratings.")
     names, origins = list(table.columns), np.searchsorted(starts, kept, "right") - 1
-    vocabulary = Vocabulary(
-        [
-            (names[n], parts[n].labels[at - starts[n]].as_py())
-            for at, n in zip(kept, origins, strict=True)
-        ],
-        {name: found for name, found in knots.items() if found is not None},
-    )
+    for at, n in zip(kept, origins, strict=True):
+        vocabulary.terms.append((names[n], parts[n].labels[at - starts[n]].as_py()))
     return _padded(table.ids, vocabulary, rows, np.argsort(commonest)[terms], values)
 
 
@@ -98,7 +102,7 @@ def apply_vocabulary(table: Description, vocabulary: Vocabulary) -> Features:
                 f"The model was fitted with the feature {name}, which is not beside {table.where}. "
                 f"Its columns are {', '.join(table.columns)}."
             )
-        parts.append(_entries(table.columns[name], name, vocabulary.knots.get(name)))
+        parts.append(_entries(table.columns[name], name, vocabulary))
         own = [at for at, term in enumerate(vocabulary.terms) if term[0] == name]
         found = find(parts[-1].labels, pa.array([vocabulary.terms[at][1] for at in own], TEXT))
         terms.append(np.append(own, len(vocabulary.terms))[found][parts[-1].terms])
@@ -135,26 +139,48 @@ def _column_of_ids(columns: dict[str, pa.Array], side: str, known: pa.Array, whe
     return expected[0]
 
 
+def _normalised(text: pa.Array) -> pa.Array:
+    """With one spelling for an accent or a wide letter. Arrow's own leaves accents apart."""
+    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        return text
+    return pa.array([x and unicodedata.normalize("NFKC", x) for x in text.to_pylist()], TEXT)
+
+
 def _text_of(column: pa.Array, name: str) -> pa.Array:
     """Null where a value is missing."""
     try:
-        text = pc.utf8_trim_whitespace(column.cast(TEXT))
+        text = pc.utf8_trim_whitespace(_normalised(column.cast(TEXT)))
     except pa.ArrowException as error:
         raise UserError(f"{name} must be numbers, text or lists, not {column.type}.") from error
     return pc.if_else(is_missing(text), None, text)
 
 
-def _knots_of(column: pa.Array, name: str) -> list[float] | None:
-    """The quantiles of a column of numbers or dates, and None for any other."""
+def _numbers(text: pa.Array, spelling: str) -> Any:
+    if spelling in ("point", "comma"):
+        return as_numbers(pc.replace_substring_regex(text, AROUND_NUMBERS, ""), spelling)
+    return as_times(text, None if spelling == "plain" else spelling)
+
+
+def _spelling_of(column: pa.Array, name: str) -> str | None:
+    """The first that reads the most of a column of numbers or dates, and None for any other."""
     if hasattr(column, "flatten") or re.search(r":token(_seq)?$", name):  # RecBole's categories
         return None
     text = _text_of(column, name).drop_null()
-    numbers = as_times(text)
+    sample = text.take(np.arange(0, len(text), len(text) // SAMPLED + 1))
+    best, most = None, NUMERIC_SHARE * len(sample)
+    for spelling in SPELLINGS if pc.any(pc.match_substring_regex(sample, r"\d")).as_py() else ():
+        if (count := np.count_nonzero(np.isfinite(_numbers(sample, spelling)))) > most:
+            best, most = spelling, count
+        if most == len(sample):
+            break
+    return best
+
+
+def _knots_of(column: pa.Array, name: str, spelling: str) -> list[float]:
+    text = _text_of(column, name).drop_null()
+    numbers = _numbers(text, spelling)
     is_number = np.isfinite(numbers)
-    if not len(text) or is_number.mean() < NUMERIC_SHARE:
-        return None
-    if not is_number.all():
-        others = text.filter(~is_number)
+    if len(others := text.filter(~is_number)):
         what = f"{len(others):,} values such as '{others[0]}'"
         warn(f"The feature {name} is numeric, so {what} count as missing.")
     knots = np.unique(numbers[is_number])
@@ -163,10 +189,10 @@ def _knots_of(column: pa.Array, name: str) -> list[float] | None:
     return knots.tolist()
 
 
-def _entries(column: pa.Array, name: str, knots: list[float] | None) -> _Entries:
+def _entries(column: pa.Array, name: str, vocabulary: Vocabulary) -> _Entries:
     """A number's effect is piecewise linear between the knots, whatever its scale and outliers."""
-    if knots is not None:
-        numbers = as_times(_text_of(column, name))
+    if (knots := vocabulary.knots.get(name)) is not None:
+        numbers = _numbers(_text_of(column, name), vocabulary.spellings[name])
         rows = np.flatnonzero(np.isfinite(numbers))
         below, share = np.divmod(np.interp(numbers[rows], knots, np.arange(len(knots))), 1)
         terms, labels = np.append(below, below + 1).astype(int), np.arange(len(knots) + 1)
@@ -174,9 +200,9 @@ def _entries(column: pa.Array, name: str, knots: list[float] | None) -> _Entries
         return _Entries(np.tile(rows, 2), terms, values, pa.array(labels).cast(TEXT))
     if not hasattr(column, "flatten"):
         column = pc.split_pattern(_text_of(column, name), " " if name.endswith("_seq") else "|")
-    labels = _text_of(pc.list_flatten(column), name)
+    labels = pc.utf8_rtrim(pc.utf8_lower(_text_of(pc.list_flatten(column), name)), ".")
     rows = pc.list_parent_indices(column).to_numpy()[lengths(labels) > 0]
-    terms, distinct = encode(labels.drop_null())
+    terms, distinct = encode(labels.filter(lengths(labels) > 0))
     return _Entries(rows, terms, np.ones(len(rows)), distinct)
 
 

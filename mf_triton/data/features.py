@@ -18,10 +18,12 @@ class Vocabulary(NamedTuple):
     Attributes:
         terms: for each, the name of a table's column, and a category or the number of a knot.
         knots: by name, those of the numeric columns.
+        spellings: for the same columns, how their numbers or dates are written.
     """
 
     terms: list[tuple[str, str]]
     knots: dict[str, list[float]]
+    spellings: dict[str, str]
 
 
 class Features(NamedTuple):

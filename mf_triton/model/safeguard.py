@@ -100,7 +100,7 @@ def _trust_of_ratings(probe: Factors, data: Dataset) -> float:
     plain = plain.clip(probe.low, probe.high)
     errors, changes = values - plain, probe.predict(users, items) - plain
     gains = errors**2 - (errors - changes) ** 2
-    if gains.mean() > gains.std() / len(gains) ** 0.5:
+    if gains.mean() > 2 * gains.std() / len(gains) ** 0.5:
         return 1.0
     agreements = errors * changes  # The weight is taken one standard error lower, to be safe.
     weight = (agreements.sum() - agreements.std() * len(values) ** 0.5) / (

@@ -81,7 +81,8 @@ def test_ratings_that_are_already_read_may_be_labels_too():
     ("text", "message"),
     [
         ("user,item,clicked,purchased\n1,2,1,0\n", "clicked and purchased.*count_column"),
-        ("user,item,label\n1,2,1\n1,3,\n1,4,0\n", "1 rows have no label"),
+        ("user,item,label\n1,2,1\n1,3,\n1,4,0\n", "1 rows label is neither"),
+        ("user,item,rating\n1,2,1\n1,3,#DIV/0!\n1,4,0\n", "1 rows rating is neither"),
     ],
 )
 def test_labels_that_could_mean_either_are_refused(text, message):
@@ -224,3 +225,10 @@ def test_one_time_is_never_on_both_sides_of_a_split():
     assert held_out(dataset_of(mostly_first, split="time")) == [("0", "0", 3)]
     with pytest.raises(UserError, match="too few different times"):
         dataset_of(mostly_first.replace(",2\n", ",1\n"), split="time")
+
+
+def test_a_spreadsheets_row_of_totals_is_a_bad_row():
+    text = "user,item,rating\na,1,4\nb,2,3\nTotal,3,7\n"
+    with pytest.raises(UserError, match="row of totals"):
+        rows_of(text)
+    assert len(rows_of(text, bad_rows="skip")) == 2 and len(rows_of(text + "a,3,1\n")) == 4

@@ -155,3 +155,19 @@ def test_the_budget_counts_the_rows_that_features_add():
     with pytest.raises(UserError, match="Raise budget_bytes"):
         model.partial_fit(item_features={"item": range(1000, 1200), "kind": KINDS[:1] * 200})
     assert len(model.item_factors()) == 1000
+
+
+@pytest.mark.parametrize(
+    ("plain", "written"),
+    [
+        (["4.5", "1200.5", "30"], ["$4.50", "$1,200.50", "$30"]),
+        (["4.5", "1200.5", "30"], ["4,5 €", "1.200,5 €", "30 €"]),
+        (["2011-03-14", "2011-01-02", "2012-02-01"], ["3/14/2011", "1/2/2011", "2/1/2012"]),
+        (["café", "café", "tea"], ["CAFÉ", "cafe\u0301", "ｔｅａ"]),
+    ],
+)
+def test_other_spellings_of_a_feature_mean_the_same(plain, written):
+    wanted, found = (
+        read_features({"item": range(90), "x": x * 30}, "item", KNOWN) for x in (plain, written)
+    )
+    assert found.width > 1 and found.fingerprint() == wanted.fingerprint()
