@@ -169,7 +169,7 @@ def _spelling_of(column: pa.Array, name: str) -> str | None:
     sample = text.take(np.arange(0, len(text), len(text) // SAMPLED + 1))
     best, most = None, NUMERIC_SHARE * len(sample)
     for spelling in SPELLINGS if pc.any(pc.match_substring_regex(sample, r"\d")).as_py() else ():
-        if (count := np.count_nonzero(np.isfinite(_numbers(sample, spelling)))) > most:
+        if (count := np.isfinite(_numbers(sample, spelling)).sum()) > most:
             best, most = spelling, count
         if most == len(sample):
             break
