@@ -4,16 +4,20 @@ import ctypes
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import pyarrow as pa
 
 from mf_triton.errors import UserError
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # By controller, in versions 2 and 1: the file of the limit, and the statistic of what is in use.
 _MEMORY_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
@@ -21,6 +25,15 @@ _MEMORY_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes",
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """For passes over large arrays, by functions that release the GIL."""
+    items = list(items)
+    if len(items) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(min(usable_cores(), len(items))) as pool:
+        return list(pool.map(function, items))
 
 
 def processor() -> str:

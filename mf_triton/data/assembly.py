@@ -1,8 +1,7 @@
 """From ratings to a data set: grouping them by user, measuring them, and doubting them."""
 
 import zlib
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from mf_triton.data.dataset import BATCH, Dataset, HeldOut, Metadata
 from mf_triton.data.ids import find
 from mf_triton.data.ordering import (
     count,
-    group_by,
+    group_columns,
     locate_pairs,
     offsets_of,
     order_by,
@@ -23,8 +22,10 @@ from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.sharing import joined
 from mf_triton.errors import TRY_RANKING, UserError
-from mf_triton.pieces import pieces
+from mf_triton.machine import in_threads
+from mf_triton.pieces import pieces, release
 
+IN_CACHE = 2**17  # values
 OUTLYING = 10  # times the range of the middle 98% of the ratings, beyond its ends
 
 
@@ -49,21 +50,21 @@ def assemble_together(
     parts = {name: x for name, x in given.items() if x is not None and peers.sum(len(x))}
     if ratings.implicit:  # An item is relevant once, however often it was picked.
         parts = {name: settle_repeats(x, "last", peers) for name, x in parts.items()}
-    user_counts = count(ratings.users, len(ratings.user_ids), training)
     item_counts = peers.sum(count(ratings.items, len(ratings.item_ids), training))
     if not item_counts.any():
         raise UserError(
             f"The split leaves none of the {peers.sum(len(ratings)):,} ratings to train on. "
             "Lower dataset.test_fraction or dataset.valid_fraction."
         )
-    with ThreadPoolExecutor(2) as pool:
-        by_user = partial(group_by, ratings.users, offsets_of(user_counts), chosen=training)
-        items, values = pool.map(by_user, (ratings.items, ratings.values))
+    columns = [ratings.items, ratings.values]
+    user_counts, (items, values) = group_columns(
+        ratings.users, len(ratings.user_ids), columns, training
+    )
     if not item_counts.all():
         item_codes = (np.cumsum(item_counts > 0) - 1).astype(np.int32)
         for part in pieces(items):
             items[part] = item_codes[items[part]]
-    metadata = Metadata(0, 0, 0, 0, "", ratings.duplicates, ratings.skipped, ratings.implicit)
+    metadata = Metadata(0, 0, 0, 0, ratings.duplicates, ratings.skipped, ratings.implicit)
     ids = ratings.user_ids.filter(user_counts > 0), ratings.item_ids.filter(item_counts > 0)
     own = Dataset(offsets_of(user_counts[user_counts > 0]), items, values, {}, *ids, metadata, {})
     doubts = []
@@ -94,19 +95,32 @@ def assemble_together(
 def _measure(dataset: Dataset) -> None:
     values, metadata = dataset.values, dataset.metadata
 
-    def batches(array: NDArray[Any]) -> Any:
-        return (array[part] for part in pieces(array, size=BATCH))
+    def of_batches(function: Callable[[Any], Any]) -> list[Any]:
+        def then_release(first: int) -> Any:
+            found = function(batch := values[first : first + BATCH])
+            release(batch)
+            return found
 
-    found = [(x.sum(dtype=np.float64), x.min(), x.max()) for x in batches(values)]
+        return in_threads(then_release, range(0, len(values), BATCH))
+
+    def squares(batch: Any) -> float:
+        parts = np.array_split(batch, -(-len(batch) // IN_CACHE))
+        return sum(float(np.square(x.astype(np.float64) - metadata.mean).sum()) for x in parts)
+
+    found = of_batches(lambda x: (x.sum(dtype=np.float64), x.min(), x.max()))
     sums, lows, highs = zip(*found, strict=True)
     metadata.low, metadata.high = float(min(lows)), float(max(highs))
-    metadata.mean = mean = float(sum(sums)) / len(values)
-    squares = sum(float(np.square(x.astype(np.float64) - mean).sum()) for x in batches(values))
+    metadata.mean = float(sum(sums)) / len(values)
+    metadata.deviation = (sum(of_batches(squares)) / len(values)) ** 0.5
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Of all the parts' codes and values, by which a resumed run knows its data."""
     checksum, held_out = 0, (x for part in dataset.held_out.values() for x in part)
-    for array in (values, dataset.offsets, dataset.items, *held_out):
-        for batch in batches(array):
-            checksum = zlib.crc32(np.ascontiguousarray(batch).data, checksum)
-    metadata.deviation, metadata.fingerprint = (squares / len(values)) ** 0.5, f"{checksum:08x}"
+    for array in (dataset.values, dataset.offsets, dataset.items, *held_out):
+        for part in pieces(array, size=BATCH):
+            checksum = zlib.crc32(np.ascontiguousarray(array[part]).data, checksum)
+    return f"{checksum:08x}"
 
 
 def _outlier(values: NDArray[np.float32], metadata: Metadata) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mf_triton.data import contests, movielens
-from mf_triton.data.assembly import assemble_together
+from mf_triton.data.assembly import assemble_together, fingerprint
 from mf_triton.data.cache import cache_key, cached
 from mf_triton.data.dataset import Dataset
 from mf_triton.data.ordering import settle_repeats
@@ -122,6 +122,7 @@ def _build(request: Request, peers: Peers, scratch: Path | None) -> Dataset | No
         ratings, training = replace(trained, duplicates=ratings.duplicates), None
     dataset = assemble_together(ratings, training, {"valid": valid, "test": held}, peers, scratch)
     if dataset:
+        dataset.metadata.fingerprint = fingerprint(dataset)
         dataset.metadata.warnings += [*dict.fromkeys(messages)]
         dataset.metadata.skipped += 0 if test is None else test.skipped
     return dataset

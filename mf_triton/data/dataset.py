@@ -13,6 +13,7 @@ from mf_triton.data.describing import read_features
 from mf_triton.data.features import Features
 from mf_triton.data.ids import alike, find
 from mf_triton.data.ordering import copy_users, count, offsets_of
+from mf_triton.machine import usable_cores
 from mf_triton.pieces import pieces, read_only, release
 
 BATCH = 2**22  # values at a time, where a whole copy in float64 would be large
@@ -51,10 +52,10 @@ class Metadata:
     deviation: float
     low: float
     high: float
-    fingerprint: str  # of all the parts' codes and values
     duplicates: int = 0
     skipped: int = 0
     implicit: bool = False  # whether the values are counts of events
+    fingerprint: str = ""  # of a data set that a run has loaded
     outlier: str = ""  # a sentence about one, if there is one
     # As in `Ratings`:
     note: str = ""
@@ -102,7 +103,7 @@ class Split:
 
     def item_counts(self, items: int) -> NDArray[np.int64]:
         counts = np.zeros(items, np.int64)
-        for part in pieces(self.items, size=max(BATCH, 8 * items)):
+        for part in pieces(self.items, size=max(BATCH * usable_cores(), 8 * items)):
             counts += count(self.items[part], items)
         return counts
 

@@ -1,6 +1,7 @@
 """Compiled passes over all the ratings: counting, grouping by user, finding repeats."""
 
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,30 @@ from mf_triton.compiled import compiled
 from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings, select
 from mf_triton.errors import UserError
+from mf_triton.machine import in_threads, usable_cores
 
-BATCH, BUCKETS = 2**22, 128  # of `group_by`
+BATCH, BUCKETS = 2**22, 128  # of `_scatter`
+FOR_A_THREAD, CODES_TO_A_COUNT = 2**20, 8  # at least
+
+
+def count(codes: Any, size: int, chosen: Any = None) -> Any:
+    """How often each code occurs, among the chosen positions if there is such a mask."""
+    return sum(_counts_by_thread(codes, size, chosen)[1])
+
+
+def _counts_by_thread(codes: Any, size: int, chosen: Any) -> tuple[list[slice], list[Any]]:
+    """Equal parts of the codes, and each one's counts, which stay small beside the codes."""
+    threads = max(1, min(usable_cores(), len(codes) // max(FOR_A_THREAD, CODES_TO_A_COUNT * size)))
+    parts = [
+        slice(len(codes) * n // threads, len(codes) * (n + 1) // threads) for n in range(threads)
+    ]
+    return parts, in_threads(
+        lambda x: _count(codes[x], size, None if chosen is None else chosen[x]), parts
+    )
 
 
 @compiled
-def count(codes: Any, size: int, chosen: Any = None) -> Any:
-    """How often each code occurs, among the chosen positions if there is such a mask."""
+def _count(codes: Any, size: int, chosen: Any) -> Any:
     counts = np.zeros(size, np.int64)
     for at in range(len(codes)):
         if chosen is None or chosen[at]:
@@ -53,22 +71,51 @@ def offsets_of(counts: Any) -> Any:
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
 
-def group_by(codes: Any, offsets: Any, values: Any = None, chosen: Any = None) -> Any:
-    """The values, 4 bytes each, or without any the positions; each code's from its offset on."""
+def group_columns(
+    codes: Any, size: int, columns: list[Any], chosen: Any = None
+) -> tuple[Any, list[Any]]:
+    """Each code's count, and columns of 4-byte values in a stable order by code.
+
+    Each thread takes a part of the rows, and writes a code's after those of the parts before.
+    """
+    parts, cursors = _counts_by_thread(codes, size, chosen)
+    counts: Any = sum(cursors)
+    ends = offsets_of(counts)[:-1]
+    for own in cursors:
+        ends += own
+        np.subtract(ends, own, out=own)
+    grouped = [np.empty(counts.sum(), column.dtype) for column in columns]
+
+    def scatter(task: tuple[int, int]) -> None:
+        part, values, into = parts[task[0]], columns[task[1]], grouped[task[1]]
+        mask = None if chosen is None else chosen[part]
+        _scatter(
+            codes[part],
+            cursors[task[0]].copy(),
+            values[part].view(np.int32),
+            mask,
+            into.view(np.int32),
+        )
+
+    in_threads(scatter, product(range(len(parts)), range(len(columns))))
+    return counts, grouped
+
+
+def group_by(codes: Any, offsets: Any) -> Any:
+    """The positions of each code, from its offset on."""
     grouped = np.empty(offsets[-1], np.int32)  # NumPy asks for huge pages, which Numba does not.
-    _scatter(
-        codes, offsets.copy(), None if values is None else values.view(np.int32), chosen, grouped
-    )
-    return grouped if values is None else grouped.view(values.dtype)
+    _scatter(codes, offsets.copy(), None, None, grouped)
+    return grouped
 
 
 @compiled
 def _scatter(codes: Any, cursors: Any, values: Any, chosen: Any, grouped: Any) -> None:
     """Each batch is first sorted roughly, which halves the time: far writes miss the TLB."""
     shift = max(0, int(np.log2(len(cursors) / BUCKETS)) + 1)
-    rough, index = np.empty((min(BATCH, len(codes)), 2), np.int32), np.uint64  # never negative
-    for start in range(0, len(codes), BATCH):
-        batch, ends = codes[start : start + BATCH], np.zeros(BUCKETS + 1, np.int64)
+    size = min(BATCH, len(codes) // 4 + 1)  # Many threads together hold little beside the data.
+    rough, index = np.empty((size, 2), np.int32), np.uint64  # never negative
+    for start in range(0, len(codes), size):
+        batch, ends = codes[start : start + size], np.zeros(BUCKETS + 1, np.int64)
         for at, code in enumerate(batch):
             ends[index(code >> shift) + index(1)] += chosen is None or chosen[index(start + at)]
         for bucket in range(BUCKETS):
@@ -168,8 +215,8 @@ def settle_repeats(ratings: Ratings, keep: str, peers: Peers = ALONE) -> Ratings
 
     The one that is kept of a pair's events has the sum of their counts.
     """
-    offsets = offsets_of(count(ratings.users, len(ratings.user_ids)))
-    items = group_by(ratings.users, offsets, ratings.items)
+    counts, (items,) = group_columns(ratings.users, len(ratings.user_ids), [ratings.items])
+    offsets = offsets_of(counts)
     # Asking whether there are any is far quicker than finding them.
     if not peers.sum(_any_repeat(items, offsets, len(ratings.item_ids))):
         return replace(ratings, duplicates=0)

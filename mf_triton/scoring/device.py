@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from mf_triton.kernels.triton.launch import TOP_WARPS, launch_options, plan_top_n
+from mf_triton.kernels.triton.launch import launch_options, plan_top_n
 from mf_triton.kernels.triton.top_n import EMPTY, WORD, mark_kernel, top_n_kernel
 from mf_triton.scoring.lists import Filters, ItemSets, Lists, Positions
 from mf_triton.storage.device_matrices import DeviceMatrix
@@ -51,13 +51,13 @@ class DeviceScorer:
         if not (n and len(rows)):
             return Lists.empty()
         size = max(1, min(MOST_BITS // len(biases), MOST_ENTRIES // n, MOST_FACTORS // items.width))
-        batches = []
+        found = np.empty((2, len(rows), n), np.int32)
         for first in range(0, len(rows), size):
             part = slice(first, first + size)
             asked = self._asked(queries, rows[part])
             hidden = self._hidden(filters.take(part), column_of, len(asked.places), len(biases))
-            batches.append(_decoded(_best_keys(asked, items, biases, hidden, n)).cpu())
-        lists = _as_lists(torch.cat(batches, 1).numpy())
+            found[:, part] = _decoded(_best_keys(asked, items, biases, hidden, n)).cpu().numpy()
+        lists = _as_lists(found)
         if filters.candidates is None:
             return lists
         return replace(lists, items=filters.candidates[lists.items])
@@ -109,14 +109,13 @@ def _best_keys(
 ) -> Tensor:
     """(queries, n) keys, best first. A long list is found by pages, each hidden from the next."""
     count, pages = len(queries.places), []
-    formats = queries.present | items.present
-    launch = plan_top_n(items.width, formats, count, len(biases), min(n, PAGE))
+    launch = plan_top_n(queries, items, min(n, PAGE))
     for done in range(0, n, PAGE):
         wanted = min(PAGE, n - done)
         keys = hidden.new_full((count, launch.grid[1] * wanted), EMPTY.value)
         arguments = queries, items, biases, hidden, keys, count, len(biases), launch.stretch, wanted
         top_n_kernel[launch.grid](
-            *arguments, launch.variant, **launch_options(TOP_WARPS, large=True)
+            *arguments, *launch.constants, **launch_options(launch.warps, large=True)
         )
         pages.append(keys.sort(descending=True).values[:, :wanted])
         if done + wanted < n:
@@ -133,6 +132,10 @@ def _decoded(keys: Tensor) -> Tensor:
 
 def _as_lists(decoded: np.ndarray) -> Lists:
     columns, scores = decoded[0], decoded[1].view(np.float32)
+    if columns.min() >= 0:  # Every list is full, which spares picking out the entries.
+        count, n = columns.shape
+        ranks = np.tile(np.arange(1, n + 1), count)
+        return Lists(np.arange(count).repeat(n), columns.ravel(), scores.ravel(), ranks)
     is_listed = columns >= 0
     queries, ranks = is_listed.nonzero()
     return Lists(queries, columns[is_listed], scores[is_listed], ranks + 1)

@@ -16,17 +16,19 @@ NORMS_AT_ONCE = 2**17  # int8 rows, which must be widened first
 
 
 class DeviceMatrix(NamedTuple):
-    """Row r is `scales[r]` times the stored values of `pools[formats[r]][places[r]]`.
+    """Row r is `scales[r] * shrinks[r]` times the stored values `pools[formats[r]][places[r]]`.
 
     Attributes:
         pools: for each `Format`, (its rows, width) as a `Table` has them. Any may be empty.
         formats, places, scales: (rows,) uint8, int32 and fp32.
+        shrinks: (rows,) fp32 powers of two, which bring rows of fp32 and bf16 into fp16's range.
     """
 
     pools: tuple[Tensor, ...]
     formats: Tensor
     places: Tensor
     scales: Tensor
+    shrinks: Tensor
 
     @classmethod
     def of_table(cls, table: Table) -> "DeviceMatrix":
@@ -54,7 +56,11 @@ class DeviceMatrix(NamedTuple):
     ) -> "DeviceMatrix":
         device = places.device
         every = tuple(pools[x] if x in pools else _blank_pool(x, 0, width, device) for x in Format)
-        matrix = cls(every, formats, places, torch.ones(len(places), device=device))
+        ones = torch.ones(len(places), device=device)
+        matrix = cls(every, formats, places, ones, ones)
+        if wide := matrix.present & {Format.FP32, Format.BF16}:
+            powers = matrix._scaled({x: _power_below(_lengths(every[x])) for x in wide}).scales
+            matrix = matrix._replace(scales=powers, shrinks=1 / powers)
         return matrix._scaled({Format.INT8: scales_of(every[Format.INT8])[:, 0]})
 
     @property
@@ -68,7 +74,7 @@ class DeviceMatrix(NamedTuple):
     def take(self, rows: NDArray[np.integer]) -> "DeviceMatrix":
         """Some rows, which share these pools."""
         at = upload(rows, self.places.device)
-        return DeviceMatrix(self.pools, self.formats[at], self.places[at], self.scales[at])
+        return DeviceMatrix(self.pools, *(column[at] for column in self[1:]))
 
     def at_unit_length(self) -> "DeviceMatrix":
         """The same stored values, with scales that give each row unit length."""
@@ -88,6 +94,11 @@ class DeviceMatrix(NamedTuple):
 def _blank_pool(format: Format, rows: int, width: int, device: torch.device) -> Tensor:
     dtype = DTYPES[format]
     return torch.zeros(rows, format.row_bytes(width) // dtype.itemsize, dtype=dtype, device=device)
+
+
+def _power_below(lengths: Tensor) -> Tensor:
+    """The power of two at or below each, which is its exponent's bits alone."""
+    return (lengths.clamp(min=1e-30).view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
 def _lengths(pool: Tensor) -> Tensor:

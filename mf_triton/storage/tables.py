@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mf_triton.storage.formats import INT8_TOP, SCALE_BYTES, Format, Precision, padded_width
 from mf_triton.storage.matrices import BATCH, SCALES, Matrix, Snapshot
-from mf_triton.storage.transfers import upload
+from mf_triton.storage.transfers import download, upload
 
 SIDES = ("user", "item")
 BIAS = "bias"
@@ -140,7 +140,7 @@ class Table:
         arrays: dict[str, np.ndarray] = {}
         for format, pool in zip(self.precision.tiers, pools, strict=True):
             if len(pool) or (format == Format.FP32 and not arrays):
-                arrays |= self._arrays(format, pool.cpu())
+                arrays |= self._arrays(format, download(pool))
         formats = np.array(self.precision.tiers, np.uint8)[tiers.cpu().numpy()]
         return Snapshot(Matrix(formats, arrays), torch.stack(columns, 1).cpu().numpy())
 

@@ -1,20 +1,48 @@
-"""Copying the host's arrays to a device, and threads that work on one."""
+"""Copying arrays to a device and back, and threads that work on one."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-MOST_PINNED = 2**22  # bytes in one copy; PyTorch keeps pinned memory once it has had it
+from mf_triton.machine import in_threads
+
+# Bytes. PyTorch keeps pinned memory once it has had it, so a large array goes a piece at a time.
+PIECE, FOR_A_THREAD = 2**25, 2**22
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """A copy of an array or a list. A small one is queued, so the host need not wait for a GPU."""
-    if device.type != "cuda" or getattr(values, "nbytes", 0) > MOST_PINNED:
+    if device.type != "cuda":
         return torch.tensor(values, dtype=dtype, device=device)
-    pinned = torch.tensor(values, dtype=dtype, device="cpu").pin_memory()
-    return pinned.to(device, non_blocking=True)
+    if getattr(values, "nbytes", 0) <= FOR_A_THREAD:
+        pinned = torch.tensor(values, dtype=dtype, device="cpu").pin_memory()
+        return pinned.to(device, non_blocking=True)
+    kind = dtype or torch.from_numpy(values[:0].copy()).dtype
+    copy, rows = torch.empty(values.shape, dtype=kind, device=device), len(values)
+    size = max(1, rows * PIECE // values.nbytes)
+    for first in range(0, rows, size):
+        copy[first : first + size].copy_(_pinned(values[first : first + size], kind))
+    return copy
+
+
+def _pinned(values: Any, dtype: torch.dtype) -> Tensor:
+    """Several threads fill it, where the driver's own copy from ordinary memory has one."""
+    pinned = torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=True)
+    parts = -(-values.nbytes // FOR_A_THREAD)
+    pairs = zip(np.array_split(pinned.numpy(), parts), np.array_split(values, parts), strict=True)
+    in_threads(lambda pair: np.copyto(*pair), pairs)
+    return pinned
+
+
+def download(values: Tensor) -> Tensor:
+    """The values on the host. NumPy makes the room, since it asks Linux for huge pages."""
+    if values.is_cpu or not values.numel():
+        return values.cpu()
+    room = torch.from_numpy(np.empty(values.nbytes, np.uint8))
+    return room.view(values.dtype).view(values.shape).copy_(values)
 
 
 def pinned_bytes(size: int) -> int:

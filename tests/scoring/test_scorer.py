@@ -162,3 +162,12 @@ def test_the_host_sorts_no_more_equal_scores_than_a_list_can_hold():
         *((0, column) for column in (0, 1, 2)),
         *((1, column) for column in (0, 1, 2, 5, 3000)),
     ]
+
+
+@pytest.mark.parametrize(("query_formats", "item_formats"), [("fp32", "fp16"), ("int8", "fp32")])
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+def test_fp32_rows_of_any_size_beside_narrow_ones(backend, query_formats, item_formats, size):
+    queries, items = stored(9, 16, query_formats, 1), stored(70, 16, item_formats, 2)
+    queries, items = (x.scaled(size) if "fp32" in x.pools else x for x in (queries, items))
+    lists = top(backend, queries, items, np.zeros(70), 3, Filters())
+    assert_best(lists, queries, items, 0, True, 3)

@@ -1,8 +1,7 @@
 """The shape of a chunk, and how many programs to run, for this GPU and this much data."""
 
 import json
-from collections.abc import Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +14,9 @@ from mf_triton.kernels.triton.device import (
     Gpu,
     active_gpu,
 )
-from mf_triton.kernels.triton.top_n import WORD, TopVariant
+from mf_triton.kernels.triton.top_n import WORD, Stored
 from mf_triton.kernels.triton.variant import INTERPRETED
+from mf_triton.storage.device_matrices import DeviceMatrix
 from mf_triton.storage.formats import Format
 
 # Written by the GPU benchmark: {"sm_90": {tile columns: {"warps", "lanes_per_multiprocessor"}}}.
@@ -33,7 +33,7 @@ MOST_REGISTERS, REGISTER_FILE = 255, 2**16  # that a thread may have, and a prog
 # The ranking kernel's tile of pairs. Tensor cores take no side under 16.
 RANKING_WARPS, RANKING_VALUES, SMALLEST_SIDE, MOST_PAIRS = 8, 2**14, 16, 128
 # The top-N kernel: a program's warps and queries, and the most columns in one of its products.
-TOP_WARPS, TOP_QUERIES, TOP_DEPTH = 4, 64, 128
+TOP_WARPS, TOP_QUERIES, TOP_DEPTH = 8, 128, 128
 TOP_PROGRAMS = 4  # that are wanted for each multiprocessor
 SHORTEST_STRETCH = 1024  # items; a program spends the first of them filling its lists
 
@@ -93,26 +93,31 @@ def plan_ranking_launch(
 
 
 class TopLaunch(NamedTuple):
-    variant: TopVariant
+    constants: tuple[int, int, Stored, Stored]  # the kernel's last arguments
     grid: tuple[int, int]  # blocks of queries, and stretches of items
     stretch: int  # items in each
+    warps: int
 
 
-def plan_top_n(width: int, formats: Set[Format], queries: int, items: int, n: int) -> TopLaunch:
+def plan_top_n(queries: DeviceMatrix, items: DeviceMatrix, n: int) -> TopLaunch:
     """Where the queries alone would leave the GPU idle, several programs share their items."""
     gpu = None if INTERPRETED else active_gpu()
-    depth = min(max(SMALLEST_SIDE, triton.next_power_of_2(width)), TOP_DEPTH)
-    slots = max(SMALLEST_SIDE, triton.next_power_of_2(n))
-    variant = TopVariant(width, depth, TOP_QUERIES, slots, *(x in formats for x in Format))
+    depth = min(max(SMALLEST_SIDE, triton.next_power_of_2(items.width)), TOP_DEPTH)
+    size, warps = TOP_QUERIES, TOP_WARPS
     if gpu and gpu.arch < TENSOR_CORES_ARCH:  # Each thread holds its rows' whole depth.
-        variant = replace(variant, depth=SMALLEST_SIDE, queries=SMALLEST_SIDE)
-    elif not variant.in_fp16:  # A tile of fp32 values, in parts, takes four times the room.
-        variant = replace(variant, depth=min(depth, TOP_DEPTH // 4))
-    blocks = triton.cdiv(queries, variant.queries)
+        depth, size, warps = SMALLEST_SIDE, SMALLEST_SIDE, 4
+    elif items.width > depth or (gpu and gpu.arch != VECTOR_ATOMICS_ARCH):
+        depth = min(depth, TOP_DEPTH // 2)  # Only sm_90 multiplies straight from shared memory.
+    stored = (
+        Stored(x.width, depth, *(format in x.present for format in Format))
+        for x in (queries, items)
+    )
+    constants = size, max(SMALLEST_SIDE, triton.next_power_of_2(n)), next(stored), next(stored)
+    blocks, count = triton.cdiv(len(queries.places), size), len(items.places)
     wanted = TOP_PROGRAMS * (gpu.multiprocessors if gpu else 1)
-    stretches = max(1, min(wanted // blocks, items // SHORTEST_STRETCH))
-    stretch = WORD.value * triton.cdiv(items, stretches * WORD.value)
-    return TopLaunch(variant, (blocks, triton.cdiv(items, stretch)), stretch)
+    stretches = max(1, min(wanted // blocks, count // SHORTEST_STRETCH))
+    stretch = WORD.value * triton.cdiv(count, stretches * WORD.value)
+    return TopLaunch(constants, (blocks, triton.cdiv(count, stretch)), stretch, warps)
 
 
 def launch_options(warps: int, *, large: bool = False) -> dict[str, Any]:

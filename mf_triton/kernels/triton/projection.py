@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from mf_triton.data.dataset import Split
 from mf_triton.kernels.triton.launch import launch_options
-from mf_triton.storage.transfers import upload
+from mf_triton.storage.transfers import download, upload
 
 ITEMS_AT_ONCE = tl.constexpr(32)
 
@@ -30,7 +30,7 @@ def project(
             projection_kernel[(batch.stop - batch.start,)](
                 *arguments, matrix.shape[1], **launch_options(1)
             )
-    return users.cpu().numpy(), sums.cpu().numpy()
+    return download(users).numpy(), sums.cpu().numpy()
 
 
 @triton.jit(do_not_specialize=["first_user", "first_pair"])

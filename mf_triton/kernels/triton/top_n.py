@@ -22,27 +22,28 @@ UNUSED = tl.constexpr(2**63 - 1)  # for the slots past the n-th, which are then 
 FP32, FP16, BF16, INT8 = (tl.constexpr(int(format)) for format in Format)
 NO_ROW = tl.constexpr(len(Format))
 INT8_MARGIN = tl.constexpr(SCALE_BYTES)
+LOW_PART = tl.constexpr(
+    2.0**11
+)  # What fp16 leaves of a value is kept times this, so as not to vanish.
 MARKED_AT_ONCE = tl.constexpr(128)
 
 
 @dataclass(frozen=True)
-class TopVariant:
-    """The compile-time choices."""
+class Stored:
+    """How the queries or the items are stored, which is known at compile time."""
 
-    width: int  # of a stored row
+    width: int  # of a row
     depth: int  # of each product: the width up to a power of two, or a part of a wider row
-    queries: int  # in a program
-    slots: int  # for each query's best, a power of two
-    # Whether any query or item is stored in each `Format`:
+    # Whether any row has each `Format`:
     fp32: bool
     fp16: bool
     bf16: bool
     int8: bool
 
     @property
-    def in_fp16(self) -> bool:
-        """Whether fp16 holds every stored value exactly, as it does int8's."""
-        return not (self.fp32 or self.bf16)
+    def is_split(self) -> bool:
+        """Whether a value may need two fp16 parts. One holds those of fp16 and int8 exactly."""
+        return self.fp32 or self.bf16
 
 
 @triton.jit(do_not_specialize=["query_count", "item_count", "stretch", "n"])
@@ -56,9 +57,12 @@ def top_n_kernel(
     item_count: tl.int32,
     stretch: tl.int32,
     n: tl.int32,
+    QUERIES: tl.constexpr,
+    SLOTS: tl.constexpr,
+    Q: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    """Find the n best of one stretch of the items, for V.queries of the queries.
+    """Find the n best of one stretch of the items, for so many QUERIES.
 
     Args:
         queries, items: each a `DeviceMatrix`.
@@ -66,15 +70,16 @@ def top_n_kernel(
         hidden: (words, query_count) int64, with a bit set for each column that is left out.
         keys: (query_count, stretches, n) int64, written in no order.
         stretch: how many items a program takes, a multiple of WORD.
-        n: at most V.slots.
+        n: at most SLOTS, which is a power of two.
+        Q, V: how the queries and the items are `Stored`.
     """
-    asked = tl.program_id(0) * V.queries + tl.arange(0, V.queries)
+    asked = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     is_asked = asked < query_count
     query_rows = _locate(queries, asked, is_asked)
     query_scales = tl.load(queries.scales + asked, is_asked, 0.0)
-    first_of_queries = _load(queries, query_rows, 0, V)
+    first_of_queries = _load(queries, query_rows, 0, Q)
 
-    slots = tl.arange(0, V.slots)
+    slots = tl.arange(0, SLOTS)
     best = tl.where(slots < n, slots.to(tl.int64) + EMPTY, UNUSED)
     best = best[None, :] + tl.zeros_like(asked)[:, None]
     worst = tl.min(best, 1)
@@ -88,11 +93,11 @@ def top_n_kernel(
         words = tl.load(hidden + (first // WORD).to(tl.int64) * query_count + asked, is_asked, -1)
         item_scales = tl.load(items.scales + columns, columns < end, 0.0)
         item_biases = tl.load(biases + columns, columns < end, -float("inf"))
-        products = _multiply(first_of_queries, _load(items, item_rows, 0, V), V)
+        products = _multiply(first_of_queries, _load(items, item_rows, 0, V), Q, V)
         if V.width > V.depth:
             for done in tl.range(V.depth, V.width, V.depth, num_stages=1):
-                more = _load(queries, query_rows, done, V)
-                products += _multiply(more, _load(items, item_rows, done, V), V)
+                more = _load(queries, query_rows, done, Q)
+                products += _multiply(more, _load(items, item_rows, done, V), Q, V)
         item_rows = _locate(items, columns + WORD, columns + WORD < end)
 
         scores = products * query_scales[:, None] * item_scales[None, :] + item_biases[None, :]
@@ -137,7 +142,11 @@ def mark_kernel(
 
 @triton.jit
 def _locate(matrix: tl.tuple, rows: tl.tensor, live: tl.tensor) -> tl.tuple:
-    return tl.load(matrix.formats + rows, live, NO_ROW), tl.load(matrix.places + rows, live, 0)
+    formats, places = (
+        tl.load(matrix.formats + rows, live, NO_ROW),
+        tl.load(matrix.places + rows, live, 0),
+    )
+    return formats, places, tl.load(matrix.shrinks + rows, live, 0.0)
 
 
 @triton.jit
@@ -145,7 +154,7 @@ def _stored(
     matrix: tl.tuple, rows: tl.tuple, first: tl.int32, FORMAT: tl.constexpr, V: tl.constexpr
 ) -> tl.tensor:
     """V.depth values of each row that has a format, from a column on; zeros for the others."""
-    formats, places = rows
+    formats, places, _ = rows
     pitch: tl.constexpr = V.width + INT8_MARGIN if FORMAT == INT8 else V.width
     columns = (first + tl.arange(0, V.depth))[None, :]
     pointers = matrix.pools[FORMAT] + places.to(tl.int64)[:, None] * pitch + columns
@@ -153,27 +162,39 @@ def _stored(
 
 
 @triton.jit
-def _load(matrix: tl.tuple, rows: tl.tuple, first: tl.int32, V: tl.constexpr) -> tl.tensor:
-    """The same for rows of any format, in the type that they are multiplied in."""
-    kind: tl.constexpr = tl.float16 if V.in_fp16 else tl.float32
-    values = _stored(matrix, rows, first, FP16 if V.in_fp16 else FP32, V)
-    if V.fp16 and not V.in_fp16:
-        values += _stored(matrix, rows, first, FP16, V).to(kind)
-    if V.bf16:
-        bits = _stored(matrix, rows, first, BF16, V).to(tl.uint16, bitcast=True)
-        values += float_of(bits.to(tl.uint32) << 16)
+def _load(matrix: tl.tuple, rows: tl.tuple, first: tl.int32, V: tl.constexpr) -> tl.tuple:
+    """The same for rows of any format, in fp16: the nearest values, and any that they leave."""
+    if V.fp16 or not (V.is_split or V.int8):
+        high = _stored(matrix, rows, first, FP16, V)
+    else:
+        high = tl.full([rows[0].shape[0], V.depth], 0.0, tl.float16)
     if V.int8:
-        values += _stored(matrix, rows, first, INT8, V).to(kind)
-    return values
+        high += _stored(matrix, rows, first, INT8, V).to(tl.float16)
+    if V.is_split:
+        wide = _stored(matrix, rows, first, FP32, V)
+        if V.bf16:
+            bits = _stored(matrix, rows, first, BF16, V).to(tl.uint16, bitcast=True)
+            wide += float_of(bits.to(tl.uint32) << 16)
+        wide *= rows[2][:, None]
+        nearest = wide.to(tl.float16)
+        return high + nearest, ((wide - nearest.to(tl.float32)) * LOW_PART).to(tl.float16)
+    else:
+        return high, high
 
 
 @triton.jit
-def _multiply(queries: tl.tensor, items: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """On tensor cores, which sum in fp32. They take fp32 values in parts, to lose no accuracy."""
-    if V.in_fp16:
-        return tl.dot(queries, tl.trans(items))
+def _multiply(queries: tl.tuple, items: tl.tuple, Q: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """On tensor cores, which sum in fp32. Two parts give 22 bits, where fp32 has 24."""
+    if Q.is_split and V.is_split:
+        small = tl.dot(queries[1], tl.trans(items[0]), tl.dot(queries[0], tl.trans(items[1])))
+    elif Q.is_split:
+        small = tl.dot(queries[1], tl.trans(items[0]))
+    elif V.is_split:
+        small = tl.dot(queries[0], tl.trans(items[1]))
+    if Q.is_split or V.is_split:
+        return tl.dot(queries[0], tl.trans(items[0]), small * (1.0 / LOW_PART))
     else:
-        return tl.dot(queries, tl.trans(items), input_precision="tf32x3")
+        return tl.dot(queries[0], tl.trans(items[0]))
 
 
 @triton.jit
