@@ -39,6 +39,10 @@ class Interrupted(KeyboardInterrupt):
     """A signal stopped the run. The arguments are a message and the exit status."""
 
 
+class NoEventsError(UserError):
+    """The data has rows, and none of them counts as an event."""
+
+
 class DataWarning(UserWarning):
     """The data can be used, but is probably not what the user meant."""
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from mf_triton.data.ids import TEXT, is_missing
 from mf_triton.data.peers import Peers
 from mf_triton.data.ratings import Ratings, positives, select, without_unused_ids
-from mf_triton.errors import TRY_RANKING, UserError, warn
+from mf_triton.errors import TRY_RANKING, NoEventsError, UserError, warn
 from mf_triton.machine import trim_memory
 from mf_triton.settings import ReadSettings
 
@@ -125,11 +125,13 @@ class Cleaner:
             rows = positives(rows, ratings[deciding], settings.positive_from, peers)
         what = "label" if "label" in rows.columns.used else "count"
         if not peers.sum(rows.values.any()):
-            raise UserError(f"{source} has no events: every {what} is 0.")
+            raise NoEventsError(f"{source} has no events: every {what} is 0.")
         if np.median(sample := self._sample(rows.values, 1000)) > SUSPICIOUS_COUNT:
             warn(f"{source}: counts such as {sample.max():.0f} look like timestamps.")
         if zeros := peers.sum(len(rows) - np.count_nonzero(rows.values)):
-            warn(f"{source}: {zeros:,} rows have a {what} of 0, and were left out.")
+            remedy = " To keep them, set dataset.count_column to the counts, or to none."
+            said = f"{source}: {zeros:,} rows have a {what} of 0, and were left out."
+            warn(said + remedy * (what == "label"))
             return select(rows, rows.values > 0)
         return rows
 

@@ -102,6 +102,8 @@ def apply_vocabulary(table: Description, vocabulary: Vocabulary) -> Features:
                 f"The model was fitted with the feature {name}, which is not beside {table.where}. "
                 f"Its columns are {', '.join(table.columns)}."
             )
+        if name in vocabulary.spellings:
+            _readable_numbers(table.columns[name], name, vocabulary.spellings[name])
         parts.append(_entries(table.columns[name], name, vocabulary))
         own = [at for at, term in enumerate(vocabulary.terms) if term[0] == name]
         found = find(parts[-1].labels, pa.array([vocabulary.terms[at][1] for at in own], TEXT))
@@ -121,22 +123,34 @@ def _column_of_ids(columns: dict[str, pa.Array], side: str, known: pa.Array, whe
     # pandas' row numbers match small integer ids by chance, so they come last.
     rest = sorted(columns, key=lambda name: bool(UNNAMED.fullmatch(name)))
     expected = named or rest[:1]
-    matches = {}
+    distinct, matches = {}, {}
     for name in dict.fromkeys([*expected, *rest]):
         try:
-            distinct = _as_written_ids(columns[name], side).unique()
+            distinct[name] = _as_written_ids(columns[name], side).unique()
         except UserError:
             continue
-        matches[name] = np.count_nonzero(find(distinct, known) >= 0)
-        # Another column must cover the rated ids, since a few ages or years may match by chance.
-        if 2 * matches[name] > (min(len(distinct), len(known)) if name in expected else len(known)):
-            return name
+        size = len(distinct[name])
+        matches[name] = np.count_nonzero(find(distinct[name], known) >= 0)
+        if name in expected:
+            if 2 * matches[name] > min(size, len(known)):
+                return name
+        elif 2 * matches[name] > len(known) and not any(map(matches.get, named)):
+            # Ages may cover small ids by chance, but they tell fewer rows apart than ids do.
+            rivals = [x for x in expected if x in distinct and not UNNAMED.fullmatch(x)]
+            if all(size >= len(distinct[x]) and _may_be_titles(x, distinct[x]) for x in rivals):
+                return name
     if not named and matches.get(expected[0]):
         raise UserError(
             f"Only {matches[expected[0]]:,} of the rated {side}s are in the column {expected[0]} "
             f"of {where}, which may not be the ids. If it is, give it the header {side}."
         )
-    return expected[0]
+    return max(expected, key=lambda name: matches.get(name, 0))
+
+
+def _may_be_titles(name: str, values: pa.Array) -> bool:
+    """Whether a column may be something other than ids that are new, as one named movie may."""
+    is_text = not np.isfinite(as_numbers(values)).all()
+    return not names_ids(name) or (is_text and not name.lower().endswith("id"))
 
 
 def _normalised(text: pa.Array) -> pa.Array:
@@ -176,16 +190,26 @@ def _spelling_of(column: pa.Array, name: str) -> str | None:
     return best
 
 
-def _knots_of(column: pa.Array, name: str, spelling: str) -> list[float]:
+def _readable_numbers(column: pa.Array, name: str, spelling: str) -> Any:
     text = _text_of(column, name).drop_null()
     numbers = _numbers(text, spelling)
     is_number = np.isfinite(numbers)
-    if len(others := text.filter(~is_number)):
+    if len(others := text.filter(~is_number)) > len(text) / 2:
+        raise UserError(
+            f"The feature {name} has values such as '{others[0]}'. Write them as the numbers or "
+            "dates that the model was fitted with were written."
+        )
+    if len(others):
         what = f"{len(others):,} values such as '{others[0]}'"
         warn(f"The feature {name} is numeric, so {what} count as missing.")
-    knots = np.unique(numbers[is_number])
+    return numbers[is_number]
+
+
+def _knots_of(column: pa.Array, name: str, spelling: str) -> list[float]:
+    numbers = _readable_numbers(column, name, spelling)
+    knots = np.unique(numbers)
     if len(knots) > KNOTS:
-        knots = np.unique(np.quantile(numbers[is_number], np.linspace(0, 1, KNOTS)))
+        knots = np.unique(np.quantile(numbers, np.linspace(0, 1, KNOTS)))
     return knots.tolist()
 
 

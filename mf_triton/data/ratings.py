@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mf_triton.data.peers import ALONE, Peers
-from mf_triton.errors import UserError
+from mf_triton.errors import NoEventsError
 
 MOST_RATINGS = 2**31 - 1024  # positions are int32
 
@@ -110,7 +110,7 @@ def positives(
 ) -> Ratings:
     """Those whose value in `judged` reaches the threshold."""
     if (highest := max(peers.gather(judged.max(initial=-np.inf)))) < np.float32(least):
-        raise UserError(
+        raise NoEventsError(
             f"No rating reaches dataset.positive_from={least:g}: the highest is {highest:g}."
         )
     return select(ratings, judged >= np.float32(least))

@@ -22,7 +22,6 @@ from omegaconf.errors import OmegaConfBaseException
 from mf_triton.errors import UserError, warn
 from mf_triton.experiment import aside, groups, isolation, overrides, passwords, sweep, torchrun
 from mf_triton.experiment.logbook import load_mlflow
-from mf_triton.experiment.report_files import refuse_other_files
 from mf_triton.experiment.run import Run
 from mf_triton.experiment.signals import terminate
 from mf_triton.methods.custom import find_policy
@@ -54,7 +53,7 @@ def train(arguments: list[str]) -> None:
             overrides.for_warm_start(overrides.for_ranking(arguments))
         )
     if chosen := overrides.given(arguments).get("hydra.sweep.dir"):
-        refuse_other_files(Path(chosen))
+        sweep.refuse_folder(Path(chosen))
     sys.argv[1:] = overrides.quote_text(
         sorted(arguments, key=lambda text: text not in ("-m", "--multirun"))
     )

@@ -16,6 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mf_triton.errors import UserError
+from mf_triton.experiment.report_files import PAGE, earlier_report
 from mf_triton.experiment.run import GROUPS_FILE, METRICS_FILE, PREVIOUS, STAGING, Run, shown
 from mf_triton.files import remove_temporaries, write_text, writing
 from mf_triton.model.file import FILE_NAME as MODEL_FILE
@@ -119,12 +120,24 @@ class RunFolder:
         if earlier:
             in_the_way += [previous / name for name in {*earlier} - {*_results_in(previous)}]
             in_the_way += [previous] * (not previous.is_dir())
+            replaced = [previous / name for name in _results_in(previous)]
+            self._refuse_to_move_inputs([*replaced, *(self.path / name for name in earlier)])
         for path in filter(os.path.lexists, in_the_way):
             raise UserError(
                 f"{shown(path)} is not as a run left it, and this run would replace it. Move it, "
                 "or choose another hydra.run.dir."
             )
         return earlier
+
+    def _refuse_to_move_inputs(self, moved: list[Path]) -> None:
+        data = self._run.settings.dataset
+        inputs = {Path(x).expanduser().resolve() for x in (data.path, data.test_path) if x}
+        for path in moved:
+            if path.resolve() in inputs:
+                raise UserError(
+                    f"This run reads {shown(path)}, and would move or delete it as an earlier "
+                    "run's result. Copy it elsewhere, or choose another hydra.run.dir."
+                )
 
 
 def _metrics_in(folder: Path) -> dict[str, Any]:
@@ -150,7 +163,7 @@ def _results_in(folder: Path) -> list[str]:
         ]
     elif not metrics["settings"].get("save_held_out"):  # Earlier releases made no list.
         names = [name for name in names if name not in HELD_OUT_FILES]
-    return [*names, METRICS_FILE]
+    return [*(x.name for x in earlier_report(folder / PAGE, folder)), *names, METRICS_FILE]
 
 
 def _is_our_configuration(folder: Path) -> bool:

@@ -9,7 +9,13 @@ from mf_triton.errors import UserError
 from mf_triton.experiment import comparison, tables
 from mf_triton.experiment.figures import as_pdf, as_svg
 from mf_triton.experiment.finding import SWEEP_FILE, Groups, Jobs, group_runs, read_jobs
-from mf_triton.experiment.report_files import PAGE, TABLES, TITLE, refuse_other_files
+from mf_triton.experiment.report_files import (
+    PAGE,
+    TABLES,
+    TITLE,
+    earlier_report,
+    refuse_other_files,
+)
 from mf_triton.experiment.run import METRICS_FILE
 from mf_triton.experiment.store import OUTPUTS, tracking_uri
 from mf_triton.files import replacing, write_csv, write_text
@@ -37,12 +43,16 @@ def write_report(chosen: list[str], output: Path | None) -> Path:
         folder = new if folders[1:] else folders[0]
         refuse_other_files(folder)
         return write_files(jobs, folder / PAGE, folder)[0]
-    return write_files(jobs, output, output.with_name(f"{output.stem}-files"))[0]
+    folder = output.with_name(f"{output.stem}-files")
+    refuse_other_files(folder, output)
+    return write_files(jobs, output, folder)[0]
 
 
 def write_files(jobs: Jobs, page: Path, folder: Path) -> list[Path]:
     """Returns them all, the page first."""
     groups, files, drawn = group_runs(jobs.finished), [page], []
+    for stale in earlier_report(page, folder):
+        stale.unlink()
     for name, figure in comparison.draw(groups):
         files += [folder / f"{name}.svg", folder / f"{name}.pdf"]
         drawn.append(as_svg(figure))

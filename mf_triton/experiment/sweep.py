@@ -29,6 +29,7 @@ from mf_triton.experiment.finding import (
     read_json,
 )
 from mf_triton.experiment.overrides import given
+from mf_triton.experiment.report_files import refuse_other_files
 from mf_triton.experiment.run import Run, shown
 from mf_triton.experiment.tracking import Tracker
 from mf_triton.files import write_text
@@ -82,6 +83,19 @@ class SweepCallback(Callback):
             # Optuna 2 leaves a new database's version uncommitted under SQLAlchemy 2.
             RDBStorage(storage, engine_kwargs={"isolation_level": "AUTOCOMMIT"})
         _open.append(self)
+
+
+def refuse_folder(folder: Path) -> None:
+    """Unless all that a sweep would replace there is an earlier sweep's."""
+    refuse_other_files(folder)
+    if (marker := folder / SWEEP_FILE).is_file() and b'"run_id"' in marker.read_bytes():
+        return
+    for name in (SWEEP_FILE, TABLE_FILE, TUNED_FILE, "multirun.yaml"):
+        if (folder / name).exists():
+            raise UserError(
+                f"{folder / name} is not from a sweep, and this one would replace it. Move it, or "
+                "choose another hydra.sweep.dir."
+            )
 
 
 def as_child(run: Run, context: Any) -> Run:

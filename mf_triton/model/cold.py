@@ -8,7 +8,7 @@ import numpy as np
 from mf_triton.data.describing import apply_vocabulary, learn_features, read_description
 from mf_triton.data.features import Features, tested_rows, trust
 from mf_triton.data.ids import appended, find
-from mf_triton.errors import warn
+from mf_triton.errors import UserError, warn
 from mf_triton.model.factors import Factors, FeatureModel, Side
 from mf_triton.storage.formats import Format
 from mf_triton.storage.matrices import Matrix
@@ -38,10 +38,21 @@ def with_described_ids(model: Factors, side: str, source: Any, encoding: str) ->
     table = read_description(source, side, rated, encoding)
     format = min(map(Format, np.unique(own.factors.formats)), key=lambda format: format.bits)
     regression = (model.feature_models or {}).get(side)
-    if regression is None or 2 * np.count_nonzero(find(rated, table.ids) >= 0) > len(rated):
+    described = np.count_nonzero(find(rated, table.ids) >= 0)
+    if regression is None and not described:
+        raise UserError(
+            f"The model has no {side} features yet, and no {side} in {table.where} has a rating to "
+            f"learn them from. Describe the rated {side}s in the same table."
+        )
+    if regression is None or 2 * described > len(rated):
         model = with_cold_rows(model, {side: learn_features(table, side, rated)}, format)
     else:
         features = apply_vocabulary(table, regression.vocabulary)
+        if len(plain := table.ids.filter(~features.described & (find(table.ids, rated) < 0))):
+            warn(
+                f"{len(plain):,} {side}s, such as {plain[0].as_py()!r}, have no feature that the "
+                f"model learnt from, so they are placed as an average {side}."
+            )
         model = _extended(model, side, features, np.ones(len(table.ids), bool), regression, format)
     if len(lacking := table.ids.filter(find(table.ids, model.side(side).ids) < 0)):
         warn(

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mf_triton.data.ids import find
-from mf_triton.errors import UserError
+from mf_triton.errors import NoEventsError, UserError, warn
 from mf_triton.machine import usable_cores
 from mf_triton.model import export, metrics, one_user
 from mf_triton.model.cold import with_described_ids
@@ -126,8 +126,12 @@ class MatrixFactorization(Parameters):
             if data is not None:
                 from mf_triton.model.updating import update
 
-                given = later_ratings(model, data, y, ratings, encoding=encoding)
-                model, history = update(model, given, settings, callback)
+                try:
+                    given = later_ratings(model, data, y, ratings, encoding=encoding)
+                except NoEventsError as error:
+                    warn(f"{error} Nothing was trained.")
+                else:
+                    model, history = update(model, given, settings, callback)
             _check_budget(self._model, model, settings.method.budget_bytes)
             self._factors, self.history_ = model, history
         return self
@@ -252,7 +256,7 @@ class MatrixFactorization(Parameters):
                     "splitting, as with cv=KFold(shuffle=True)."
                 )
             return found["ndcg"]
-        given = as_ratings(data, y, ratings)
+        given = later_ratings(self._model, data, y, ratings)
         return -float(
             np.sqrt(np.mean(np.square(self.predict(given) - given.values, dtype=np.float64)))
         )

@@ -122,3 +122,32 @@ def test_a_report_replaces_only_its_own_earlier_self(train, capfd):
     assert "not from a report" in train("report", "other", status=1)
     assert "not from a report" in train("-m", *RUN[:-1], "hydra.sweep.dir=other", status=1)
     assert Path("other/summary.csv").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["test.parquet", "previous/test.parquet"])
+def test_a_run_does_not_take_away_its_own_input(train, name):
+    for _ in range(2):
+        train(*RUN, "save_held_out=true")
+    before, paths = contents(), [f"dataset.{x}=run/{name}" for x in ("path", "test_path")]
+    assert "This run reads" in train(*RUN, "dataset=file", *paths, status=1)
+    assert contents() == before
+
+
+def test_a_report_leaves_the_users_figures_and_moves_aside_with_its_run(train):
+    train(*RUN)
+    Path("run/rmse.svg").write_text("mine")
+    assert "rmse.svg is not from a report" in train("report", "run", status=1)
+    Path("run/rmse.svg").rename("run/mine.svg")
+    first = contents()
+    train("report", "run")
+    report = contents().keys() - first.keys()
+    train(*RUN, "seed=1")
+    assert "rmse.pdf" in report and report < contents("run/previous").keys()
+    assert not report & contents().keys() and Path("run/mine.svg").exists()
+
+
+@pytest.mark.parametrize("name", ["sweep.json", "multirun.yaml"])
+def test_a_sweep_leaves_the_users_files(train, name):
+    Path(name).write_text("mine")
+    assert "not from a sweep" in train("-m", *RUN[:-1], "hydra.sweep.dir=.", status=1)
+    assert Path(name).read_text() == "mine"

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from mf_triton import MatrixFactorization
-from mf_triton.data.describing import read_features
+from mf_triton.data.describing import apply_vocabulary, read_description, read_features
 from mf_triton.errors import DataWarning, UserError
 from tests.helpers import clicks
 
@@ -121,7 +121,7 @@ def test_a_model_that_had_no_features_learns_them_from_a_whole_table():
     model = MatrixFactorization(factors=16, backend="cpu").fit(
         users, items, 2 + 2 * (users % 3 == items % 3)
     )
-    with pytest.raises(UserError, match="No item in the column id .* has a rating"):
+    with pytest.raises(UserError, match="no item in the column id .* has a rating"):
         model.partial_fit(item_features=ITEMS[ITEMS.id >= 90])
     assert follows_taste(model.partial_fit(item_features=ITEMS), range(300), range(90, 96))
 
@@ -171,3 +171,19 @@ def test_other_spellings_of_a_feature_mean_the_same(plain, written):
         read_features({"item": range(90), "x": x * 30}, "item", KNOWN) for x in (plain, written)
     )
     assert found.width > 1 and found.fingerprint() == wanted.fingerprint()
+
+
+@pytest.mark.parametrize("name", ["id", "user", "user_id"])
+@pytest.mark.parametrize("new", [range(1000, 1200), [f"new {n}" for n in range(200)]])
+def test_ages_that_cover_the_rated_ids_are_not_taken_for_new_ones(name, new):
+    table = {name: list(new), "age": [10 + n % 70 for n in range(200)]}
+    assert read_description(table, "user", KNOWN, "utf-8").ids.to_pylist() == list(new)
+
+
+def test_later_numbers_in_another_spelling_are_refused():
+    prices = read_features({"id": range(90), "price": np.arange(90) % 7 + 0.5}, "item", KNOWN)
+    later = read_description(
+        {"id": [90, 91], "price": ["1.234,5", "2.234,5"]}, "item", KNOWN, "utf-8"
+    )
+    with pytest.raises(UserError, match="price has values such as '1.234,5'"):
+        apply_vocabulary(later, prices.vocabulary)

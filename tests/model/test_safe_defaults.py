@@ -151,3 +151,33 @@ def test_a_search_whose_folds_share_no_user_is_refused():
     with pytest.raises(UserError, match="shuffle"), pytest.warns(DataWarning):
         search.fit(pairs)
     assert search.set_params(cv=KFold(2, shuffle=True, random_state=0)).fit(pairs).best_score_ > 0
+
+
+def test_the_models_scale_tells_a_later_rating_from_a_mark_for_none():
+    users, items, ratings = planted()
+    stars = fitted((users, items, np.clip(ratings.round(), 1, 5)), epochs=1)
+    for call in (stars.partial_fit, stars.evaluate, stars.fold_in):
+        with pytest.raises(UserError, match="-1 often means"):
+            call([(0, 1, -1), (0, 2, 4)])
+    batch = [("new", item, value) for item, value in enumerate([-1, 0, 1, 2, 3, 4])]
+    signed = fitted((users, items, ratings - ratings.mean()), epochs=1)
+    assert "new" in signed.partial_fit(batch).user_factors()["user"].to_pylist()
+
+
+def test_times_beside_the_pairs_settle_repeats():
+    pairs = pd.DataFrame({"user": [1, 1, 2], "item": [1, 1, 2], "timestamp": [9, 5, 7]})
+    model = MatrixFactorization(backend="cpu", epochs=1).fit(pairs, [1, 5, 2])
+    assert model._model.mean == 1.5
+
+
+def test_a_batch_without_an_event_changes_nothing():
+    model = fitted(read_ratings(planted(), positive_from=3), recipe="ranking", epochs=1)
+    before = model.item_factors()
+    with pytest.warns(DataWarning, match="Nothing was trained"):
+        model.partial_fit(pd.DataFrame({"user": [0], "item": [1], "rating": [1]}))
+    assert model.item_factors() == before
+
+
+def test_a_matrix_as_lists_is_not_taken_for_rows():
+    with pytest.raises(UserError, match="3 x 4 matrix"):
+        fitted([[5, 3, 0, 1], [4, 0, 0, 1], [1, 1, 0, 5]])

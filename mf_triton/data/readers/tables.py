@@ -1,7 +1,7 @@
 """Parquet, data frames, sparse matrices and arrays."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from mf_triton.data.readers.columns import RATED, by_name, by_number, by_positio
 from mf_triton.errors import UserError, warn
 
 BATCH = 2**21  # rows
+SAMPLED = 1000  # rows
 MOST_COLUMNS = 4  # without names: user, item, rating, time
 SMALL_RATING = 10  # A matrix of ratings seldom has a larger one, and a column of ids soon does.
 
@@ -123,7 +124,7 @@ def _refuse_a_matrix(cells: Any) -> None:
     """Unnamed numbers that are all as small as ratings, and would be senseless as rows."""
     if cells.dtype.kind not in "iuf" or len(cells) < 2 or cells.shape[1] < len(RATED):
         return
-    if not np.abs(np.nan_to_num(cells[:: len(cells) // 1000 + 1])).max() <= SMALL_RATING:
+    if not np.abs(np.nan_to_num(cells[:: len(cells) // SAMPLED + 1])).max() <= SMALL_RATING:
         return
     if cells.shape[1] > len(RATED) or 4 * len(np.unique(cells[:, :2], axis=0)) < 3 * len(cells):
         raise UserError(
@@ -149,6 +150,9 @@ def read_object(data: Any, collector: Collector) -> Ratings:
             raise UserError(
                 "A list must hold rows of user, item and rating. Pass columns as a tuple."
             )
+        if data and isinstance(data[0], list):
+            with suppress(TypeError):
+                _refuse_a_matrix(np.array([[x + 0.0 for x in row] for row in data[:SAMPLED]]))
         data = tuple(map(list, zip(*data, strict=True))) or ([], [], [])
     elif not hasattr(data, "iloc") or (any(data.index.names) and not _is_pivoted(data)):
         data = named_columns(data)
