@@ -19,6 +19,7 @@ from mf_triton.data.dataset import Dataset, HeldOut
 from mf_triton.files import write_text
 from mf_triton.machine import processor, usable_cores, versions
 from mf_triton.settings import DatasetSettings, MethodSettings, Settings, TrainSettings
+from mf_triton.tasks import training_for
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
@@ -76,7 +77,9 @@ def time_ours(dataset: Dataset, settings: Settings, *, mixed: bool = False) -> R
     """
     device = choose_backend(settings.backend)[1]
     timer, began, curve = Timer(device), time.perf_counter(), []
-    trainer = Trainer(prepare(dataset, settings, device, timer), settings, timer)
+    trainer = Trainer(
+        prepare(dataset, training_for(settings), device, timer), training_for(settings), timer
+    )
     for table in trainer.tables.values() if mixed else ():
         table.promote(range(1, len(table.ends), 2))
     for record in trainer.epochs():

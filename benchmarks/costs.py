@@ -23,6 +23,7 @@ from mf_triton.kernels.cpu.vectors import pin, total
 from mf_triton.objective.optimisers import Sgd
 from mf_triton.settings import TrainSettings
 from mf_triton.storage.formats import Format
+from mf_triton.tasks import training_for
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
@@ -37,7 +38,9 @@ def training(
     dataset: Dataset, contender: str, threads: int, promoted: Groups = lambda _: []
 ) -> Epoch:
     settings, timer = settings_for(contender, "cpu", TrainSettings(K), threads), Timer(CPU)
-    trainer = Trainer(prepare(dataset, settings, CPU, timer), settings, timer)
+    trainer = Trainer(
+        prepare(dataset, training_for(settings), CPU, timer), training_for(settings), timer
+    )
     for table in trainer.tables.values():
         table.promote(promoted(len(table.ends)))
     return lambda key: trainer.backend.train(Step(Sgd(0.02, 0.04), key=key), Span())

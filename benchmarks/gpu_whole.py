@@ -12,9 +12,10 @@ from benchmarks.common import Result
 from mf_triton import MatrixFactorization
 from mf_triton.data.assembly import assemble
 from mf_triton.data.ratings import Ratings
-from mf_triton.model.fitting import prepared, run
 from mf_triton.scoring.lists import Filters
 from mf_triton.storage.device_matrices import DeviceMatrix
+from mf_triton.tasks import training_for
+from mf_triton.tasks.fitting import prepared, run
 from mf_triton.training.trainer import Trainer
 
 N = 10
@@ -37,8 +38,8 @@ def time_fit(model: MatrixFactorization, ratings: Ratings, rounds: int) -> Resul
     settings = model._settings()
     (assembling,), dataset = timed(lambda: assemble(ratings), 1)
     began = time.perf_counter()
-    shard, timer = prepared(dataset, settings)
-    run(Trainer(shard, settings, timer), dataset, None)
+    shard, timer = prepared(dataset, training_for(settings))
+    run(Trainer(shard, training_for(settings), timer), dataset, None)
     rest = time.perf_counter() - began - sum(timer.seconds.values())
     return {
         "ratings": len(ratings),

@@ -13,6 +13,7 @@ from benchmarks.common import Result, apart, load, record, settings_for, spread
 from mf_triton import MatrixFactorization, read_ratings
 from mf_triton.data.synthetic import Shape, generate
 from mf_triton.settings import PRECISIONS, TrainSettings
+from mf_triton.tasks import training_for
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
@@ -73,7 +74,9 @@ def speed(name: str) -> Result:
     dataset, trainers, device = load(name), {}, torch.device("cpu")
     for contender in TIMED:
         settings, timer = settings_for(contender, "cpu", TrainSettings(), 2), Timer(device)
-        trainers[contender] = Trainer(prepare(dataset, settings, device, timer), settings, timer)
+        trainers[contender] = Trainer(
+            prepare(dataset, training_for(settings), device, timer), training_for(settings), timer
+        )
     rounds = zip(*(trainer.epochs() for trainer in trainers.values()), strict=True)
     seconds = [[epoch["seconds/update"] for epoch in epochs] for epochs in rounds]
     return {

@@ -15,11 +15,12 @@ from mf_triton.data.catalogue import load_dataset
 from mf_triton.data.dataset import Dataset
 from mf_triton.machine import peak_memory, usable_cores
 from mf_triton.model.factors import Factors, Side
-from mf_triton.model.fitting import as_factors, prepared
 from mf_triton.model.metrics import evaluate
 from mf_triton.model.ranking import Ranker
 from mf_triton.settings import RECIPES, DatasetSettings, Settings
 from mf_triton.storage.matrices import Matrix
+from mf_triton.tasks import training_for
+from mf_triton.tasks.fitting import as_factors, prepared
 from mf_triton.training.trainer import Trainer
 
 N = RECIPES["ranking"].top_n
@@ -54,8 +55,8 @@ def time_ranking(dataset: Dataset, settings: Settings, enough: float = 0) -> Res
     """
     began = time.perf_counter()
     curve: list[tuple[float, float]] = []
-    shard, timer = prepared(replace(dataset, held_out={}), settings)
-    trainer, paused = Trainer(shard, settings, timer), 0.0
+    shard, timer = prepared(replace(dataset, held_out={}), training_for(settings))
+    trainer, paused = Trainer(shard, training_for(settings), timer), 0.0
     rows = {side: rows.of_code.cpu().numpy() for side, rows in trainer.rows.items()}
     for epoch in trainer.epochs():
         stopped = time.perf_counter()

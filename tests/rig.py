@@ -11,7 +11,8 @@ from mf_triton.settings import Settings
 from mf_triton.storage.formats import Precision
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.tables import SIDES, Table
-from mf_triton.training.backends import choose_backend, make_backend
+from mf_triton.tasks import training_for
+from mf_triton.training.backends import choose_backend
 from tests import reference
 
 LR, REG = 0.0625, 0.046875  # exact in every format
@@ -78,7 +79,9 @@ class Rig:
         settings = Settings(backend=backend, threads=1)
         settings.method.name, settings.method.lookup = method, lookup
         vars(settings.train).update(train)
-        self.backend = make_backend(dict(zip(SIDES, self.tables, strict=True)), shard, settings, 0)
+        self.backend = training_for(settings).make_backend(
+            dict(zip(SIDES, self.tables, strict=True)), shard, 0
+        )
         self.damped = backend == "triton" and settings.train.conflicts == "add"
         self.before, self.rates = self.rows(), [(LR, LR)] * 2
 

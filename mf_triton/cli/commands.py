@@ -144,11 +144,12 @@ def predict(args: Namespace) -> None:
 
 def recommend(args: Namespace) -> None:
     """List the best items for users."""
-    from mf_triton.model.inputs import later_ratings
+    from mf_triton.tasks import task_of
 
     model = _model(args)
     if args.fold_in:
-        model = model.fold_in(later_ratings(model._model, args.fold_in, **_read_options(args)))
+        read = task_of(model._model).read_later
+        model = model.fold_in(read(model._model, args.fold_in, **_read_options(args)))
     elif unused := _read_options(args):
         raise UserError(f"--{next(iter(unused)).replace('_', '-')} is for the file of --fold-in.")
     choice = {
@@ -166,10 +167,11 @@ def similar(args: Namespace) -> None:
 
 def evaluate(args: Namespace) -> None:
     """Judge a model on ratings, beside the mean and popularity baselines."""
-    from mf_triton.model.inputs import judged_ratings
+    from mf_triton.tasks import task_of
 
     model, least = _model(args), args.relevant_from
-    ratings = judged_ratings(model._model, args.data, relevant_from=least, **_read_options(args))
+    read = task_of(model._model).read_judged
+    ratings = read(model._model, args.data, relevant_from=least, **_read_options(args))
     metrics = model.evaluate(ratings, n=args.n, relevant_from=least, exclude=args.exclude_from)
     _print_rows([("metric", "value"), *metrics.items()])
 

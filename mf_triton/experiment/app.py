@@ -26,6 +26,7 @@ from mf_triton.experiment.run import Run
 from mf_triton.experiment.signals import terminate
 from mf_triton.methods.custom import find_policy
 from mf_triton.settings import RECIPES, Settings, check_loss, validate
+from mf_triton.tasks import task_for
 from mf_triton.training.checkpoints import read_header
 
 # A wheel has `conf` inside the package; a checkout has it beside.
@@ -100,7 +101,9 @@ def _job(config: DictConfig) -> float:
         )
         raise _Refusal(UserError(message))
     run = sweep.as_child(run, context)
-    maximises = settings.train.ranks and "maximize" in str(context.sweeper.get("direction"))
+    maximises = task_for(settings.train).sign < 0 and "maximize" in str(
+        context.sweeper.get("direction")
+    )
     try:
         check(run.settings)
         is_alone = settings.distributed.mode == "none" and not torchrun.is_worker()

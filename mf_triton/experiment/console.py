@@ -7,12 +7,11 @@ from typing import Any
 from mf_triton.data.dataset import Dataset
 from mf_triton.experiment.run import Run, shown
 from mf_triton.machine import in_units
-from mf_triton.scoring.quality import METRICS, baseline_key, verdict
 from mf_triton.settings import TrainSettings
+from mf_triton.tasks import task_for
 
 Record = dict[str, Any]
 PROGRESS_SECONDS = 5  # between lines
-NO_BETTER = 0.995  # of the RMSE of predicting the mean
 
 
 class Console:
@@ -37,8 +36,9 @@ class Console:
         if not self._brief:
             if (note := dataset.metadata.note) and note not in "".join(dataset.metadata.warnings):
                 self.say(note)
+            rows = task_for(run.settings.train).rows
             self.say(
-                f"Training {run.settings.method.name} on {len(dataset.values):,} {_rows(run)} "
+                f"Training {run.settings.method.name} on {len(dataset.values):,} {rows} "
                 f"in {shown(run.folder)}"
             )
 
@@ -61,20 +61,7 @@ class Console:
 
     def epoch(self, record: Record, train: TrainSettings) -> None:
         epochs = train.epochs
-        if train.ranks:
-            parts = [f"loss {record['train_loss']:.4f}"]
-            parts += [
-                f"{part} {_lists(record, part, train.top_n)}"
-                for part in ("valid", "test")
-                if record.get(f"{part}_ndcg") is not None
-            ]
-        else:
-            parts = [
-                f"{part} RMSE {value:.4f}"
-                for part in ("train", "valid", "test")
-                if (value := record.get(f"{part}_rmse")) is not None
-            ]
-        line = "  ".join(parts)
+        line = "  ".join(task_for(train).describe_epoch(record, train))
         line += f"  fp32 rows {record['fp32_share']:.0%}"
         self._latest = line
         if sys.stderr.isatty() and not self._quiet:
@@ -85,23 +72,25 @@ class Console:
 
     def summarise(self, run: Run, metrics: Record, *, tracked: bool) -> None:
         self.close()
+        task = task_for(run.settings.train)
+        accuracy, speed = task.describe_accuracy(metrics), _speed(metrics, task.speed_digits)
+        if metrics["trust"] < 1:
+            accuracy += f". {task.verdict(metrics['trust'])}"
         if self._brief:
-            self.say(f"{run.name}: {_accuracy(metrics)}; {_speed(metrics)}")
+            self.say(f"{run.name}: {accuracy}; {speed}")
             return
         unused = (
             f" (its {metrics['precision_unused']} unused)" if metrics["precision_unused"] else ""
         )
         unused = unused.replace("rows unused", "rows unused, so as fp16")
         narrowest = f" and {metrics['int8_share']:.0%} in int8" if metrics["int8_share"] else ""
-        train = run.settings.train
-        loss = f"; {train.loss} at temperature {metrics['temperature']:g}" if train.ranks else ""
+        loss = task.describe_loss(metrics, run.settings.train)
         lines = {
             "Data": _data(run, metrics["data"]),
             "Columns": metrics["columns"],
             "Method": f"{metrics['method']}, precision {metrics['precision']}{unused}{loss}",
-            "Accuracy": _accuracy(metrics),
-            "Speed": f"{_speed(metrics)}, {metrics['seconds']['total']:.1f} s in all, "
-            f"on {_device(metrics)}",
+            "Accuracy": accuracy,
+            "Speed": f"{speed}, {metrics['seconds']['total']:.1f} s in all, on {_device(metrics)}",
             "Memory": f"factors {in_units(metrics['factor_bytes'])} "
             f"with {metrics['fp32_share']:.0%} "
             f"of rows in fp32{narrowest}; process peak {in_units(metrics['peak_memory_bytes'])}",
@@ -129,12 +118,8 @@ def _progress_bar(epochs: int) -> Any:
     return bar
 
 
-def _rows(run: Run) -> str:
-    return "pairs" if run.settings.train.ranks else "ratings"
-
-
 def _data(run: Run, sizes: dict[str, int]) -> str:
-    rows = _rows(run)
+    rows = task_for(run.settings.train).rows
     counted = {
         "train": f"training {rows}",
         "users": "users",
@@ -149,57 +134,9 @@ def _data(run: Run, sizes: dict[str, int]) -> str:
     return f"{run.settings.dataset.path or run.settings.dataset.name}: {', '.join(parts)}"
 
 
-def _lists(metrics: Record, part: str, n: int) -> str:
-    keys = [f"{part}_{name}" for name in METRICS]
-    own, popular = [metrics[key] for key in keys], [metrics[baseline_key(key)] for key in keys]
-    return (
-        f"recall@{n} {own[0]:.4f}, NDCG@{n} {own[1]:.4f} "
-        f"(most popular: {popular[0]:.4f}, {popular[1]:.4f})"
-    )
-
-
-def _accuracy(metrics: Record) -> str:
-    ranks = metrics["metric"] == "ndcg"
-    text = _ranking_accuracy(metrics) if ranks else _rating_accuracy(metrics)
-    return text + (f". {verdict(metrics['trust'], ranks=ranks)}" if metrics["trust"] < 1 else "")
-
-
-def _rating_accuracy(metrics: Record) -> str:
-    text = "no test ratings to score"
-    test, valid, baseline = (metrics[f"{part}_rmse"] for part in ("test", "valid", "baseline"))
-    if test is not None:
-        text = f"test RMSE {test:.4f} (predicting the mean: {baseline:.4f})"
-    if valid is not None:
-        text += f", validation RMSE {valid:.4f} at epoch {metrics['kept_epoch']}"
-    if test is not None and test > NO_BETTER * baseline:
-        text += ". The model does no better than the mean"
-    return text
-
-
-def _ranking_accuracy(metrics: Record) -> str:
-    text, n = "no test pairs of known users to score", metrics["top_n"]
-    if metrics["test_ndcg"] is not None:
-        text = f"test {_lists(metrics, 'test', n)}"
-    if metrics["valid_ndcg"] is not None:
-        text += f", validation {_lists(metrics, 'valid', n)} at epoch {metrics['kept_epoch']}"
-    if "sampled_users" in metrics:
-        text += f", for a sample of {metrics['sampled_users']:,} users"
-    part = "valid" if metrics["test_ndcg"] is None else "test"
-    keys = {"recall": f"{part}_recall", "NDCG": f"{part}_ndcg"}
-    worse = [
-        x for x, key in keys.items() if (metrics[key] or 0) < (metrics[baseline_key(key)] or 0)
-    ]
-    if worse:
-        text += (
-            f". The model loses to recommending the most popular items, in {' and '.join(worse)}"
-        )
-    return text
-
-
-def _speed(metrics: Record) -> str:
+def _speed(metrics: Record, digits: int) -> str:
     if metrics["backend"] == "triton" and metrics["device"]["type"] == "cpu":
         return "not measured, since Triton had no GPU"
-    digits = 2 if metrics["metric"] == "ndcg" else 1
     return f"{metrics['updates_per_second'] / 1e6:,.{digits}f} million updates a second"
 
 

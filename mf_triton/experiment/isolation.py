@@ -16,6 +16,7 @@ from mf_triton.errors import UserError
 from mf_triton.experiment.run import Run
 from mf_triton.experiment.signals import interrupt, terminate
 from mf_triton.settings import Settings
+from mf_triton.tasks import task_for, training_for
 
 _prepared: set[tuple[Any, ...]] = set()
 
@@ -26,7 +27,7 @@ def apart(job: Callable[[Run], float], run: Run) -> float:
         return job(run)
     settings, train = run.settings, run.settings.train
     kernels = settings.method.name, settings.precision, settings.backend, train.factors, train.loss
-    data = repr(settings.dataset), settings.seed, train.ranks
+    data = repr(settings.dataset), settings.seed, task_for(train).implicit
     for prepare, key in ((_rehearse, kernels), (_cache_data, data)):
         if key not in _prepared:
             _prepared.add(key)
@@ -89,7 +90,7 @@ def _serve(
 def _rehearse(settings: Settings) -> None:
     """A tiny run, which promotes all that it can. What is wrong is left for the job to say."""
     from mf_triton.data.synthetic import Shape, generate
-    from mf_triton.model.fitting import fit
+    from mf_triton.tasks.fitting import fit
 
     eager = replace(
         settings.method, policy=None, budget_bytes=None, first_check=1, interval=1, threshold=0
@@ -97,7 +98,14 @@ def _rehearse(settings: Settings) -> None:
     train = replace(settings.train, epochs=3, patience=None)
     ratings = generate(Shape(60, 60, 600))
     with suppress(UserError), warnings.catch_warnings(action="ignore"):
-        fit(ratings, ratings, replace(settings, method=eager, train=train), None, {}, "utf-8")
+        fit(
+            ratings,
+            ratings,
+            training_for(replace(settings, method=eager, train=train)),
+            None,
+            {},
+            "utf-8",
+        )
 
 
 def _cache_data(settings: Settings) -> None:
@@ -105,4 +113,9 @@ def _cache_data(settings: Settings) -> None:
 
     with suppress(UserError, OSError), warnings.catch_warnings(action="ignore"):
         if (dataset := settings.dataset).cache_dir:
-            load_dataset(dataset, settings.data_dir, settings.seed, implicit=settings.train.ranks)
+            load_dataset(
+                dataset,
+                settings.data_dir,
+                settings.seed,
+                implicit=task_for(settings.train).implicit,
+            )

@@ -14,7 +14,6 @@ import numpy as np
 
 from mf_triton.data.catalogue import find_origin, help_load, load_dataset
 from mf_triton.errors import Interrupted, UserError
-from mf_triton.experiment.closing import closing_metrics
 from mf_triton.experiment.console import Console
 from mf_triton.experiment.folder import RunFolder, UnfinishedRunError
 from mf_triton.experiment.results import write_results
@@ -23,10 +22,12 @@ from mf_triton.experiment.signals import StopRequest
 from mf_triton.experiment.tracking import Tracker
 from mf_triton.kernels.contract import Shard
 from mf_triton.machine import reset_peak_memory, trim_memory
-from mf_triton.model.fitting import as_factors, orders_of
-from mf_triton.model.warm import doubts_of_earlier, kept_of_factors, load_earlier, warm_rows
 from mf_triton.pieces import Arrays, release
 from mf_triton.storage.matrices import Piece, Snapshot
+from mf_triton.tasks import task_for, training_for
+from mf_triton.tasks.fitting import as_factors, orders_of
+from mf_triton.tasks.training import TaskTraining
+from mf_triton.tasks.warm import doubts_of_earlier, kept_of_factors, load_earlier
 from mf_triton.training import checkpoints
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.exchange import Exchange
@@ -51,6 +52,7 @@ def resume_advice(run: Run) -> str:
 class Job:
     def __init__(self, run: Run, exchange: Exchange) -> None:
         self.run, self.settings, self.exchange = run, run.settings, exchange
+        self.task = training_for(run.settings)
         self.leads = exchange.rank == 0
         self.device = choose_backend(run.settings.backend)[1]
         self.timer = Timer(self.device)
@@ -72,7 +74,7 @@ class Job:
                 release(self._dataset.offsets)
             trainer = Trainer(
                 shard,
-                self.settings,
+                self.task,
                 self.timer,
                 self.exchange,
                 self._scratch(),
@@ -102,7 +104,7 @@ class Job:
     def _begin(self) -> Shard:
         """Read the data, check it against any checkpoint, and open the tracked run."""
         settings = self.settings
-        find_origin(settings.dataset, settings.data_dir, implicit=settings.train.ranks)
+        find_origin(settings.dataset, settings.data_dir, implicit=task_for(settings.train).implicit)
         self._claim_folder()
         if settings.resume:
             self._saved = checkpoints.read_header(settings.resume)
@@ -116,7 +118,7 @@ class Job:
                 settings.dataset,
                 settings.data_dir,
                 settings.seed,
-                implicit=settings.train.ranks,
+                implicit=task_for(settings.train).implicit,
                 peers=self.exchange.peers,
                 scratch=self.run.folder,
             )
@@ -129,7 +131,7 @@ class Job:
             checkpoints.check_data(self._saved, settings, data)
         self.console.begin(self.run, dataset)
         trim_memory()
-        whole = prepare(dataset, settings, self.device, self.timer)
+        whole = prepare(dataset, self.task, self.device, self.timer)
         trim_memory()
         self._orders = orders_of(whole.rows)
         self.tracker.start(self.run, self.device, self._saved["run_id"])
@@ -161,7 +163,7 @@ class Job:
         )
         return cache if cache and os.access(cache, os.W_OK) else self.run.folder
 
-    def _restore(self, trainer: Trainer) -> None:
+    def _restore(self, trainer: Trainer[TaskTraining]) -> None:
         """Only the first worker draws on the pieces."""
         if state := self.exchange.broadcast(self._saved["trainer"]):
             trainer.load_state_dict(state, checkpoints.read_rows(self.settings.resume or ""))
@@ -172,11 +174,11 @@ class Job:
             trainer.start_from(self._warm_rows(trainer), kept_of_factors)
             self._earlier = None
 
-    def _warm_rows(self, trainer: Trainer) -> Iterator[Piece]:
+    def _warm_rows(self, trainer: Trainer[TaskTraining]) -> Iterator[Piece]:
         assert self._earlier
-        yield from warm_rows(self._earlier, self._dataset, trainer.loss, self._orders)
+        yield from self.task.warm_rows(self._earlier, self._dataset, trainer.loss, self._orders)
 
-    def _train(self, trainer: Trainer, stop: StopRequest) -> None:
+    def _train(self, trainer: Trainer[TaskTraining], stop: StopRequest) -> None:
         last_saved, logged_initial = time.monotonic(), False
         for record in trainer.epochs():
             due = (
@@ -197,13 +199,13 @@ class Job:
                 message = f"Stopped after epoch {record['epoch']}. {resume_advice(self.run)}"
                 raise Interrupted(message, 128 + (signal.SIGINT if interrupted else signal.SIGTERM))
 
-    def _checkpoint(self, trainer: Trainer) -> None:
+    def _checkpoint(self, trainer: Trainer[TaskTraining]) -> None:
         self._saved["trainer"], tables = trainer.state_dict()
         self.exchange.checkpoint(self.run.folder, self._saved, tables)
 
     def _finish(
         self,
-        trainer: Trainer,
+        trainer: Trainer[TaskTraining],
         trained: dict[str, Snapshot],
         extra: dict[str, Any],
         stop: StopRequest,
@@ -225,7 +227,8 @@ class Job:
         self.console.close()
         model = as_factors(self._dataset, trained, trainer, checking)
         with self.timer("evaluation"):
-            extra = closing_metrics(model, self._dataset, trainer, judging) | extra
+            closing = self.task.closing_metrics(model, self._dataset, trainer, judging)
+        extra = {"trust": model.trust} | closing | extra
         extra["run_id"] = self._saved["run_id"]
         metrics, files = write_results(self.run, self._folder, self._dataset, trainer, model, extra)
         if self._saved["trainer"] is None:

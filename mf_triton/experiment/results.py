@@ -32,7 +32,7 @@ def write_results(
     run: Run,
     folder: RunFolder,
     dataset: Dataset,
-    trainer: Trainer,
+    trainer: Trainer[Any],
     model: Factors,
     extra: dict[str, Any],
 ) -> tuple[dict[str, Any], list[Path]]:
@@ -66,7 +66,7 @@ def _write_parquet(table: pa.Table, path: Path) -> None:
         pq.write_table(table, temporary)
 
 
-def _metrics(run: Run, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:
+def _metrics(run: Run, dataset: Dataset, trainer: Trainer[Any]) -> dict[str, Any]:
     settings, kept, seconds = run.settings, trainer.kept(), trainer.timer.state_dict()
     method, device = DEFINITIONS[settings.method.name], trainer.tables["user"].device
     metric = trainer.loss.metric

@@ -28,6 +28,7 @@ from mf_triton.experiment import torchrun
 from mf_triton.experiment.job import Job, resume_advice
 from mf_triton.experiment.run import Run
 from mf_triton.machine import usable_cores
+from mf_triton.tasks import task_for
 from mf_triton.training.backends import choose_backend
 
 EXCHANGES: dict[str, type[Sharded[Any]]] = {
@@ -54,7 +55,9 @@ def _launch(run: Run) -> float:
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     choose_backend(run.settings.backend)
-    find_origin(run.settings.dataset, run.settings.data_dir, implicit=run.settings.train.ranks)
+    find_origin(
+        run.settings.dataset, run.settings.data_dir, implicit=task_for(run.settings.train).implicit
+    )
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.multiprocessing").setLevel(logging.CRITICAL)
     os.environ |= {

@@ -14,22 +14,21 @@ from mf_triton.data.ids import find
 from mf_triton.errors import NoEventsError, UserError, warn
 from mf_triton.machine import usable_cores
 from mf_triton.model import export, metrics, one_user
-from mf_triton.model.cold import with_described_ids
 from mf_triton.model.factors import Factors
 from mf_triton.model.file import load_model, save_model
 from mf_triton.model.filters import as_filter, as_id_list
-from mf_triton.model.fold_in import fold_in
 from mf_triton.model.inputs import (
     as_pairs,
     as_ratings,
     check_length,
-    judged_ratings,
-    later_ratings,
     positions,
 )
 from mf_triton.model.params import Callback, Parameters
 from mf_triton.model.ranking import Ranker
 from mf_triton.settings import Settings, check_choice
+from mf_triton.tasks import task_for, task_of
+from mf_triton.tasks.cold import with_described_ids
+from mf_triton.tasks.fold_in import fold_in
 
 
 class NotFittedError(UserError, AttributeError):
@@ -69,15 +68,18 @@ class MatrixFactorization(Parameters):
         Features are a table or a file, with the ids in one column. An id that has features and no
         rating is given factors too. `encoding` is that of the text files that are given here.
         """
-        from mf_triton.model.fitting import fit  # Only training needs PyTorch.
+        from mf_triton.tasks.fitting import fit  # Only training needs PyTorch.
 
         settings = self._settings()
-        read = partial(as_ratings, implicit=settings.train.ranks, encoding=encoding)
+        task = task_for(settings.train)
+        read = partial(as_ratings, implicit=task.implicit, encoding=encoding)
         given = read(data, y, ratings)
         valid = None if valid is None else read(valid, definition=given.definition)
         features = {"user": user_features, "item": item_features}
         with self._lock:
-            self._factors, self.history_ = fit(given, valid, settings, callback, features, encoding)
+            self._factors, self.history_ = fit(
+                given, valid, task.training(settings), callback, features, encoding
+            )
         return self
 
     def partial_fit(
@@ -108,14 +110,13 @@ class MatrixFactorization(Parameters):
         with self._lock:
             settings = copy.copy(self).set_params(**changes)._settings_of_model()
             settings.train.patience = None
+            task = task_for(settings.train)
             if self._factors is None and data is not None:
-                from mf_triton.model.fitting import fit
+                from mf_triton.tasks.fitting import fit
 
-                given = as_ratings(
-                    data, y, ratings, implicit=settings.train.ranks, encoding=encoding
-                )
+                given = as_ratings(data, y, ratings, implicit=task.implicit, encoding=encoding)
                 self._factors, self.history_ = fit(
-                    given, None, settings, callback, features, encoding
+                    given, None, task.training(settings), callback, features, encoding
                 )
                 return self
             model = self._model
@@ -124,14 +125,14 @@ class MatrixFactorization(Parameters):
                 if source is not None:
                     model = with_described_ids(model, side, source, encoding)
             if data is not None:
-                from mf_triton.model.updating import update
+                from mf_triton.tasks.updating import update
 
                 try:
-                    given = later_ratings(model, data, y, ratings, encoding=encoding)
+                    given = task.read_later(model, data, y, ratings, encoding=encoding)
                 except NoEventsError as error:
                     warn(f"{error} Nothing was trained.")
                 else:
-                    model, history = update(model, given, settings, callback)
+                    model, history = update(model, given, task.training(settings), callback)
             _check_budget(self._model, model, settings.method.budget_bytes)
             self._factors, self.history_ = model, history
         return self
@@ -140,7 +141,8 @@ class MatrixFactorization(Parameters):
         """A new model of just these ratings' users, solved against this model's items."""
         folded = copy.copy(self)
         model, train = folded._model, folded._settings_of_model().train
-        folded._factors = fold_in(model, later_ratings(model, data, y, ratings), train)
+        task = task_of(model)
+        folded._factors = fold_in(task, model, task.read_later(model, data, y, ratings), train)
         return folded
 
     def predict(self, users: Any, items: Any = None) -> NDArray[np.float32]:
@@ -229,37 +231,35 @@ class MatrixFactorization(Parameters):
         `train.top_n`. The lists leave out the pairs in `exclude`, such as a validation part.
         """
         model = self._model
-        if n is None:
-            n = self._settings().train.top_n if model.ranks else 10
+        task = task_of(model)
+        usual_n, usual_least = task.list_defaults(model, self._settings().train)
+        n = usual_n if n is None else n
         check_length(n)
-        given = judged_ratings(model, data, y, ratings, relevant_from=relevant_from)
+        given = task.read_judged(model, data, y, ratings, relevant_from=relevant_from)
         users, items = _positions(model, given.user_ids, given.item_ids)
-        metrics.doubt_overlap(model, users[given.users], items[given.items])
-        least = model.mean if relevant_from is None and not model.ranks else relevant_from
+        users, items = users[given.users], items[given.items]
+        if count := metrics.overlap(model, users, items):
+            warn(
+                f"{count:,} of the {len(users):,} pairs are also in training, which "
+                f"{task.overlap_effect}, since a list leaves out a user's training items."
+            )
+        least = usual_least if relevant_from is None else relevant_from
         earlier = None
         if exclude is not None:
             pairs = as_pairs(exclude)
             earlier = find(pairs[0], model.users.ids), find(pairs[1], model.items.ids)
-        judged = users[given.users], items[given.items], given.values
-        return metrics.evaluate(self._ranker(model), *judged, n, least, earlier)
+        return {
+            "ratings": len(given),
+            "unknown": int(((users < 0) | (items < 0)).sum()),
+            **task.errors(model, users, items, given.values),
+            **metrics.evaluate(self._ranker(model), users, items, given.values, n, least, earlier),
+        }
 
     def score(self, data: Any, y: Any = None, ratings: Any = None) -> float:
         """A ranking model's NDCG, or else the RMSE negated: scikit-learn takes higher as better."""
-        if self._model.ranks:
-            given = later_ratings(self._model, data, y, ratings)
-            found, users = self.evaluate(given), len(np.unique(given.users))
-            # A fold of a log that is sorted by user shares at most two users with the others.
-            if found["ranked_users"] <= min(2, users // 10):
-                raise UserError(
-                    f"The model knows {found['ranked_users']} of these {users:,} users, so their "
-                    "lists cannot be judged. If the rows are sorted by user, shuffle them before "
-                    "splitting, as with cv=KFold(shuffle=True)."
-                )
-            return found["ndcg"]
-        given = later_ratings(self._model, data, y, ratings)
-        return -float(
-            np.sqrt(np.mean(np.square(self.predict(given) - given.values, dtype=np.float64)))
-        )
+        model = self._model
+        task = task_of(model)
+        return task.score(model, task.read_later(model, data, y, ratings), self.evaluate)
 
     def user_factors(self) -> pa.Table:
         """user, bias and factors, in the ratings' units."""
@@ -317,8 +317,8 @@ class MatrixFactorization(Parameters):
     def _settings_of_model(self) -> Settings:
         """The settings, which must still be for the kind of model that was fitted."""
         settings = self._settings()
-        if self._factors is not None and self._factors.ranks != settings.train.ranks:
-            kind = "a ranking loss" if self._factors.ranks else "the squared loss"
+        if self._factors is not None and task_of(self._factors) is not task_for(settings.train):
+            kind = task_of(self._factors).loss
             raise UserError(f"The model was trained with {kind}; to change that, call fit.")
         return settings
 

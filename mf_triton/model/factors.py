@@ -143,10 +143,6 @@ class Factors:
         return sum(counts[x] * x.row_bytes(padded_width(self.k)) for x in Format)
 
     @property
-    def ranks(self) -> bool:
-        return self.temperature is not None
-
-    @property
     def k(self) -> int:
         return self.items.factors.shape[1]
 

@@ -44,7 +44,7 @@ def save_model(
         "clip": clip,
         "folded": model.folded,
     }
-    if model.ranks:
+    if model.temperature is not None:
         header["temperature"] = model.temperature
     if model.definition:
         header["definition"] = model.definition

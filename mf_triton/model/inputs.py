@@ -1,6 +1,5 @@
 """What callers pass to the estimator, as ratings and as positions among a model's ids."""
 
-import math
 import os
 from collections.abc import Sized
 from contextlib import suppress
@@ -11,27 +10,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mf_triton.data.cleaning import MOST_STARS, UNRATED_ABOVE, UNRATED_BELOW
 from mf_triton.data.ids import as_ids, find
-from mf_triton.data.ratings import Ratings, as_events, select
+from mf_triton.data.ratings import Ratings, as_events
 from mf_triton.data.readers import read_ratings, read_roles
-from mf_triton.data.readers.collector import LARGEST_RATING
 from mf_triton.data.readers.columns import PAIR, by_name
 from mf_triton.data.readers.tables import column_names, materialised
 from mf_triton.errors import (
     TRY_RANKING,
     MissingColumnError,
-    NoRatingsError,
     UnnamedColumnError,
     UserError,
     warn,
 )
-from mf_triton.model.factors import Factors
 from mf_triton.settings import ReadSettings
-
-SETTLED_SCALE = 100  # ratings; a model with fewer may not have met its whole range
-UNBOUNDED: dict[str, Any] = {"min_rating": -LARGEST_RATING, "max_rating": LARGEST_RATING}
-FAR = 10  # times the usual size of a rating
 
 
 def as_ratings(
@@ -72,57 +63,12 @@ def as_ratings(
     return ratings
 
 
-def later_ratings(model: Factors, *given: Any, **options: Any) -> Ratings:
-    """Those that are given to a fitted model, with events defined as its own were."""
-    if model.ranks or not _has_a_scale(model):
-        return as_ratings(*given, implicit=model.ranks, definition=model.definition, **options)
-    if isinstance(given[0], Ratings) or any(options.get(x) is not None for x in UNBOUNDED):
-        return as_ratings(*given, **options)
-    # The model's scale tells a mark for "not rated" from a rating better than a small batch does.
-    try:
-        ratings = as_ratings(*given, **options | UNBOUNDED)
-    except NoRatingsError:
-        return as_ratings(*given, **options)
-    marks = [*UNRATED_BELOW * (model.low >= 0), *UNRATED_ABOVE * (model.high <= MOST_STARS)]
-    if len(odd := ratings.values[np.isin(ratings.values, marks)]):
-        raise UserError(
-            f'A rating of {odd[0]:g} often means "not rated", and is far off the model\'s scale, '
-            f"which is {model.low:g} to {model.high:g}. Leave such rows out; or, if they are "
-            "ratings, read them with a min_rating and a max_rating that allow them."
-        )
-    return ratings
-
-
-def _has_a_scale(model: Factors) -> bool:
-    return len(model.rated_items) >= SETTLED_SCALE and 0 < model.high - model.low < math.inf
-
-
 def _with_any_times(pairs: Any, ratings: Any) -> Any:
     """Pairs and their ratings as one source. A column of times tells the later of two ratings."""
     (users, items), names = as_pairs(pairs), column_names(pairs) or []
     if (at := by_name(list(map(str, names)), ReadSettings()).get("time")) is None:
         return users, items, ratings
     return {"user": users, "item": items, "rating": ratings, "time": pairs[names[at]]}
-
-
-def judged_ratings(
-    model: Factors, *given: Any, relevant_from: float | None, **options: Any
-) -> Ratings:
-    """Those that a model is evaluated on. An event counts once, however often it is repeated."""
-    if not model.ranks:
-        return later_ratings(model, *given, **options)
-    if relevant_from is not None:
-        try:
-            return as_ratings(*given, **options)
-        except UserError as error:
-            if TRY_RANKING not in str(error):
-                raise
-            raise UserError("relevant_from needs ratings, and the data has none.") from error
-    events = later_ratings(model, *given, **options)
-    if not events.duplicates:
-        return events
-    pairs = events.users.astype(np.int64) * len(events.item_ids) + events.items
-    return select(events, np.sort(np.unique(pairs, return_index=True)[1]))
 
 
 def _as_defined(data: Any, definition: dict[str, Any], options: dict[str, Any]) -> Ratings:
@@ -145,22 +91,6 @@ def _as_defined(data: Any, definition: dict[str, Any], options: dict[str, Any]) 
         except MissingColumnError:
             pass
     return read_ratings(data, implicit=True, **options)
-
-
-def refuse_far_ratings(model: Factors, ratings: Ratings) -> None:
-    """One that is further from a model's scale than that is wide is a slip, or on another scale."""
-    if model.ranks or len(model.rated_items) < SETTLED_SCALE or model.low == model.high:
-        return
-    low, high, margin = model.low, model.high, model.high - model.low
-    if math.isinf(margin):  # Without clipping, the model has not kept its range.
-        low, high, margin = model.mean, model.mean, FAR * max(abs(model.mean), model.unit)
-    for value in (ratings.values.min(), ratings.values.max()):
-        if not low - margin <= value <= high + margin:
-            scale = f"{low:g} to {high:g}" if low < high else f"around {low:g}"
-            raise UserError(
-                f"A rating of {value:g} is far off the model's scale, which is {scale}, so the "
-                "model was not changed. Mend it or, if the scale has changed, call fit."
-            )
 
 
 def _holds_pairs(data: Any, implicit: bool) -> bool:

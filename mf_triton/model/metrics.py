@@ -1,4 +1,4 @@
-"""Judging a model on ratings: errors of prediction, and the quality of top-N lists."""
+"""Judging a model's top-N lists on held-out pairs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mf_triton.errors import warn
 from mf_triton.model.factors import Factors
 from mf_triton.model.ranking import Ranker
 from mf_triton.scoring.lists import ItemSets, Lists
@@ -32,24 +31,15 @@ def evaluate(
     earlier: tuple[Any, Any] | None = None,
     progress: Callable[[int, int], None] = lambda done, users: None,
 ) -> dict[str, Any]:
-    """Metrics for the model and for its baselines. Users and items are positions, or -1.
+    """Judge the model's lists, and the most popular items. Users and items are positions, or -1.
 
     Without `relevant_from`, every pair is relevant. The lists leave out the `earlier` pairs of
     users and items, as they do those of training. `progress` is told of the lists as they are made.
     """
     model = ranker.model
-    metrics: dict[str, Any] = {
-        "ratings": len(values),
-        "unknown": int(((users < 0) | (items < 0)).sum()),
-    }
-    if not model.ranks:
-        for prefix, guesses in (("", model.predict(users, items)), ("mean_baseline_", model.mean)):
-            errors = values.astype(np.float64) - guesses
-            metrics[f"{prefix}rmse"] = float(np.sqrt(np.mean(errors**2)))
-            metrics[f"{prefix}mae"] = float(np.mean(np.abs(errors)))
     relevant = (users >= 0) & (relevant_from is None or values >= relevant_from)
     asked, owners = np.unique(users[relevant], return_inverse=True)
-    metrics |= {"n": n, "relevant_from": relevant_from, "ranked_users": len(asked)}
+    metrics: dict[str, Any] = {"n": n, "relevant_from": relevant_from, "ranked_users": len(asked)}
     banned = earlier and ItemSets.of_pairs(*earlier, asked)
     seen = [model.rated_by(asked), *([banned] if banned else [])]
     own, popular = (
@@ -94,12 +84,3 @@ def overlap(model: Factors, users: Any, items: Any) -> int:
     asked, owners = np.unique(users[known], return_inverse=True)
     trained, rated = model.rated_by(asked).pairs()
     return int(np.isin(owners * width + items[known], trained * width + rated).sum())
-
-
-def doubt_overlap(model: Factors, users: Any, items: Any) -> None:
-    if count := overlap(model, users, items):
-        effect = "" if model.ranks else "flatters the RMSE, and "
-        warn(
-            f"{count:,} of the {len(users):,} pairs are also in training, which {effect}makes them "
-            "misses, since a list leaves out a user's training items."
-        )

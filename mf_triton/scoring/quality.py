@@ -5,7 +5,6 @@ import numpy as np
 from mf_triton.scoring.lists import Lists, Positions
 
 METRICS = ("recall", "ndcg")  # those that a run records
-NEXT_TO_NOTHING = 0.1  # of trust
 
 
 def baseline_key(key: str) -> str:
@@ -37,11 +36,3 @@ def list_quality(
         "recall": float(np.mean(hits / wanted[asked])),
         "ndcg": float(np.mean(gains / ideal)),
     }
-
-
-def verdict(trust: float, *, ranks: bool) -> str:
-    """What it means that the safeguard has lowered a model's trust."""
-    baseline = "popularity" if ranks else "the users' and items' biases"
-    if trust < NEXT_TO_NOTHING:
-        return f"Nothing was learnt beyond {baseline}, so the model goes by that."
-    return f"Little was learnt beyond {baseline}, so the factors keep {trust:.0%} of their weight."

@@ -8,11 +8,7 @@ from importlib.util import find_spec
 import torch
 
 from mf_triton.errors import DataWarning, UserError
-from mf_triton.kernels.contract import Backend, Shard
-from mf_triton.machine import processor, usable_cores
-from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.settings import Settings
-from mf_triton.storage.tables import Table
+from mf_triton.machine import processor
 
 
 def choose_backend(wanted: str) -> tuple[str, torch.device]:
@@ -53,27 +49,3 @@ def triton_device(wanted: str) -> tuple[torch.device | None, str | None]:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
-
-
-def make_backend(tables: dict[str, Table], shard: Shard, settings: Settings, seed: int) -> Backend:
-    train, method = settings.train, DEFINITIONS[settings.method.name]
-    if triton_device(settings.backend)[0] is None:
-        threads = settings.threads or usable_cores()
-        if train.ranks:
-            from mf_triton.kernels.cpu.ranking_backend import CpuRankingBackend
-
-            return CpuRankingBackend(tables, shard, threads)
-
-        from mf_triton.kernels.cpu.backend import CpuBackend
-
-        return CpuBackend(tables, shard, train.run_length, threads, seed)
-
-    if train.ranks:
-        from mf_triton.kernels.triton.ranking_backend import TritonRankingBackend
-
-        return TritonRankingBackend(tables, shard, train, seed)
-
-    from mf_triton.kernels.triton.backend import TritonBackend
-
-    lookup = settings.method.lookup or method.lookup
-    return TritonBackend(tables, shard, train, seed, lookup=lookup, promotes=method.policy.promotes)

@@ -11,26 +11,27 @@ from mf_triton.kernels.contract import Sums
 from mf_triton.methods.budget import Budget
 from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.objective.optimisers import Optimiser
-from mf_triton.settings import Settings, TrainSettings
 from mf_triton.storage.formats import Format
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.tables import Table, scales_of
 from mf_triton.storage.transfers import upload
 from mf_triton.training.exchange import Exchange
+from mf_triton.training.task import LoopTask
 
 INT8_HEADROOM = 1.24  # the usual budget over rows all in int8; at k = 128 that is 0.32 of fp32
 ROUNDING_VARIANCE = 1 / 6  # of stochastic rounding, in squared steps of the format
 
 
 def plan_budget(
-    sides: dict[str, Rows], settings: Settings, exchange: Exchange, cold_rows: int
+    sides: dict[str, Rows], task: LoopTask, exchange: Exchange, cold_rows: int
 ) -> Budget:
     """With every group in the method's first tier, and room in it for the rows from features."""
+    settings = task.settings
     method, limit = DEFINITIONS[settings.method.name], settings.method.budget_bytes
     formats = method.precision(settings.precision).tiers
     budget = Budget(formats, settings.train.factors, {}, {}, {}, {})
     for side, rows in sides.items():
-        sizes, writes = np.diff([0, *rows.ends]), _writes(side, rows, settings.train)
+        sizes, writes = np.diff([0, *rows.ends]), _writes(side, rows, task.run_length)
         budget.rows[side] = sizes.tolist()
         budget.ratings[side] = (exchange.all_reduce(_by_group(rows.counts, rows)) / sizes).tolist()
         budget.writes[side] = (exchange.all_reduce(_by_group(writes, rows)) / sizes).tolist()
@@ -54,21 +55,17 @@ def plan_budget(
     return budget
 
 
-def rounding_noise(
-    side: str, rows: Rows, table: Table, by: Optimiser, train: TrainSettings
-) -> Sums:
+def rounding_noise(side: str, rows: Rows, table: Table, by: Optimiser, run_length: int) -> Sums:
     """This worker's part of `Statistics.rounding`."""
     spacings = torch.zeros(len(table), device=table.device)
     spacings[table.row_tiers == 0] = scales_of(table.pools[0])[:, 0]
     each = table.factors * ROUNDING_VARIANCE * (spacings / by.rates(side, table.columns)).square()
-    return _by_group(each * _writes(side, rows, train), rows)
+    return _by_group(each * _writes(side, rows, run_length), rows)
 
 
-def _writes(side: str, rows: Rows, train: TrainSettings) -> Tensor:
+def _writes(side: str, rows: Rows, run_length: int) -> Tensor:
     """About how often an epoch writes each row. A run writes its user once."""
-    return (
-        -(-rows.counts // train.run_length) if side == "user" and not train.ranks else rows.counts
-    )
+    return -(-rows.counts // run_length) if side == "user" else rows.counts
 
 
 def _by_group(values: Tensor, rows: Rows) -> Sums:

@@ -10,9 +10,9 @@ from mf_triton.kernels.triton.layout import MOST_PADDING, choose_run_length
 from mf_triton.machine import available_memory, require_memory, usable_cores
 from mf_triton.methods.budget import Budget
 from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.settings import Settings
 from mf_triton.storage.tables import GPU_BATCH
 from mf_triton.storage.transfers import pinned_bytes
+from mf_triton.training.task import LoopTask
 
 # A rating's share of the layout, at its peak while that is built.
 CPU_BYTES_PER_RATING, CPU_BYTES_PER_RUN, GPU_BYTES_PER_RATING = 8, 26, 26
@@ -41,18 +41,19 @@ def gpu_bytes(ratings: int, rows: int) -> int:
     return ratings * GPU_BYTES_PER_RATING + rows * BYTES_PER_ROW
 
 
-def plan_sections(shard: Shard, settings: Settings, budget: Budget, *, spools: bool) -> int:
+def plan_sections(shard: Shard, task: LoopTask, budget: Budget, *, spools: bool) -> int:
     """1 if the ratings stay in memory. Refuses what cannot fit, as opposed to being killed.
 
     `spools` says that the finished model goes to disk, and so needs no memory.
     """
+    settings = task.settings
     train, ratings = settings.train, len(shard.ratings.values)
     users, items = (len(rows.counts) for rows in shard.rows.values())
     what = (
         f"{users:,} users and {items:,} items with {train.factors} factors, on {ratings:,} ratings,"
     )
     on_gpu = shard.rows["user"].counts.is_cuda
-    need, where = _need(shard, settings, budget), f"On the GPU, {what}" if on_gpu else what
+    need, where = _need(shard, task, budget), f"On the GPU, {what}" if on_gpu else what
     if on_gpu and not spools:
         require_memory(need.model, what, REMEDY)
     elif not spools:
@@ -73,9 +74,7 @@ def plan_sections(shard: Shard, settings: Settings, budget: Budget, *, spools: b
     require_memory(int(need.model + size * each), where, REMEDY, need.free)
     sections = max(1, -(-ratings // max(size, 1)))
     if on_gpu:
-        length = (
-            1 if train.ranks else choose_run_length(shard.rows["user"].counts, train.run_length)
-        )
+        length = choose_run_length(shard.rows["user"].counts, task.run_length)
         require_memory(streamed_bytes(ratings, sections, length), what, "Train on more machines.")
     return sections
 
@@ -86,7 +85,8 @@ def streamed_bytes(ratings: int, sections: int, run_length: int) -> int:
     return sections * (pinned_bytes(4 * padded // run_length) + 2 * pinned_bytes(4 * padded))
 
 
-def _need(shard: Shard, settings: Settings, budget: Budget) -> _Need:
+def _need(shard: Shard, task: LoopTask, budget: Budget) -> _Need:
+    settings = task.settings
     train, rows = settings.train, sum(len(rows.counts) for rows in shard.rows.values())
     pools = budget.spent() * rows // sum(map(sum, budget.rows.values()))
     model = pools + rows * BYTES_PER_ROW
@@ -96,8 +96,5 @@ def _need(shard: Shard, settings: Settings, budget: Budget) -> _Need:
     if (device := shard.rows["user"].counts.device).type == "cuda":
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         return _Need(model, growth, GPU_BYTES_PER_RATING, held_out, max(free - GPU_WORKSPACE, 0))
-    each = CPU_BYTES_PER_RATING + CPU_BYTES_PER_RUN / train.run_length
     growth += pools * bool(train.patience)
-    return _Need(
-        model, growth, CPU_BYTES_PER_PAIR if train.ranks else each, held_out, available_memory()
-    )
+    return _Need(model, growth, task.cpu_bytes_per_rating, held_out, available_memory())

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.objective.optimisers import Adagrad, Sgd
-from mf_triton.settings import Settings, TrainSettings
+from mf_triton.settings import TrainSettings
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.tables import Table
+from mf_triton.training.task import LoopTask
 
 
 def derive_seed(*parts: int) -> int:
@@ -15,11 +15,11 @@ def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0] >> 1)
 
 
-def blank_table(rows: Rows, tiers: list[int], settings: Settings) -> Table:
-    train, device = settings.train, rows.counts.device
+def blank_table(rows: Rows, tiers: list[int], task: LoopTask) -> Table:
+    settings, device = task.settings, rows.counts.device
     precision = DEFINITIONS[settings.method.name].precision(settings.precision)
-    columns = (Adagrad if train.ranks else Sgd).columns
-    return Table(rows.local_ends(), tiers, train.factors, precision, device, columns, train.ranks)
+    k = settings.train.factors
+    return Table(rows.local_ends(), tiers, k, precision, device, task.columns, task.normalised)
 
 
 def randomise(table: Table, rows: Rows, train: TrainSettings, seed: int) -> None:

@@ -5,41 +5,37 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 
 from mf_triton.errors import DivergedError
-from mf_triton.kernels.contract import Backend, PointwiseBackend, Shard, Span, Statistics, Step
+from mf_triton.kernels.contract import Backend, Shard, Span, Statistics, Step
 from mf_triton.kernels.streaming import Disk, PinnedMemory, Progress, Streamed
 from mf_triton.machine import resident_memory, trim_memory, usable_cores
 from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.objective.losses import SquaredLoss, unit_length
-from mf_triton.objective.optimisers import Adagrad, Sgd
-from mf_triton.objective.schedules import Schedule
+from mf_triton.objective.losses import unit_length
 from mf_triton.pieces import Arrays, Spool, pieces
-from mf_triton.settings import Settings
 from mf_triton.storage.formats import Format
 from mf_triton.storage.matrices import Piece, Snapshot, pack_snapshot, unpack_snapshot
 from mf_triton.storage.tables import Table
-from mf_triton.training.backends import make_backend
 from mf_triton.training.budgeting import plan_budget, rounding_noise
 from mf_triton.training.checkpoints import side_of
-from mf_triton.training.evaluation import Evaluator
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.memory import plan_sections
 from mf_triton.training.patterns import one_thread_each
 from mf_triton.training.prior import INTERVAL, Prior
-from mf_triton.training.ranking_evaluation import RankingEvaluator
 from mf_triton.training.start import blank_table, derive_seed, randomise
+from mf_triton.training.task import LoopTask
 from mf_triton.training.timers import Timer
 
 Record = dict[str, Any]  # one epoch's metrics
+Kind = TypeVar("Kind", bound=LoopTask, covariant=True)
 _INIT, _LAYOUT, _EPOCH = range(3)  # streams of random numbers
 
 
-class Trainer:
+class Trainer(Generic[Kind]):
     """Trains one process's tables. Epochs count from 0 here, and from 1 in records.
 
     It does not keep the shard's ratings: the back end lays out a copy of its own. If that does not
@@ -49,19 +45,18 @@ class Trainer:
     def __init__(
         self,
         shard: Shard,
-        settings: Settings,
+        task: Kind,
         timer: Timer,
         exchange: Exchange | None = None,
         scratch: Path | None = None,
         progress: Progress = lambda *_: None,
     ) -> None:
-        self.rows, self.loss, self.settings, self.timer = shard.rows, shard.loss, settings, timer
+        self.task, self.timer = task, timer
+        self.settings = settings = task.settings
+        self.rows, self.loss = shard.rows, shard.loss
         self.exchange = exchange = exchange or Exchange()
-        self.schedule = Schedule(settings.train, warm=bool(settings.warm_start))
         method = DEFINITIONS[settings.method.name]
-        self.budget = plan_budget(
-            self.rows, settings, exchange, exchange.broadcast(shard.cold_rows)
-        )
+        self.budget = plan_budget(self.rows, task, exchange, exchange.broadcast(shard.cold_rows))
         self.policy = method.make_policy(settings, self.budget)
         self.policy.start()
         self.first_bits = {
@@ -74,25 +69,22 @@ class Trainer:
         self._best: dict[str, Table] = {}
         with timer("setup"):
             trim_memory()
-            sections = plan_sections(shard, settings, self.budget, spools=scratch is not None)
+            sections = plan_sections(shard, task, self.budget, spools=scratch is not None)
             shard = replace(shard, sections=sections)
             self.tables = {
-                side: blank_table(rows, self.budget.tiers[side], settings)
+                side: blank_table(rows, self.budget.tiers[side], task)
                 for side, rows in self.rows.items()
             }
             backend = self._randomise_and_lay_out(shard)
             self.backend: Backend | Streamed = backend
             if shard.sections > 1:
                 device = self.tables["user"].device
-                shelf = PinnedMemory(device) if backend.name == "triton" else Disk(scratch)
-                self.backend = Streamed(backend, shard, shelf, progress)
+                store = PinnedMemory(device) if backend.name == "triton" else Disk(scratch)
+                self.backend = Streamed(backend, shard, store, progress)
             trim_memory()
-            self.evaluator = self._evaluator(shard)
+            self.evaluator = task.make_evaluator(shard, self.tables, self.backend, exchange)
             self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
-        if isinstance(self.loss, SquaredLoss):
-            counts = {side: self.ratings / rows.ends[-1] for side, rows in self.rows.items()}
-            self.schedule.allow_for(self.loss.largest / self.loss.curvature)
-            self.schedule.balance(counts, self.loss.largest)
+        self.schedule = task.make_schedule(shard, self.ratings)
         self.basis, self.priors = shard.basis, dict[str, Prior]()
         strength, threads = settings.train.prior, settings.threads or usable_cores()
         for side, predictors in shard.predictors.items():
@@ -124,18 +116,12 @@ class Trainer:
 
         if self.tables["user"].device.type != "cpu":
             draw()
-            return make_backend(self.tables, shard, settings, seed)
-        with one_thread_each(1) as aside:
-            drawn = aside.submit(draw)
-            backend = make_backend(self.tables, shard, settings, seed)
+            return self.task.make_backend(self.tables, shard, seed)
+        with one_thread_each(1) as pool:
+            drawn = pool.submit(draw)
+            backend = self.task.make_backend(self.tables, shard, seed)
         drawn.result()
         return backend
-
-    def _evaluator(self, shard: Shard) -> Evaluator | RankingEvaluator:
-        if self.settings.train.ranks:
-            return RankingEvaluator(shard, self.tables, self.settings, self.exchange)
-        backend = cast(PointwiseBackend, self.backend)
-        return Evaluator(shard, self.tables, self.settings.train, backend, self.exchange)
 
     def epochs(self) -> Iterator[Record]:
         """Train, pausing after each epoch to give its record."""
@@ -179,7 +165,7 @@ class Trainer:
             for side, table in self.tables.items():
                 if step.sample_every and table.precision.format == Format.INT8:
                     noise = rounding_noise(
-                        side, self.rows[side], table, step.optimiser, self.settings.train
+                        side, self.rows[side], table, step.optimiser, self.task.run_length
                     )
                     statistics.rounding[side] = exchange.all_reduce(noise)
             decision = self.policy.decide(epoch, statistics, self.ratings)
@@ -206,11 +192,9 @@ class Trainer:
         return Statistics.of_all(parts, exchange.all_reduce)
 
     def _step(self, epoch: int) -> Step:
-        train, sampled = self.settings.train, self.policy.samples(epoch)
-        lr = self.schedule.rate(epoch)
-        sides = {side: self.schedule.of_side(side, epoch) for side in self.rows}
+        sampled = self.policy.samples(epoch)
         return Step(
-            optimiser=Adagrad(lr) if train.ranks else Sgd(lr, train.reg, train.biases, sides),
+            optimiser=self.task.optimiser(self.schedule, epoch),
             loss=self.loss,
             epoch=epoch,
             key=derive_seed(self.settings.seed, _EPOCH, epoch, self.exchange.rank),

@@ -12,7 +12,8 @@ from mf_triton.objective.optimisers import Adagrad
 from mf_triton.settings import Settings, TrainSettings
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.tables import SIDES
-from mf_triton.training.backends import choose_backend, make_backend
+from mf_triton.tasks import training_for
+from mf_triton.training.backends import choose_backend
 from tests import reference
 from tests.helpers import clicks
 from tests.rig import formats_of, table_of
@@ -48,8 +49,8 @@ class Tile:
         chances = torch.tensor(np.isin(np.arange(size), self.negatives), device=device).double()
         ratings = Split(offsets, self.items.astype(np.int32), self.counts, {})
         settings = Settings(train=TrainSettings(loss=loss), backend=backend, threads=1)
-        self.backend = make_backend(
-            self.tables, Shard(ratings, rows, self.loss, chances), settings, 0
+        self.backend = training_for(settings).make_backend(
+            self.tables, Shard(ratings, rows, self.loss, chances), 0
         )
         self.before, self.precision = self.rows(), precision
 

@@ -12,10 +12,11 @@ import torch
 
 from mf_triton import read_ratings
 from mf_triton.data.assembly import assemble
-from mf_triton.model.fitting import as_factors, orders_of, prepared
 from mf_triton.model.metrics import evaluate
 from mf_triton.model.ranking import Ranker
 from mf_triton.settings import RECIPES, DistributedSettings, MethodSettings, Settings
+from mf_triton.tasks import training_for
+from mf_triton.tasks.fitting import as_factors, orders_of, prepared
 from mf_triton.training import checkpoints, prior
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.patterns import find_patterns
@@ -50,8 +51,8 @@ def settings_of(backend, recipe="default", precision="fp16", epochs=3):
 
 def trainer_of(backend, recipe="default", **changes):
     settings = settings_of(backend, recipe, **changes)
-    shard, timer = prepared(dataset_of(recipe), settings)
-    return Trainer(shard, settings, timer)
+    shard, timer = prepared(dataset_of(recipe), training_for(settings))
+    return Trainer(shard, training_for(settings), timer)
 
 
 def rows_of(table):
@@ -79,8 +80,11 @@ def test_the_prior_moves_rows_by_its_formula(backend, precision, monkeypatch):
         monkeypatch.setattr(prior, name, 10 * 16)
     monkeypatch.setattr(prior, "FEW_ROWS", 50.0)  # beside 24 users
     settings = settings_of(backend, precision=precision)
-    shard, timer = prepared(dataset_of("default"), settings)
-    trainer, (counts, patterns, *_) = Trainer(shard, settings, timer), shard.predictors["user"]
+    shard, timer = prepared(dataset_of("default"), training_for(settings))
+    trainer, (counts, patterns, *_) = (
+        Trainer(shard, training_for(settings), timer),
+        shard.predictors["user"],
+    )
     table, x = trainer.tables["user"], patterns.astype(float)
     table.promote([1])
     start = rows_of(table)

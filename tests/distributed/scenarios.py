@@ -21,6 +21,7 @@ from mf_triton.errors import UserError
 from mf_triton.kernels.contract import Span, Step
 from mf_triton.objective.optimisers import Sgd
 from mf_triton.storage.tables import SIDES
+from mf_triton.tasks import training_for
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
@@ -38,8 +39,8 @@ def as_worker(scenario, folder, rank, size, settings, data):
     settings, timer, whole = replace(settings, threads=1), Timer(device), None
     if rank == 0:
         train, test = (read_ratings(part, implicit=settings.train.ranks) for part in data)
-        whole = prepare(assemble(train, test=test), settings, device, timer)
-    seen = scenario(Trainer(exchange.share(whole), settings, timer, exchange), store)
+        whole = prepare(assemble(train, test=test), training_for(settings), device, timer)
+    seen = scenario(Trainer(exchange.share(whole), training_for(settings), timer, exchange), store)
     exchange.close()
     return seen
 

@@ -16,6 +16,7 @@ from mf_triton.kernels.changes import add
 from mf_triton.settings import RECIPES, DistributedSettings, Settings
 from mf_triton.storage.formats import Precision
 from mf_triton.storage.tables import Table
+from mf_triton.tasks import training_for
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from tests.helpers import clicks, planted
@@ -52,7 +53,7 @@ def test_partitions_are_balanced_and_keep_their_side_whole(dataset, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_shards_hold_each_rating_once_and_only_the_rows_they_need(dataset, kind):
-    whole = prepare(dataset, Settings(), CPU, Timer(CPU))
+    whole = prepare(dataset, training_for(Settings()), CPU, Timer(CPU))
     partitioning, found, owned = Partitioning(whole, kind, 3), [], []
     for worker in range(3):
         pieces = (batch[worker] for batch in partitioning.deal())
@@ -70,7 +71,9 @@ def test_shards_hold_each_rating_once_and_only_the_rows_they_need(dataset, kind)
 
 def test_under_the_greedy_cut_every_worker_draws_negatives_from_all_items():
     settings = Settings(train=RECIPES["ranking"])
-    whole = prepare(assemble(read_ratings(clicks(), implicit=True)), settings, CPU, Timer(CPU))
+    whole = prepare(
+        assemble(read_ratings(clicks(), implicit=True)), training_for(settings), CPU, Timer(CPU)
+    )
     partitioning = Partitioning(whole, "greedy", 3)
     assert all(partitioning.outline(n).shard.chances.equal(whole.chances) for n in range(3))
 

@@ -175,7 +175,7 @@ def fit_on_two_threads():
 
 
 def fit_and_fit_again_in_a_fork():
-    from mf_triton.model import fitting
+    from mf_triton.tasks import fitting
 
     fitting._IMPORTED_BY = os.getpid()
     torch.set_num_threads(2)

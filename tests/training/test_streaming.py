@@ -14,9 +14,10 @@ from mf_triton.data.assembly import assemble
 from mf_triton.errors import UserError
 from mf_triton.kernels.contract import Span, Step
 from mf_triton.kernels.streaming import Streamed
-from mf_triton.model.fitting import prepared
 from mf_triton.objective.optimisers import Adagrad, Sgd
 from mf_triton.settings import RECIPES, Settings
+from mf_triton.tasks import training_for
+from mf_triton.tasks.fitting import prepared
 from mf_triton.training import memory
 from mf_triton.training.trainer import Trainer
 from tests.helpers import clicks, planted
@@ -25,8 +26,8 @@ from tests.helpers import clicks, planted
 def trainer_of(data, backend="cpu", recipe="default", **train):
     settings = Settings(backend=backend, train=replace(RECIPES[recipe], factors=16, **train))
     dataset = assemble(read_ratings(data, implicit=recipe == "ranking"))
-    shard, timer = prepared(dataset, settings)
-    return Trainer(shard, settings, timer, scratch=Path("scratch"))
+    shard, timer = prepared(dataset, training_for(settings))
+    return Trainer(shard, training_for(settings), timer, scratch=Path("scratch"))
 
 
 @pytest.mark.parametrize("recipe", ["default", "ranking"])

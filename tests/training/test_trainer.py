@@ -8,6 +8,7 @@ from mf_triton.errors import DivergedError, UserError
 from mf_triton.objective.losses import SquaredLoss
 from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import METHODS, RECIPES, Settings, TrainSettings
+from mf_triton.tasks import training_for
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
@@ -141,7 +142,11 @@ def test_yahoo_has_its_published_scale_and_muppet_width():
     settings.dataset.name = "yahoo"
     published = SquaredLoss.calibrate(dataset.metadata, settings)
     assert (published.as_trained(0), published.as_trained(100), published.metric_unit) == (1, 5, 1)
-    trainer = Trainer(prepare(dataset, settings, torch.device("cpu"), timer), settings, timer)
+    trainer = Trainer(
+        prepare(dataset, training_for(settings), torch.device("cpu"), timer),
+        training_for(settings),
+        timer,
+    )
     assert trainer.policy.arithmetic(0).limit == 2**11
 
 

@@ -12,6 +12,7 @@ from mf_triton.errors import UserError, warn
 from mf_triton.model.factors import Factors, FeatureModel, Side
 from mf_triton.storage.formats import Format
 from mf_triton.storage.matrices import Matrix
+from mf_triton.tasks import task_of
 
 PENALTY = 3.0  # in rows with very many ratings
 BATCH = 2**13  # rows
@@ -97,7 +98,7 @@ def _extended(
     for rows in np.split(cold, range(BATCH, len(cold), BATCH)):
         found = features.dense(rows) @ by.weights[:-1] + by.weights[-1]
         parts.append(Matrix.of(found[:, :-1]).mapped(to=format))
-        biases.append(found[:, -1] * np.float32(not model.ranks))
+        biases.append(found[:, -1] * np.float32(task_of(model).learns_biases))
     is_new, made = positions[cold] < 0, len(own.ids) + np.arange(len(cold))
     factors, column = Matrix.joined(parts), np.concatenate(biases)
     if not is_new.all():

@@ -1,6 +1,5 @@
 """From ratings to `Factors`, through the trainer. Importing this imports PyTorch."""
 
-import math
 import os
 from dataclasses import replace
 from typing import Any
@@ -14,16 +13,14 @@ from mf_triton.data.ratings import Ratings
 from mf_triton.errors import UserError, warn
 from mf_triton.kernels.contract import Shard
 from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.model.cold import with_cold_rows
-from mf_triton.model.factors import Factors, Side, UserPrior
+from mf_triton.model.factors import Factors, Side
 from mf_triton.model.params import Callback
-from mf_triton.model.safeguard import looks_weak, safeguarded
-from mf_triton.objective.losses import SquaredLoss
 from mf_triton.pieces import Arrays
-from mf_triton.scoring.quality import verdict
-from mf_triton.settings import Settings
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.matrices import Snapshot
+from mf_triton.tasks.cold import with_cold_rows
+from mf_triton.tasks.safeguard import needs_checking, safeguarded
+from mf_triton.tasks.training import TaskTraining
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
@@ -35,7 +32,7 @@ _IMPORTED_BY = os.getpid()
 def fit(
     ratings: Ratings,
     valid: Ratings | None,
-    settings: Settings,
+    task: TaskTraining,
     callback: Callback | None,
     features: dict[str, Any],
     encoding: str,
@@ -45,23 +42,23 @@ def fit(
     dataset.describe(features, encoding)
     for message in dataset.metadata.warnings:
         warn(message)
-    shard, timer = prepared(dataset, settings)
-    model, history = run(Trainer(shard, settings, timer), dataset, callback)
+    shard, timer = prepared(dataset, task)
+    model, history = run(Trainer(shard, task, timer), dataset, callback)
     if model.trust < 1:
-        warn(verdict(model.trust, ranks=model.ranks))
+        warn(task.task.verdict(model.trust))
     return model, history
 
 
-def prepared(dataset: Dataset, settings: Settings) -> tuple[Shard, Timer]:
+def prepared(dataset: Dataset, task: TaskTraining) -> tuple[Shard, Timer]:
     if os.getpid() != _IMPORTED_BY:  # After a fork, PyTorch would wait on threads that are gone.
         torch.set_num_threads(1)
-    device = choose_backend(settings.backend)[1]
+    device = choose_backend(task.settings.backend)[1]
     timer = Timer(device)
-    return prepare(dataset, settings, device, timer), timer
+    return prepare(dataset, task, device, timer), timer
 
 
 def run(
-    trainer: Trainer, dataset: Dataset, callback: Callback | None
+    trainer: Trainer[TaskTraining], dataset: Dataset, callback: Callback | None
 ) -> tuple[Factors, list[Record]]:
     history = []
     for record in trainer.epochs():
@@ -81,56 +78,45 @@ def _says_stop(answer: object) -> bool:
 
 
 def as_factors(
-    dataset: Dataset, trained: dict[str, Snapshot], trainer: Trainer, watch: Callback | None = None
+    dataset: Dataset,
+    trained: dict[str, Snapshot],
+    trainer: Trainer[TaskTraining],
+    watch: Callback | None = None,
 ) -> Factors:
     """A model from `Trainer.result`, in the order of the ids.
 
     `watch` is given each epoch of any second model that the safeguard trains.
     """
-    loss, rated = trainer.loss, (dataset.offsets, dataset.items)
+    task = trainer.task
     users, items = (
         Side(ids, trained[side].factors, trained[side].columns[:, 0])
         for side, ids in dataset.ids.items()
     )
-    if isinstance(loss, SquaredLoss):
-        scale = loss.offset, loss.unit, loss.mean, loss.low, loss.high
-        model = Factors(users, items, *rated, *scale, prior=_user_prior(trainer))
-    else:
-        users = replace(users, biases=np.zeros_like(users.biases))
-        items = replace(items, biases=loss.biases(dataset.item_counts(len(items.ids))))
-        model = Factors(users, items, *rated, 0.0, 1.0, 0.0, -math.inf, math.inf, loss.temperature)
-        model = replace(model, definition=dataset.metadata.definition)
-    if looks_weak(model, dataset, trainer.settings, trainer.history):
+    model = task.as_model(dataset, users, items, trainer)
+    if needs_checking(task, model, dataset, trainer.history):
         model = _safeguarded(model, dataset, trainer, watch)
     first_tier = DEFINITIONS[trainer.settings.method.name].first_tier
     return with_cold_rows(model, dataset.features, trainer.budget.formats[first_tier])
 
 
 def _safeguarded(
-    model: Factors, dataset: Dataset, trainer: Trainer, watch: Callback | None
+    model: Factors, dataset: Dataset, trainer: Trainer[TaskTraining], watch: Callback | None
 ) -> Factors:
     """The second model is trained as this one was, but alone, and with no policy of the user's."""
     given = trainer.settings
     train = replace(given.train, epochs=len(trainer.history), safeguard=False)
     method = replace(given.method, policy=None, budget_bytes=None)
-    settings = replace(given, method=method, train=train, warm_start=None)
+    task = trainer.task.with_settings(replace(given, method=method, train=train, warm_start=None))
 
     def second_model(most: Dataset) -> Factors:
-        shard, timer = prepared(most, settings)
-        return run(Trainer(shard, settings, timer), most, watch)[0]
+        shard, timer = prepared(most, task)
+        return run(Trainer(shard, task, timer), most, watch)[0]
 
     try:
         with trainer.timer("safeguard"):
-            return safeguarded(model, dataset, settings, second_model)
+            return safeguarded(task, model, dataset, second_model)
     except UserError as error:  # such as a want of memory, which must not cost the finished model
         warn(
             f"The data looks weak, and the model could not be checked against its baseline. {error}"
         )
         return model
-
-
-def _user_prior(trainer: Trainer) -> UserPrior | None:
-    if trainer.basis is None or not (prior := trainer.priors["user"]).rank:
-        return None
-    weights = prior.weights[: prior.rank, : trainer.settings.train.factors]
-    return UserPrior(trainer.basis, weights.cpu().numpy().copy())

@@ -13,10 +13,10 @@ from mf_triton.errors import UserError
 from mf_triton.model.factors import Factors, Side
 from mf_triton.model.file import load_model
 from mf_triton.model.metrics import overlap
-from mf_triton.objective.losses import Loss, SquaredLoss
-from mf_triton.pieces import Arrays, pieces
+from mf_triton.pieces import pieces
 from mf_triton.settings import TrainSettings
-from mf_triton.storage.matrices import BATCH, Piece, Snapshot
+from mf_triton.storage.matrices import BATCH
+from mf_triton.tasks import task_for, task_of
 
 # The model keeps no Adagrad sums. This is about what training leaves in one, for each of its pairs.
 SQUARES_PER_PAIR = 4.0
@@ -31,8 +31,9 @@ def kept_of_factors(counts: Any) -> Any:
 
 def load_earlier(path: str, train: TrainSettings) -> Factors:
     model = load_model(path)[0]
-    if model.ranks != train.ranks:
-        remedy = "Add train=ranking" if model.ranks else "Leave out train=ranking"
+    if (own := task_of(model)) is not (asked := task_for(train)):
+        is_default = own.recipe == "default"
+        remedy = f"Leave out train={asked.recipe}" if is_default else f"Add train={own.recipe}"
         raise UserError(f"warm_start={path} was trained with another kind of loss. {remedy}.")
     if model.k != train.factors:
         raise UserError(f"warm_start={path} has {model.k} factors. Set train.factors={model.k}.")
@@ -52,26 +53,6 @@ def doubts_of_earlier(model: Factors, dataset: Dataset) -> list[str]:
         for name, count in seen.items()
         if count
     ]
-
-
-def warm_rows(model: Factors, dataset: Dataset, loss: Loss, orders: Arrays) -> Iterator[Piece]:
-    """The model's rows, for training on all the data again. `orders` has the row of each id."""
-    for side, ids in dataset.ids.items():
-        if not isinstance(loss, SquaredLoss):
-            squares = SQUARES_PER_PAIR * model.counts(side)
-            for _, rows, known in known_rows(model.side(side), ids, orders[side], squares):
-                yield Piece(side, rows, Snapshot(known.factors, known.biases[:, None]))
-            continue
-        counts = np.diff(dataset.offsets) if side == "user" else dataset.item_counts(len(ids))
-        for codes, rows, known in known_rows(model.side(side), ids, orders[side]):
-            known, own = (
-                rescaled(known, model, loss.offset, loss.unit),
-                counts[codes].astype(np.float32),
-            )
-            biases = (known.biases * own / (own + HALF_OF_BIAS)).astype(np.float32)
-            yield Piece(
-                side, rows, Snapshot(known.factors.scaled(kept_of_factors(own)), biases[:, None])
-            )
 
 
 def known_rows(

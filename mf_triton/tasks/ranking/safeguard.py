@@ -1,0 +1,36 @@
+"""Leaning a model of weak events on the items' popularity."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mf_triton.data.dataset import Dataset
+from mf_triton.machine import usable_cores
+from mf_triton.model.factors import Factors
+from mf_triton.model.metrics import BASELINE, evaluate, judged_part
+from mf_triton.model.ranking import Ranker
+from mf_triton.settings import Settings
+
+WEAK_GAIN = 0.02  # nats, of the random walk over popularity
+RANKING_TRUSTS, ONLY_POPULARITY = (1, 1 / 2, 1 / 4, 1 / 8), 0.001
+
+
+def with_more_popularity(model: Factors, trust: float) -> Factors:
+    """A ranking model's rows keep their unit length, so its biases grow instead."""
+    items = replace(model.items, biases=model.items.biases / np.float32(trust))
+    return replace(model, items=items, trust=trust)
+
+
+def trust_of_lists(probe: Factors, data: Dataset, settings: Settings) -> float:
+    """Return the trust with the highest NDCG, if that clearly beats popularity."""
+    part = judged_part(probe, data.held_out["test"], len(RANKING_TRUSTS))
+    n, found = settings.train.top_n, {}
+    for trust in RANKING_TRUSTS:
+        model = with_more_popularity(probe, trust)
+        ranker = Ranker(model, settings.threads or usable_cores(), settings.backend)
+        found[trust] = evaluate(ranker, *part, n, None)
+    trust = max(found, key=lambda trust: found[trust]["ndcg"] or 0)
+    best = found[trust]
+    if not (hits := (best["precision"] or 0) * n * best["ranked_users"]):
+        return ONLY_POPULARITY
+    return trust if best["ndcg"] > best[BASELINE + "ndcg"] * (1 + hits**-0.5) else ONLY_POPULARITY

@@ -1,0 +1,113 @@
+"""Training a model on with more ratings, without losing what its rows had learnt."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from mf_triton.data.assembly import assemble
+from mf_triton.data.dataset import Dataset, Metadata
+from mf_triton.data.ids import find
+from mf_triton.data.ratings import Ratings
+from mf_triton.model.factors import Factors
+from mf_triton.model.params import Callback
+from mf_triton.objective.losses import SquaredLoss
+from mf_triton.storage.tables import SIDES
+from mf_triton.tasks.fitting import prepared, run
+from mf_triton.tasks.training import TaskTraining
+from mf_triton.tasks.updating import copy_known_rows, merged_with
+from mf_triton.tasks.warm import rescaled
+from mf_triton.training.trainer import Record, Trainer
+
+MOST_DEVIATION = 2  # of all the ratings as trained; past this the usual rate is too high
+# How much a rating says of its row along an average direction, where it says 1 of the bias.
+CURVATURE = 0.5
+
+
+def with_ratings(
+    model: Factors, ratings: Ratings, task: TaskTraining, callback: Callback | None
+) -> tuple[Factors, list[Record]]:
+    settings = task.settings
+    dataset = assemble(ratings)
+    # The prior needs all the pairs, and the balance is for rows that start from nothing.
+    schedule = settings.train.schedule.replace("balanced", "decay")
+    settings = replace(settings, train=replace(settings.train, prior=0.0, schedule=schedule))
+    task = task.with_settings(settings)
+    shard, timer = prepared(dataset, task)
+    assert isinstance(shard.loss, SquaredLoss)
+    model = _rescaled(model, dataset) if settings.train.scale == "standard" else model
+    shard.loss = _continued(shard.loss, model, dataset.metadata)
+    trainer = Trainer(shard, task, timer)
+    copy_known_rows(trainer, dataset, model, {side: model.side(side).biases for side in SIDES})
+    anchors = [_Anchor(trainer, dataset, model, side) for side in SIDES]
+
+    def after_epoch(record: Record) -> object:
+        for anchor in anchors:
+            anchor.pull(record["lr"])
+        return callback and callback(record)
+
+    trained, history = run(trainer, dataset, after_epoch)
+    return merged_with(model, trained), history
+
+
+class _Anchor:
+    """Stands in for the ratings that rows had before, by pulling them back after each epoch.
+
+    An epoch of n new ratings takes a row f = 1 - exp(-lr n) of the way to what they alone say.
+    Keeping 1 / (1 + f m / n) of its change, it settles at n / (n + m) of the way, where m is its
+    number of earlier ratings.
+    """
+
+    def __init__(
+        self, trainer: Trainer[TaskTraining], dataset: Dataset, model: Factors, side: str
+    ) -> None:
+        self._table, rows = trainer.tables[side], trainer.rows[side]
+        self._start, self._new = (
+            self._table.subset(torch.arange(len(self._table), device=self._table.device)),
+            rows.counts.float(),
+        )
+        earlier = np.append(model.counts(side), 0)[find(dataset.ids[side], model.side(side).ids)]
+        self._earlier = torch.empty_like(self._new)
+        self._earlier[rows.of_code] = self._new.new_tensor(earlier)
+
+    def pull(self, lr: float) -> None:
+        table = self._table
+        paces = self._new.new_tensor([CURVATURE] * table.factors + [1]) * lr
+        for rows in table.batches():
+            new, earlier = self._new[rows, None], self._earlier[rows, None]
+            kept = 1 / (1 - torch.expm1(-paces * new) * earlier / new)
+            table.write(rows, torch.lerp(self._start.read(rows), table.read(rows), kept))
+
+
+def _rescaled(model: Factors, dataset: Dataset) -> Factors:
+    """The same model on the scale of all its ratings, if they now vary far more than at first."""
+    new, share = (
+        dataset.metadata,
+        len(dataset.values) / (len(dataset.values) + len(model.rated_items)),
+    )
+    before = model.unit if model.low != model.high else 0.0  # Equal ratings were given a unit of 1.
+    mean = model.mean + share * (new.mean - model.mean)
+    variance = (1 - share) * (before**2 + share * (new.mean - model.mean) ** 2)
+    deviation = (variance + share * new.deviation**2) ** 0.5
+    if deviation < MOST_DEVIATION * model.unit:
+        return model
+    users, items = (rescaled(model.side(side), model, mean, deviation) for side in SIDES)
+    shrink = (model.unit / deviation) ** 0.5
+    prior = model.prior and replace(model.prior, weights=model.prior.weights * shrink)
+    by_column = np.append(np.full(model.k, shrink), shrink**2).astype(np.float32)
+    regressions = {
+        side: replace(x, weights=x.weights * by_column)
+        for side, x in (model.feature_models or {}).items()
+    }
+    model = replace(model, users=users, items=items, prior=prior, feature_models=regressions)
+    return replace(model, offset=mean, unit=deviation, mean=mean)
+
+
+def _continued(fresh: SquaredLoss, model: Factors, new: Metadata) -> SquaredLoss:
+    """The model's own scale and mean, with a range that covers the new ratings too."""
+    low, high = min(fresh.low, model.low), max(fresh.high, model.high)
+    rms = float(np.hypot(new.mean - model.offset, new.deviation)) / model.unit
+    largest = max(new.high - model.offset, model.offset - new.low) / model.unit
+    return SquaredLoss(
+        model.offset, model.unit, model.mean, rms, low, high, model.unit, largest=largest
+    )

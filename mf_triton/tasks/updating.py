@@ -1,0 +1,96 @@
+"""Training a model on, with more ratings or more pairs."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mf_triton.data.dataset import Dataset
+from mf_triton.data.ids import appended, find
+from mf_triton.data.ratings import Ratings
+from mf_triton.errors import UserError
+from mf_triton.model.factors import Factors, Side, with_rated
+from mf_triton.model.params import Callback
+from mf_triton.objective.losses import unit_length
+from mf_triton.storage.formats import Format
+from mf_triton.storage.matrices import Matrix, Piece, Snapshot
+from mf_triton.storage.tables import SIDES
+from mf_triton.tasks.fitting import orders_of
+from mf_triton.tasks.training import TaskTraining
+from mf_triton.tasks.warm import known_rows
+from mf_triton.training.trainer import Record, Trainer
+
+
+def update(
+    model: Factors, ratings: Ratings, task: TaskTraining, callback: Callback | None
+) -> tuple[Factors, list[Record]]:
+    """The model with the rows of these ratings' users and items trained on, or added."""
+    settings = task.settings
+    if model.k != settings.train.factors:
+        raise UserError(f"The model has {model.k} factors; to change that, call fit.")
+    stored = {Format(x) for side in SIDES for x in np.unique(model.side(side).factors.formats)}
+    task.task.check_batch(model, ratings)
+    settings = replace(settings, train=replace(settings.train, safeguard=False))
+    is_fixed = settings.method.budget_bytes or settings.precision == "int8" or Format.INT8 in stored
+    if is_fixed:  # A budget is the whole model's, and these are only some of its rows.
+        method = replace(settings.method, budget_bytes=None)
+        settings = replace(
+            settings, method=method, precision=settings.precision.replace("int8", "fp16_sr")
+        )
+    new, history = task.with_settings(settings).train_on(model, ratings, callback)
+    narrowest = min(stored, key=lambda x: x.bits) if is_fixed else None
+    users, items = (
+        _stored_as(model.side(side), new.side(side), narrowest, task.normalised) for side in SIDES
+    )
+    return replace(new, users=users, items=items), history
+
+
+def _stored_as(old: Side, new: Side, narrowest: Format | None, unit: bool) -> Side:
+    """No row loses its precision. Given a format for the added rows, none gains any either."""
+    formats, known = new.factors.formats.copy(), slice(len(old.ids))
+    if narrowest is None:
+        formats[known][old.factors.formats == Format.FP32] = Format.FP32
+    else:
+        formats[:], formats[known] = narrowest, old.factors.formats
+    changed, sources = np.flatnonzero(formats != new.factors.formats), np.arange(len(formats))
+    if not len(changed):
+        return new
+    rows = (
+        new.factors.take(changed).mapped(to=formats[changed]).mapped(unit_length if unit else None)
+    )
+    sources[changed] = len(formats) + np.arange(len(changed))
+    return Side(new.ids, Matrix.joined([new.factors, rows]).take(sources), new.biases)
+
+
+def copy_known_rows(
+    trainer: Trainer[TaskTraining], dataset: Dataset, model: Factors, columns: Any
+) -> None:
+    """Start the model's rows from its factors, and from a column for each side of it."""
+    trainer.start_from(
+        Piece(side, rows, Snapshot(known.factors, known.biases[:, None]))
+        for side, order in orders_of(trainer.rows).items()
+        for _, rows, known in known_rows(model.side(side), dataset.ids[side], order, columns[side])
+    )
+
+
+def merged_with(old: Factors, new: Factors) -> Factors:
+    """`old` with the rows of `new` in place of its own, or after them."""
+    (users, user_at), (items, item_at) = (
+        _merge_side(old.users, new.users),
+        _merge_side(old.items, new.items),
+    )
+    old_users = np.repeat(np.arange(len(old.users.ids)), np.diff(old.rated_offsets))
+    new_users = np.repeat(user_at, np.diff(new.rated_offsets))
+    rated = np.append(old_users, new_users), np.append(old.rated_items, item_at[new.rated_items])
+    return with_rated(replace(old, users=users, items=items, low=new.low, high=new.high), *rated)
+
+
+def _merge_side(old: Side, new: Side) -> tuple[Side, Any]:
+    positions = find(new.ids, old.ids).astype(np.int64)
+    added = positions < 0
+    positions[added] = len(old.ids) + np.arange(added.sum())
+    sources = np.arange(len(old.ids) + added.sum())
+    sources[positions] = len(old.ids) + np.arange(len(new.ids))
+    factors = Matrix.joined([old.factors, new.factors]).take(sources)
+    biases = np.concatenate([old.biases, new.biases])[sources]
+    return Side(appended(old.ids, new.ids.filter(added)), factors, biases), positions
