@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import RESULTS, Result, spread
-from mf_triton.experiment.figures import Series, as_svg, bars, scatter
 from mf_triton.model.metrics import BASELINE
+from mf_triton.reports.figures import Series, as_svg, bars, scatter
 
 DOCS = Path(__file__).parents[1] / "docs"
 TITLES = {

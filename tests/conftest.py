@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mf_triton.training.backends import triton_device
+from mf_triton.kernels.devices import triton_device
 
 GPU, LACK = triton_device("auto")
 if GPU is None:

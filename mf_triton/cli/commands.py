@@ -185,7 +185,7 @@ def export(args: Namespace) -> None:
 def groups(args: Namespace) -> None:
     """List a run's groups, or those of some ids."""
     from mf_triton.data.ids import as_ids, find
-    from mf_triton.experiment.groups import group_of, read_groups
+    from mf_triton.reports.groups import group_of, read_groups
 
     header, *table = read_groups(Path(args.model))
     asked = {side: ids for side in ("user", "item") if (ids := getattr(args, side))}
@@ -203,14 +203,14 @@ def groups(args: Namespace) -> None:
 
 def report(args: Namespace) -> None:
     """Compare runs on one self-contained HTML page."""
-    from mf_triton.experiment.report import write_report
+    from mf_triton.reports.page import write_report
 
     print(write_report(args.runs, args.output))
 
 
 def ui(args: Namespace) -> None:
     """Open the tracked runs in the MLflow UI, on this machine only."""
-    from mf_triton.experiment.store import serve_ui
+    from mf_triton.tracking.store import serve_ui
 
     serve_ui(args.port)
 

@@ -10,6 +10,7 @@ from mf_triton.data import contests, movielens
 from mf_triton.data.assembly import assemble_together, fingerprint
 from mf_triton.data.cache import cache_key, cached
 from mf_triton.data.dataset import Dataset
+from mf_triton.data.describing import describe
 from mf_triton.data.ordering import settle_repeats
 from mf_triton.data.parts import blind_workers
 from mf_triton.data.peers import ALONE, Peers
@@ -83,7 +84,7 @@ def load_dataset(
     peers.first(None)
     with recorded_warnings() as messages:
         sources = {"user": settings.user_features, "item": settings.item_features}
-        dataset.describe(sources, settings.encoding)
+        describe(dataset, sources, settings.encoding)
     dataset.metadata.warnings += notes + messages
     return dataset
 

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mf_triton.data.describing import read_features
 from mf_triton.data.features import Features
 from mf_triton.data.ids import alike, find
 from mf_triton.data.ordering import copy_users, count, offsets_of
@@ -124,12 +123,6 @@ class Dataset(Split):
     @property
     def ids(self) -> dict[str, pa.Array]:
         return {"user": self.user_ids, "item": self.item_ids}
-
-    def describe(self, sources: dict[str, Any], encoding: str = "utf-8") -> None:
-        """Read the features of the sides that have a source."""
-        for side, source in sources.items():
-            if source is not None:
-                self.features[side] = read_features(source, side, self.ids[side], encoding)
 
     def cold_rows(self) -> int:
         """How many ids have features and no training rating."""

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mf_triton.data.dataset import Dataset
 from mf_triton.data.features import Features, Vocabulary
 from mf_triton.data.ids import TEXT, as_ids, encode, find, is_missing, lengths, typed_like
 from mf_triton.data.readers.columns import names_ids
@@ -42,6 +43,13 @@ class _Entries(NamedTuple):
     terms: Any
     values: Any
     labels: pa.Array  # of the terms: the categories, or the knots' numbers as text
+
+
+def describe(dataset: Dataset, sources: dict[str, Any], encoding: str) -> None:
+    """Give a data set the features of each side that has a source of them."""
+    for side, source in sources.items():
+        if source is not None:
+            dataset.features[side] = read_features(source, side, dataset.ids[side], encoding)
 
 
 def read_features(source: Any, side: str, known: pa.Array, encoding: str = "utf-8") -> Features:

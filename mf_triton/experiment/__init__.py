@@ -1,1 +1,1 @@
-"""Runs and sweeps: the only code that knows Hydra and MLflow."""
+"""Running jobs, sweeps and workers from Hydra's configuration."""

@@ -20,13 +20,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mf_triton.errors import UserError, warn
-from mf_triton.experiment import aside, groups, isolation, overrides, passwords, sweep, torchrun
-from mf_triton.experiment.logbook import load_mlflow
-from mf_triton.experiment.run import Run
+from mf_triton.experiment import isolation, overrides, sweep, torchrun
 from mf_triton.experiment.signals import terminate
 from mf_triton.methods.custom import find_policy
+from mf_triton.runs import Run
 from mf_triton.settings import RECIPES, Settings, check_loss, validate
 from mf_triton.tasks import task_for
+from mf_triton.tracking import passwords
 from mf_triton.training.checkpoints import read_header
 
 # A wheel has `conf` inside the package; a checkout has it beside.
@@ -131,13 +131,10 @@ def _execute(run: Run) -> float:
 
     if (run.settings.distributed.workers or 1) > 1:
         warn("distributed.workers has no effect without a mode, such as distributed=gasgd.")
-    is_drawn = run.settings.method.name.startswith("mascot")
-    loaders = [load_mlflow] * run.settings.tracking.enabled + [groups.load_figures] * is_drawn
-    with aside.beginning_with(loaders):
-        with _uncollected():
-            from mf_triton.experiment.job import run_job
+    with _uncollected():
+        from mf_triton.experiment.job import run_job
 
-        return run_job(run)
+    return run_job(run)
 
 
 @contextmanager

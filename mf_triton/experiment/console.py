@@ -5,8 +5,8 @@ import time
 from typing import Any
 
 from mf_triton.data.dataset import Dataset
-from mf_triton.experiment.run import Run, shown
 from mf_triton.machine import in_units
+from mf_triton.runs import Run, shown
 from mf_triton.settings import TrainSettings
 from mf_triton.tasks import task_for
 

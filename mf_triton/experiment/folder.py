@@ -16,10 +16,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mf_triton.errors import UserError
-from mf_triton.experiment.report_files import PAGE, earlier_report
-from mf_triton.experiment.run import GROUPS_FILE, METRICS_FILE, PREVIOUS, STAGING, Run, shown
 from mf_triton.files import remove_temporaries, write_text, writing
 from mf_triton.model.file import FILE_NAME as MODEL_FILE
+from mf_triton.reports.files import PAGE, earlier_report
+from mf_triton.runs import GROUPS_FILE, METRICS_FILE, PREVIOUS, STAGING, Run, shown
 from mf_triton.training import checkpoints
 
 LOCK_FILE, HYDRA = ".mf_triton.lock", ".hydra"

@@ -13,8 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 from mf_triton.errors import UserError
-from mf_triton.experiment.run import Run
 from mf_triton.experiment.signals import interrupt, terminate
+from mf_triton.runs import Run
 from mf_triton.settings import Settings
 from mf_triton.tasks import task_for, training_for
 

@@ -17,17 +17,17 @@ from mf_triton.errors import Interrupted, UserError
 from mf_triton.experiment.console import Console
 from mf_triton.experiment.folder import RunFolder, UnfinishedRunError
 from mf_triton.experiment.results import write_results
-from mf_triton.experiment.run import PREVIOUS, Run, shown
 from mf_triton.experiment.signals import StopRequest
-from mf_triton.experiment.tracking import Tracker
 from mf_triton.kernels.contract import Shard
 from mf_triton.machine import reset_peak_memory, trim_memory
 from mf_triton.pieces import Arrays, release
+from mf_triton.runs import PREVIOUS, Run, shown
 from mf_triton.storage.matrices import Piece, Snapshot
 from mf_triton.tasks import task_for, training_for
 from mf_triton.tasks.fitting import as_factors, orders_of
 from mf_triton.tasks.training import TaskTraining
 from mf_triton.tasks.warm import doubts_of_earlier, kept_of_factors, load_earlier
+from mf_triton.tracking.tracker import Tracker
 from mf_triton.training import checkpoints
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.exchange import Exchange

@@ -14,9 +14,9 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 
 from mf_triton.errors import UserError, suggestion
-from mf_triton.experiment import passwords
 from mf_triton.objective.schedules import WARM_HASTE
 from mf_triton.settings import RECIPES, Settings, flatten, validate
+from mf_triton.tracking import passwords
 
 # Settings whose values are free text, which Hydra's grammar would choke on or turn into numbers.
 _TEXT = re.compile(

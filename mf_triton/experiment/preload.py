@@ -4,7 +4,7 @@ import gc
 from importlib import import_module
 
 gc.set_threshold(200_000)  # as the command line does
-for name in ("experiment.app", "experiment.job", "experiment.figures", "experiment.serving"):
+for name in ("experiment.app", "experiment.job", "reports.figures", "tracking.logged_model"):
     import_module(f"mf_triton.{name}")
 import_module("mlflow.store.tracking.sqlalchemy_store")
 import_module("numba.core.registry").cpu_target.target_context.refresh()

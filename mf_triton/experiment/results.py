@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,15 @@ import torch
 
 from mf_triton.data.dataset import Dataset
 from mf_triton.errors import warn
-from mf_triton.experiment import aside
 from mf_triton.experiment.folder import FIGURE_FILE, RunFolder
-from mf_triton.experiment.groups import draw_groups, group_table
-from mf_triton.experiment.run import GROUPS_FILE, METRICS_FILE, Run, training_seconds
 from mf_triton.files import replacing, write_csv, write_text
 from mf_triton.machine import peak_memory, versions
 from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.model.factors import Factors
 from mf_triton.model.file import FILE_NAME, save_model
 from mf_triton.model.params import params_of
+from mf_triton.reports.groups import draw_groups, group_table
+from mf_triton.runs import GROUPS_FILE, METRICS_FILE, Run, training_seconds
 from mf_triton.storage.tables import SIDES
 from mf_triton.training.backends import device_name
 from mf_triton.training.trainer import Trainer
@@ -47,8 +45,8 @@ def write_results(
     write_csv(staging / GROUPS_FILE, group_table(trainer, {x: model.counts(x) for x in SIDES}))
     if any("group_bits/user/000" in record for record in trainer.history):
         try:
-            drawn = aside.call(partial(draw_groups, trainer.history))
-        except aside.CallError as error:
+            drawn = draw_groups(trainer.history)
+        except Exception as error:  # No fault in matplotlib may cost the model.
             warn(f"groups.svg was not drawn ({error}).")
         else:
             names.append(FIGURE_FILE)

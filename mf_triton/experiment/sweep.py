@@ -20,7 +20,10 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from mf_triton.errors import DivergedError, UserError
-from mf_triton.experiment.finding import (
+from mf_triton.experiment.overrides import given
+from mf_triton.files import write_text
+from mf_triton.reports.files import refuse_other_files
+from mf_triton.reports.finding import (
     FAILURE_FILE,
     JOB_FILE,
     SWEEP_FILE,
@@ -28,12 +31,9 @@ from mf_triton.experiment.finding import (
     read_jobs,
     read_json,
 )
-from mf_triton.experiment.overrides import given
-from mf_triton.experiment.report_files import refuse_other_files
-from mf_triton.experiment.run import Run, shown
-from mf_triton.experiment.tracking import Tracker
-from mf_triton.files import write_text
+from mf_triton.runs import Run, shown
 from mf_triton.settings import TrackingSettings
+from mf_triton.tracking.tracker import Tracker
 
 TABLE_FILE, TUNED_FILE = "children.json", "optimization_results.yaml"
 _open: list["SweepCallback"] = []  # Hydra makes the callback, and this is how we find it again.
@@ -151,14 +151,14 @@ def refresh(run: Run) -> None:
 
 def _report(folder: Path, tracker: Tracker, aborted: str | None) -> int:
     """Write and track the report, and end the parent run. Returns how many failures are errors."""
-    from mf_triton.experiment import report, tables
+    from mf_triton.reports import page, tables
 
     jobs = read_jobs([folder])
     if jobs.finished:
         groups = group_runs(jobs.finished)
         header, *rows = tables.summary(groups)
         write_text(folder / TABLE_FILE, json.dumps({"columns": header, "data": rows}, indent=1))
-        files = report.write_files(jobs, folder / report.PAGE, folder)
+        files = page.write_files(jobs, folder / page.PAGE, folder)
         tracker.log_sweep(tables.headlines(groups, jobs), files, folder / TABLE_FILE)
         _say(f"\nReport: {shown(files[0])}")
     failed = [x for x in jobs.unfinished if x["status"] == "failed"]

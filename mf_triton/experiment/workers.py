@@ -26,8 +26,8 @@ from mf_triton.distributed.team import Team, claim_gpu
 from mf_triton.errors import Interrupted, UserError, WorkerLostError
 from mf_triton.experiment import torchrun
 from mf_triton.experiment.job import Job, resume_advice
-from mf_triton.experiment.run import Run
 from mf_triton.machine import usable_cores
+from mf_triton.runs import Run
 from mf_triton.tasks import task_for
 from mf_triton.training.backends import choose_backend
 

@@ -42,7 +42,7 @@ def scoring_device(backend: str, scores: int) -> "torch.device | None":
     """Where a `backend` setting computes so many scores. None is NumPy on the host."""
     if backend == "cpu" or (backend == "auto" and scores < WORTH_A_GPU):
         return None
-    from mf_triton.training.backends import triton_device
+    from mf_triton.kernels.devices import triton_device
 
     device, lack = triton_device(backend)
     if device is None and backend == "triton":  # The model may have been trained elsewhere.

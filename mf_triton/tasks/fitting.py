@@ -9,6 +9,7 @@ import torch
 
 from mf_triton.data.assembly import assemble
 from mf_triton.data.dataset import Dataset
+from mf_triton.data.describing import describe
 from mf_triton.data.ratings import Ratings
 from mf_triton.errors import UserError, warn
 from mf_triton.kernels.contract import Shard
@@ -39,7 +40,7 @@ def fit(
 ) -> tuple[Factors, list[Record]]:
     """`features` are tables or files, by side."""
     dataset = assemble(ratings, valid=valid)
-    dataset.describe(features, encoding)
+    describe(dataset, features, encoding)
     for message in dataset.metadata.warnings:
         warn(message)
     shard, timer = prepared(dataset, task)

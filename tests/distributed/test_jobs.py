@@ -12,8 +12,8 @@ import pytest
 
 from mf_triton import MatrixFactorization
 from mf_triton.experiment.job import resume_advice
-from mf_triton.experiment.store import open_experiment, tracking_uri
 from mf_triton.settings import Settings
+from mf_triton.tracking.store import open_experiment, tracking_uri
 from mf_triton.training.checkpoints import read_header
 from tests.helpers import (
     COMMAND,

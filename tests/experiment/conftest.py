@@ -9,7 +9,7 @@ import pytest
 
 from mf_triton.cli.main import main
 from mf_triton.experiment import isolation
-from mf_triton.experiment.store import open_experiment, tracking_uri
+from mf_triton.tracking.store import open_experiment, tracking_uri
 from tests.helpers import write_ratings
 
 

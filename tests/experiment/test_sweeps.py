@@ -12,9 +12,10 @@ import pytest
 
 from mf_triton import MatrixFactorization
 from mf_triton.cli.main import main
-from mf_triton.experiment import comparison, overrides
+from mf_triton.experiment import overrides
 from mf_triton.experiment.app import CONF
 from mf_triton.experiment.job import Job
+from mf_triton.reports import comparison
 from tests.helpers import COMMAND, SMALL, UNTRACKED, cli, cold_cli, metrics_in, running
 
 

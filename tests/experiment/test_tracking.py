@@ -13,14 +13,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from mlflow import MlflowClient
 
 from mf_triton import MatrixFactorization
-from mf_triton.experiment import logbook, tracking
 from mf_triton.experiment.job import Job
-from mf_triton.experiment.store import open_experiment, tracking_uri
+from mf_triton.tracking import tracker as tracking
+from mf_triton.tracking.store import open_experiment, tracking_uri
 from tests.helpers import (
     COMMAND,
     SMALL,
@@ -187,7 +186,7 @@ def test_a_password_reaches_the_store_and_is_written_nowhere(
     uri, used = "postgresql://ann:s3cr3t@127.0.0.1/runs", []
     monkeypatch.setenv("MF_TRITON_TRACKING_URIS", "{}")
     monkeypatch.setattr(
-        logbook,
+        tracking,
         "tracking_uri",
         lambda chosen: used.append(tracking_uri(chosen)) or tracking_uri(),
     )
@@ -226,8 +225,7 @@ def test_the_store_may_be_moved_and_its_experiment_or_runs_deleted(train, store,
     assert {Path(path.name) for path in moved.parent.iterdir()} == before
 
 
-def test_a_new_command_tracks_through_its_other_process_and_outlives_it(store):
-    """That process is the command's only child."""
+def test_a_new_command_tracks_its_run_to_the_end_or_to_its_interruption(store):
     cold_cli(*SMALL, "hydra.run.dir=whole")
     (run,) = store[1]()
     assert run.info.status == "FINISHED" and run.outputs.model_outputs
@@ -239,10 +237,3 @@ def test_a_new_command_tracks_through_its_other_process_and_outlives_it(store):
         os.killpg(process.pid, signal.SIGINT)
         assert "Traceback" not in process.communicate()[1]
     assert store[1]()[1].info.status == "KILLED"
-
-    with running(*endless, env=os.environ) as process:
-        read_until(process, "epoch")
-        (child,) = psutil.Process(process.pid).children()
-        child.kill()
-        process.terminate()
-        assert "tracking has stopped (its process died)" in process.communicate()[1]

@@ -106,7 +106,7 @@ def test_a_models_items_are_prepared_once_and_never_pickled(four_items):
 
 
 def test_a_model_from_a_gpu_is_scored_where_there_is_none(monkeypatch):
-    monkeypatch.setattr("mf_triton.training.backends.triton_device", lambda _: (None, "a GPU"))
+    monkeypatch.setattr("mf_triton.kernels.devices.triton_device", lambda _: (None, "a GPU"))
     model = model_of([[1.0], [-1.0]], [[1.0], [2.0]], [0, 0], [0, 0], [[], []], "triton")
     with pytest.warns(DataWarning, match="Scoring on the CPU, since backend=triton needs a GPU"):
         assert model.recommend(n=1)["item"].to_pylist() == [1, 0]

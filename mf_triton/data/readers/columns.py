@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from mf_triton.data.ratings import Columns
 from mf_triton.errors import (
@@ -14,13 +14,21 @@ from mf_triton.errors import (
 )
 from mf_triton.settings import ReadSettings
 
-if TYPE_CHECKING:
-    from mf_triton.data.readers.collector import Collector
-
 PAIR = ("user", "item")
 RATED = (*PAIR, "rating")
 ROLES = (*RATED, "time", "count")
 NO_COLUMN = "none"  # as a time_column or a count_column
+
+
+class Reading(Protocol):
+    """The roles that a `Collector` wants, and what it is told of the columns."""
+
+    settings: ReadSettings
+    roles: tuple[str, ...]
+    required: list[str]
+    columns: Columns
+    label: str | None
+    offers_times: bool
 
 
 def _usual(nouns: str, others: str) -> list[str]:
@@ -85,7 +93,7 @@ def by_number(settings: ReadSettings) -> dict[str, int]:
 
 
 def by_position(
-    collector: "Collector", width: int = 0, where: object = "", *, counted: bool = False
+    collector: Reading, width: int = 0, where: object = "", *, counted: bool = False
 ) -> dict[str, int]:
     """Unnamed columns: as the user numbered them, the rest in order, as far as any `width`.
 
@@ -115,7 +123,7 @@ def by_position(
     return {x: columns[x] for x in collector.roles if x in columns and not columns[x] >= width > 0}
 
 
-def from_header(names: Sequence[str], collector: "Collector", where: object) -> dict[str, int]:
+def from_header(names: Sequence[str], collector: Reading, where: object) -> dict[str, int]:
     """The columns under a header, which must reveal every required role once."""
     settings, required = collector.settings, collector.required
     labels = [name for name in names if _plain(name) in LABEL_NAMES]

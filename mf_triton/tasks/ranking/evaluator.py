@@ -6,6 +6,7 @@ import numpy as np
 
 from mf_triton.data.dataset import Dataset, HeldOut
 from mf_triton.kernels.contract import Sample, Shard
+from mf_triton.kernels.devices import triton_device
 from mf_triton.machine import usable_cores
 from mf_triton.objective.losses import RankingLoss, unit_length
 from mf_triton.scoring.lists import Filters, ItemSets, Lists, Positions
@@ -17,7 +18,6 @@ from mf_triton.storage.device_matrices import DeviceMatrix
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.matrices import Matrix
 from mf_triton.storage.tables import Table
-from mf_triton.training.backends import triton_device
 from mf_triton.training.exchange import Exchange
 
 SAMPLED_USERS = 2000  # for each held-out part; scoring everyone would take longer than the epoch

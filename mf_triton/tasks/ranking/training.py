@@ -10,6 +10,7 @@ import numpy as np
 from mf_triton.data.dataset import Dataset, HeldOut, Split
 from mf_triton.data.ratings import Ratings
 from mf_triton.kernels.contract import Backend, Shard
+from mf_triton.kernels.devices import triton_device
 from mf_triton.kernels.streaming import Streamed
 from mf_triton.machine import usable_cores
 from mf_triton.model.factors import Factors, Side
@@ -33,7 +34,6 @@ from mf_triton.tasks.ranking.updating import with_pairs
 from mf_triton.tasks.task import Metrics
 from mf_triton.tasks.training import Progress, TaskTraining
 from mf_triton.tasks.warm import SQUARES_PER_PAIR, known_rows
-from mf_triton.training.backends import triton_device
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.memory import CPU_BYTES_PER_PAIR
 from mf_triton.training.task import EpochEvaluator

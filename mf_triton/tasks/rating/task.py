@@ -14,7 +14,6 @@ from mf_triton.errors import NoRatingsError, UserError
 from mf_triton.model.factors import Factors
 from mf_triton.model.inputs import as_ratings, positions
 from mf_triton.objective.losses import SquaredLoss
-from mf_triton.scoring.lists import Positions
 from mf_triton.settings import Settings, TrainSettings
 from mf_triton.tasks.rating.fold_in import solve_by_ridge
 from mf_triton.tasks.task import Metrics, Task
@@ -74,7 +73,7 @@ class RatingTask(Task):
     def list_defaults(self, model: Factors, train: TrainSettings) -> tuple[int, float | None]:
         return JUDGED_LENGTH, model.mean
 
-    def errors(self, model: Factors, users: Positions, items: Positions, values: Any) -> Metrics:
+    def errors(self, model: Factors, users: Any, items: Any, values: Any) -> Metrics:
         metrics = {}
         for prefix, guesses in (("", model.predict(users, items)), ("mean_baseline_", model.mean)):
             errors = values.astype(np.float64) - guesses

@@ -8,6 +8,7 @@ import numpy as np
 from mf_triton.data.dataset import Dataset, HeldOut
 from mf_triton.data.ratings import Ratings
 from mf_triton.kernels.contract import Backend, PointwiseBackend, Shard
+from mf_triton.kernels.devices import triton_device
 from mf_triton.kernels.streaming import Streamed
 from mf_triton.machine import usable_cores
 from mf_triton.methods.definitions import DEFINITIONS
@@ -28,7 +29,6 @@ from mf_triton.tasks.rating.updating import with_ratings
 from mf_triton.tasks.task import Metrics
 from mf_triton.tasks.training import Progress, TaskTraining
 from mf_triton.tasks.warm import HALF_OF_BIAS, kept_of_factors, known_rows, rescaled
-from mf_triton.training.backends import triton_device
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.memory import CPU_BYTES_PER_RATING, CPU_BYTES_PER_RUN
 from mf_triton.training.prior import predictors_of

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from mf_triton.errors import UserError
-from mf_triton.experiment import passwords
+from mf_triton.tracking import passwords
 
 OUTPUTS, ARTIFACTS = Path("outputs"), "mlartifacts"
 MOST_RUNS = 50_000  # MLflow's limit on a search

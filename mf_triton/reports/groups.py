@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mf_triton.errors import UserError
-from mf_triton.experiment.run import GROUPS_FILE
+from mf_triton.runs import GROUPS_FILE
 
 if TYPE_CHECKING:
     from mf_triton.training.trainer import Trainer
@@ -69,11 +69,6 @@ def group_of(groups: list[list[str]], side: str, count: int) -> list[str]:
 
 
 def draw_groups(epochs: list[dict[str, Any]]) -> str:
-    from mf_triton.experiment.figures import as_svg, heat_map
+    from mf_triton.reports.figures import as_svg, heat_map
 
     return as_svg(heat_map(epochs, "Groups"))
-
-
-def load_figures() -> None:
-    """Matplotlib goes on loading until it has drawn something."""
-    draw_groups([{"epoch": 1, "group_bits/user/000": 16, "group_bits/item/000": 16}])

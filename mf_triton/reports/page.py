@@ -6,19 +6,19 @@ from html import escape
 from pathlib import Path
 
 from mf_triton.errors import UserError
-from mf_triton.experiment import comparison, tables
-from mf_triton.experiment.figures import as_pdf, as_svg
-from mf_triton.experiment.finding import SWEEP_FILE, Groups, Jobs, group_runs, read_jobs
-from mf_triton.experiment.report_files import (
+from mf_triton.files import replacing, write_csv, write_text
+from mf_triton.reports import comparison, tables
+from mf_triton.reports.figures import as_pdf, as_svg
+from mf_triton.reports.files import (
     PAGE,
     TABLES,
     TITLE,
     earlier_report,
     refuse_other_files,
 )
-from mf_triton.experiment.run import METRICS_FILE
-from mf_triton.experiment.store import OUTPUTS, tracking_uri
-from mf_triton.files import replacing, write_csv, write_text
+from mf_triton.reports.finding import SWEEP_FILE, Groups, Jobs, group_runs, read_jobs
+from mf_triton.runs import METRICS_FILE
+from mf_triton.tracking.store import OUTPUTS, tracking_uri
 
 STYLE = """body{font:15px sans-serif;color:#222;margin:2em auto;max-width:70em;padding:0 1em}
 svg{width:32em;max-width:100%;height:auto;margin:1em;vertical-align:top}

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mf_triton.experiment.finding import Groups, Jobs, Metrics
-from mf_triton.experiment.run import training_seconds
+from mf_triton.reports.finding import Groups, Jobs, Metrics
+from mf_triton.runs import training_seconds
 from mf_triton.settings import flatten
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mf_triton.errors import UserError
-from mf_triton.experiment.run import METRICS_FILE, PREVIOUS, STAGING, short_name
 from mf_triton.objective.losses import SquaredLoss
+from mf_triton.runs import METRICS_FILE, PREVIOUS, STAGING, short_name
 from mf_triton.settings import Settings, flatten
 
 SWEEP_FILE, JOB_FILE, FAILURE_FILE = "sweep.json", "job.json", "failure.json"

@@ -2,20 +2,22 @@
 
 import json
 import os
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mf_triton.experiment import aside
-from mf_triton.experiment.logbook import Logbook, Point, load_mlflow
-from mf_triton.experiment.passwords import masked
-from mf_triton.experiment.run import Run
 from mf_triton.machine import versions
+from mf_triton.runs import Run
 from mf_triton.settings import TrackingSettings, flatten
+from mf_triton.tracking.passwords import masked
+from mf_triton.tracking.store import open_experiment, tracking_uri
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +28,12 @@ FLUSH_SECONDS = 5.0
 BATCH = 1000  # metrics; MLflow's limit
 FINAL = ("updates_per_second", "peak_memory_bytes", "kept_epoch", "training_seconds")
 
+Point = tuple[str, float, int, int]  # a metric's name, value, time in milliseconds, and step
+
+
+class _CallError(Exception):
+    """A call to MLflow failed, or did not end in time. The text is one line, with no password."""
+
 
 class Tracker:
     """One MLflow run. Until it is started, and after a failure, its methods do nothing."""
@@ -34,7 +42,8 @@ class Tracker:
         self._settings, self._warn = settings, warn
         self.run_id: str | None = None
         self.is_live = False
-        self._logbook: Any = None
+        self._client: Any = None
+        self._experiment = ""
         self._waiting: list[Point] = []
         self._logged_until, self._flushed = -1, time.monotonic()
 
@@ -65,21 +74,22 @@ class Tracker:
     def open(
         self, name: str, tags: dict[str, str], params: dict[str, Any], run_id: str | None = None
     ) -> None:
+        """Open the store, and reopen the run with this id or else create one."""
         if not self._settings.enabled:
             return
         uri = self._settings.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
-        limit, self.is_live = SERVER_LIMIT if uri.startswith("http") else OPENING_LIMIT, True
-        with suppress(aside.CallError):  # Importing is no part of the wait for a store.
-            aside.call(load_mlflow)
-        self._logbook = self._attempt(Logbook.open, self._settings, limit=limit)
+        self.is_live = True
+        with suppress(Exception):  # Importing is no part of the wait. A fault here recurs below.
+            import_module("mlflow.store.tracking.sqlalchemy_store")
+        self._attempt(self._connect, SERVER_LIMIT if uri.startswith("http") else OPENING_LIMIT)
         if run_id:
-            if (last := self._attempt(Logbook.reopen, self._logbook, run_id)) is not None:
+            if (last := self._attempt(lambda: self._reopen(run_id))) is not None:
                 self.run_id, self._logged_until = run_id, last
                 return
             if self.is_live:
                 self._warn(f"The store has no run {run_id}, so this is tracked as a new one.")
         texts = {key: str(value) for key, value in params.items()}
-        self.run_id = self._attempt(Logbook.create_run, self._logbook, name, tags, texts)
+        self.run_id = self._attempt(lambda: self._create_run(name, tags, texts))
 
     def log(self, record: dict[str, Any]) -> None:
         """Log an epoch's metrics, in batches, since each call to the store is slow."""
@@ -104,23 +114,22 @@ class Tracker:
         self._queue(metrics, int(metrics["jobs/finished"]))
         self.upload([*files, table])
         tables = json.dumps([{"path": table.name, "type": "table"}])  # so the UI draws it as one
-        self._for_run(Logbook.tag, "mlflow.loggedArtifacts", tables)
+        self._tag("mlflow.loggedArtifacts", tables)
 
     def upload(self, files: list[Path], model: Path | None = None) -> None:
         try:
             if self.is_live:
-                aside.call(partial(self._logbook.upload, self.run_id, files, model), UPLOAD_LIMIT)
-        except aside.CallError as error:
+                _within(UPLOAD_LIMIT, lambda: self._upload(files, model))
+        except _CallError as error:
             self._warn(
-                f"MLflow did not take the run's files ({_brief(error)}). "
-                f"They are in {files[0].parent}."
+                f"MLflow did not take the run's files ({error}). They are in {files[0].parent}."
             )
 
     def end(self, status: str, reason: str | None = None) -> None:
         self._flush()
         if reason:
-            self._for_run(Logbook.tag, "failure", reason[:1000])
-        self._for_run(Logbook.end, status)
+            self._tag("failure", reason[:1000])
+        self._attempt(lambda: self._client.set_terminated(self.run_id, status))
 
     def _queue(self, metrics: dict[str, Any], step: int) -> None:
         if self.is_live:
@@ -130,25 +139,78 @@ class Tracker:
     def _flush(self) -> None:
         while self._waiting:
             batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
-            self._for_run(Logbook.log, batch)
+            self._attempt(partial(self._log_batch, batch))
         self._flushed = time.monotonic()
 
-    def _for_run(self, method: Callable[..., None], *arguments: Any) -> None:
-        if self.run_id:
-            self._attempt(method, self._logbook, self.run_id, *arguments)
+    def _tag(self, key: str, value: str) -> None:
+        self._attempt(lambda: self._client.set_tag(self.run_id, key, value))
 
-    def _attempt(self, function: Callable[..., Any], *arguments: Any, limit: float = 0) -> Any:
+    def _attempt(self, call: Callable[[], Any], limit: float | None = None) -> Any:
+        """Return the call's result; or, if it fails, stop tracking and return None."""
         try:
             if self.is_live:
-                return aside.call(partial(function, *arguments), limit or CALL_LIMIT)
-        except aside.CallError as error:
+                return _within(limit or CALL_LIMIT, call)
+        except _CallError as error:
             self.is_live = False
             self._warn(
-                f"MLflow tracking has stopped ({_brief(error)}). "
-                "The run goes on, and keeps its files."
+                f"MLflow tracking has stopped ({error}). The run goes on, and keeps its files."
             )
         return None
 
+    def _connect(self) -> None:
+        uri = tracking_uri(self._settings.uri)
+        self._client, self._experiment = open_experiment(uri, self._settings.experiment)
 
-def _brief(error: Exception) -> str:
-    return masked(str(error))[:200]
+    def _create_run(self, name: str, tags: dict[str, str], params: dict[str, str]) -> str:
+        from mlflow.entities import Param
+
+        run_id = self._client.create_run(self._experiment, tags=tags, run_name=name).info.run_id
+        self._client.log_batch(run_id, params=[Param(*pair) for pair in params.items()])
+        return run_id
+
+    def _reopen(self, run_id: str) -> int | None:
+        """Return the last epoch that the run has, or None if there is no such run."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            stage = self._client.get_run(run_id).info.lifecycle_stage
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        if stage == "deleted":
+            self._client.restore_run(run_id)
+        self._client.update_run(run_id, "RUNNING")
+        return max((x.step for x in self._client.get_metric_history(run_id, "lr")), default=-1)
+
+    def _log_batch(self, points: list[Point]) -> None:
+        from mlflow.entities import Metric
+
+        self._client.log_batch(self.run_id, metrics=[Metric(*point) for point in points])
+
+    def _upload(self, files: list[Path], model: Path | None) -> None:
+        assert self.run_id
+        for file in files:
+            self._client.log_artifact(self.run_id, str(file))
+        if model:
+            from mf_triton.tracking.logged_model import log_model
+
+            log_model(self._client, self._experiment, self.run_id, model)
+
+
+def _within(seconds: float, call: Callable[[], Any]) -> Any:
+    """Make a call in a thread that is abandoned if it hangs, and cannot keep the program alive."""
+    outcome = Future[Any]()
+
+    def make() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:  # MLflow passes on those of requests, SQLAlchemy and storage.
+            first_line = str(error).strip().partition("\n")[0] or repr(error)
+            outcome.set_exception(_CallError(masked(first_line)[:200]))
+
+    threading.Thread(target=make, daemon=True).start()
+    try:
+        return outcome.result(seconds)
+    except TimeoutError:
+        raise _CallError(f"no answer in {seconds} s") from None

@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
-from mf_triton.experiment import figures
-from mf_triton.experiment.figures import Series
-from mf_triton.experiment.finding import REPEATS, Groups, Metrics
-from mf_triton.experiment.run import NOT_TRAINING, training_seconds
+from mf_triton.reports import figures
+from mf_triton.reports.figures import Series
+from mf_triton.reports.finding import REPEATS, Groups, Metrics
+from mf_triton.runs import NOT_TRAINING, training_seconds
 from mf_triton.scoring.quality import baseline_key
 from mf_triton.settings import flatten
 

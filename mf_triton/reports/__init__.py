@@ -1,0 +1,1 @@
+"""Finding finished runs, comparing them, and the figures and tables of a report."""

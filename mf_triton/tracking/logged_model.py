@@ -1,0 +1,150 @@
+"""A trained model as an MLflow pyfunc model. Logged models name this module, so it must stay."""
+
+import json
+import os
+import tempfile
+import warnings
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import mlflow.pyfunc
+import pandas as pd
+from mlflow.entities import LoggedModelOutput
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model, ModelSignature
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+
+from mf_triton.data.ids import TEXT, as_ids
+from mf_triton.errors import UserError
+from mf_triton.model.estimator import MatrixFactorization
+from mf_triton.model.inputs import is_row
+
+ARTIFACT = "model"
+FILTERS = ("candidates", "exclude")  # a row's own as a column, or everyone's as a parameter
+FIELDS = ("user", "item", *FILTERS)  # of a row
+NOT_GIVEN = [""]  # No id is empty, so this tells a filter that is absent from one that is empty.
+# It lists no inputs, since MLflow would then drop a field that we do not know before we saw it.
+SIGNATURE = ModelSignature(
+    outputs=Schema(
+        [
+            ColSpec("string", "user"),
+            ColSpec("string", "item"),
+            ColSpec("float", "score"),
+            ColSpec("long", "rank", required=False),
+            ColSpec("boolean", "known_user"),
+            ColSpec("boolean", "known_item", required=False),
+        ]
+    ),
+    params=ParamSchema(
+        [
+            ParamSpec("n", "long", 10),
+            *(ParamSpec(name, "string", NOT_GIVEN, (-1,)) for name in FILTERS),
+        ]
+    ),
+)
+
+
+def log_model(client: mlflow.MlflowClient, experiment: str, run_id: str, model: Path) -> None:
+    """Log the model file, beside MLflow's description of it, as an artifact and a logged model.
+
+    Programs look for the first, and the UI for the second. With one name, MLflow confuses them.
+    """
+    logged = client.create_logged_model(experiment, "mf_triton", run_id).model_id
+    # Or MLflow would upload the pyproject.toml and uv.lock of whichever folder this is run in.
+    os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*input example")  # which would be one of users' ids
+        mlflow.pyfunc.save_model(
+            folder,
+            loader_module="mf_triton.experiment.serving",
+            mlflow_model=Model(ARTIFACT, run_id, model_id=logged),
+            signature=SIGNATURE,
+            pip_requirements=[f"mlflow=={mlflow.__version__}", _own_requirement()],
+        )
+        client.log_model_artifact(logged, str(model))
+        client.log_model_artifacts(logged, folder)
+        client.log_artifact(run_id, str(model), ARTIFACT)
+        client.log_artifacts(run_id, folder, ARTIFACT)
+    client.finalize_logged_model(logged, "READY")
+    client.log_outputs(run_id, [LoggedModelOutput(logged, 0)])
+
+
+def _own_requirement() -> str:
+    """Where this package was installed from. On PyPI its name might be someone else's."""
+    origin = json.loads(metadata.distribution("mf_triton").read_text("direct_url.json") or "{}")
+    if git := origin.get("vcs_info"):
+        return f"mf_triton @ {git['vcs']}+{origin['url']}@{git['commit_id']}"
+    return (
+        f"mf_triton @ {origin['url']}" if origin else f"mf_triton=={metadata.version('mf_triton')}"
+    )
+
+
+class Served:
+    """Scores each row that has an `item`, and recommends for each that has none."""
+
+    def __init__(self, path: str) -> None:
+        self._model = MatrixFactorization.load(path)
+        # Earlier releases logged models whose filters are empty when they are not given.
+        specs = Model.load(path).signature.params if Path(path, "MLmodel").exists() else ()
+        self._not_given = {spec.name: spec.default for spec in specs}
+
+    def predict(self, request: Any, params: dict[str, Any] | None = None) -> Any:
+        table = _as_table(request)
+        params, rows = params or {}, table.to_dict("records")
+        is_pair = table["item"].notna() if "item" in table else pd.Series(False, table.index)
+        has_filters = any(map(_own_filters, rows))
+        if not has_filters and (is_pair.all() or not is_pair.any()):
+            items = table["item"] if is_pair.any() else None
+            return self._answer(table["user"], items, {}, params).to_pandas()
+        answers = [
+            self._answer([row["user"]], [row["item"]] if pair else None, row, params).to_pylist()
+            for row, pair in zip(rows, is_pair, strict=True)
+        ]
+        found = pd.DataFrame([entry for answer in answers for entry in answer], dtype=object)
+        return found.where(found.notna(), None)
+
+    def _answer(self, users: Any, items: Any, row: dict[str, Any], params: dict[str, Any]) -> Any:
+        own = _own_filters(row)
+        if items is not None:
+            if own:
+                raise UserError(f"A row with an item is scored, so it takes no {next(iter(own))}.")
+            return self._model.predict_table(users, items)
+        given = {name: list(params[name]) for name in FILTERS if name in params}
+        shared = {x: ids for x, ids in given.items() if ids != self._not_given.get(x, NOT_GIVEN)}
+        filters: dict[str, Any] = shared | own
+        if "exclude" in own:
+            filters["exclude"] = own["exclude"] + shared.get("exclude", [])
+        if "candidates" in own.keys() & shared.keys():
+            filters["candidates"] = list(set(own["candidates"]) & set(shared["candidates"]))
+        return self._model.recommend(users, params.get("n", 10), **filters)
+
+
+def _as_table(request: Any) -> pd.DataFrame:
+    """A request's rows, with their ids as text. What cannot be answered is refused."""
+    if isinstance(request, dict):  # one row, or columns; MLflow has made arrays of either
+        request = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in request.items()}
+        request = request if is_row(request.get("user")) else [request]
+    table = pd.DataFrame(request)
+    for name in (name for name in table.columns if name not in FIELDS):
+        raise _refusal(f"A row has the field {name!r}, and may have only {', '.join(FIELDS)}.")
+    if "user" not in table or table["user"].isna().any():
+        raise _refusal("Every row needs a user.")
+    for name in ("user", "item"):
+        if name in table and not all(isinstance(x, str) for x in table[name].dropna().tolist()):
+            raise _refusal(f"Send each {name} as a string.")
+    return table
+
+
+def _refusal(message: str) -> MlflowException:
+    """The server answers this with status 400."""
+    return MlflowException.invalid_parameter_value(message)
+
+
+def _own_filters(row: dict[str, Any]) -> dict[str, list[str]]:
+    given = {name: row[name] for name in FILTERS if name in row}
+    return {
+        name: as_ids(ids, name).cast(TEXT).to_pylist()
+        for name, ids in given.items()
+        if is_row(ids) or pd.notna(ids)
+    }
