@@ -164,6 +164,12 @@ def check_case(case: Case, capability: int) -> dict[str, dict[str, Any]]:
     return {name: resources(found[1]) for name, found in compile_case(case, capability).items()}
 
 
+def variants_of(case: Case, capability: int) -> dict[str, tuple[Any, str]]:
+    """The variant that the launcher chose for each of a case's kernels, and the kernel's PTX."""
+    found = compile_case(case, capability)
+    return {name: (variant, kernel.asm["ptx"]) for name, (variant, kernel) in found.items()}
+
+
 def _backend(case: Case) -> Backend:
     ends, precision = list(range(1, case.groups + 1)), Precision.parse(case.precision)
     tiers = [

@@ -113,7 +113,7 @@ def test_full_concurrency_is_as_accurate_as_the_cpu(method, shape):
 
 @pytest.mark.parametrize("method", ["fp32", "mem_quant", "mascot"])
 @pytest.mark.parametrize(
-    ("name", "most"), [("ml-latest-small", 0.824), ("movietweetings", 1.537), ("jester", 3.985)]
+    ("name", "most"), [("ml-latest-small", 0.822), ("movietweetings", 1.537), ("jester", 3.955)]
 )
 @pytest.mark.parametrize(
     "where", ["cpu", pytest.param("triton", marks=[pytest.mark.gpu, needs_gpu])]

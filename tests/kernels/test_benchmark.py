@@ -9,7 +9,15 @@ import time
 from pathlib import Path
 from unittest.mock import ANY
 
+import numpy as np
 import pytest
+import torch
+
+from mf_triton import read_ratings
+from mf_triton.data.assembly import assemble
+from mf_triton.data.ratings import select
+from mf_triton.settings import TrainSettings
+from tests.helpers import planted
 
 pytest.importorskip("triton")
 from benchmarks import document, gpu, gpu_peers  # noqa: E402
@@ -86,3 +94,13 @@ def test_the_cuda_baseline_compiles(half):
         ["nvcc", "-cubin", "-arch=sm_90", *options, gpu_peers.CUDA_SOURCE, "-o", "out"], check=True
     )
     assert b"hogwild" in Path("out").read_bytes()
+
+
+def test_the_pytorch_baseline_learns():
+    """One epoch of the tiny benchmark is too short to show it."""
+    ratings = read_ratings(planted())
+    held = np.arange(len(ratings)) % 10 == 0
+    data = assemble(ratings, ~held, test=select(ratings, held))
+    train = TrainSettings(factors=64, epochs=60, lr=0.05, schedule="constant", init_scale=0.05)
+    found = gpu_peers.Baselines(data, torch.device("cpu")).pytorch(train)
+    assert found["rmse"] < 0.7 * rmse(data.metadata.mean, data)

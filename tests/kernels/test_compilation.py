@@ -1,5 +1,6 @@
 """Every kernel that the launcher can ask for, compiled for real GPUs without one."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from benchmarks.offline import (  # noqa: E402
     every_case,
     ranking_cases,
     report_case,
+    variants_of,
 )
 
 # Registers, spills and instructions change with every release of Triton.
@@ -50,14 +52,22 @@ def test_every_variant_compiles_without_spills(compiled, case, capability):
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_other_shapes_compile(compiled, shape, capability):
-    assert compiled(replace(MIXED, **shape), capability)["sgd"]["registers"] > 0
+    case = replace(MIXED, **shape)
+    variant, code = compiled(case, capability, look=variants_of)["sgd"]
+    assert case.factors <= variant.width <= variant.columns and variant.width < case.factors + 32
+    assert case.run_length <= variant.steps < 2 * case.run_length
+    assert variant.slots >= case.groups
+    assert f".target sm_{capability}" in code and re.search(r"\b(red|atom)\.", code)
 
 
 @pytest.mark.parametrize(
     "case", [MIXED, replace(MIXED, precision="bf16_sr"), MPT_BF16], ids=["fp16", "bf16", "mpt"]
 )
 def test_both_formats_compile_for_a_t4(compiled, case):
-    assert compiled(replace(case, sampled=False), 75)["sgd"]["registers"] > 0
+    variant, code = compiled(replace(case, sampled=False), 75, look=variants_of)["sgd"]
+    assert variant.bf16 == ("bf16" in case.precision) and not variant.vector_atomics
+    assert ".target sm_75" in code and re.search(r"\b(red|atom)\.", code)
+    assert not re.search(r"\.bf16(x2)?\b", code)  # A T4 has no such instructions.
 
 
 @pytest.mark.parametrize("capability", [80, 90])
