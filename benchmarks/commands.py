@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from benchmarks.common import Result, apart, record
+from benchmarks.common import Result, record, run_isolated
 from mf_triton.data.ordering import order_by
 from mf_triton.data.synthetic import SHAPES, generate
 
@@ -101,8 +101,8 @@ def loading() -> Result:
 
     runs: list[Result] = []
     for shape in ("synthetic_ml10m", "synthetic_netflix"):
-        apart(write_netflix_layout, shape, Path(shape, "netflix"))
-        apart(write_csv, shape)
+        run_isolated(write_netflix_layout, shape, Path(shape, "netflix"))
+        run_isolated(write_csv, shape)
         netflix = "dataset=netflix", f"data_dir={shape}"
         sources = {
             "CSV": ("dataset=file", "dataset.path=plain.csv"),

@@ -97,7 +97,7 @@ def time_ours(dataset: Dataset, settings: Settings, *, mixed: bool = False) -> R
     }
 
 
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+def run_isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function in a forked process, so that its memory is its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *arguments).result()

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import cpu_peers
-from benchmarks.common import Result, apart, load, record, settings_for, time_ours
+from benchmarks.common import Result, load, record, run_isolated, settings_for, time_ours
 from mf_triton import MatrixFactorization
 from mf_triton.machine import peak_memory
 from mf_triton.settings import METHODS, TrainSettings
@@ -84,9 +84,9 @@ def main() -> None:
     MatrixFactorization(backend="cpu", threads=1, epochs=1).fit([(0, 0, 1)])
     for name in (name for name in args.data if name != "jester" or args.jester):
         with tempfile.TemporaryDirectory() as folder:
-            apart(prepare_files, name, args, Path(folder))
+            run_isolated(prepare_files, name, args, Path(folder))
             for trial in trials(name, args):
-                results.append(found := apart(measure, name, *trial, args, Path(folder)))
+                results.append(found := run_isolated(measure, name, *trial, args, Path(folder)))
                 speed = found["ratings"] * len(found["epoch_seconds"]) / sum(found["epoch_seconds"])
                 print(name, *trial, f"{speed / 1e6:.1f} M/s, RMSE {found['rmse']:.4f}", flush=True)
         record("cpu", {"trials": results}, "cornac", "scikit-surprise")

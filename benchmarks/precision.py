@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import torch
 
 from benchmarks.commands import UNTRACKED, timed
-from benchmarks.common import Result, apart, load, record, settings_for, spread
+from benchmarks.common import Result, load, record, run_isolated, settings_for, spread
 from mf_triton import MatrixFactorization, read_ratings
 from mf_triton.data.synthetic import Shape, generate
 from mf_triton.settings import PRECISIONS, TrainSettings
@@ -94,7 +94,7 @@ def write_large(path: Path) -> None:
 
 def memory(folder: Path) -> Result:
     """From a file to the saved model, with a checkpoint on the way."""
-    apart(write_large, path := folder / "large.parquet")
+    run_isolated(write_large, path := folder / "large.parquet")
     found = {}
     for method, precision in (("fp32", "fp16"), ("mascot", "fp16"), ("mascot", "int8")):
         run = folder / f"{method}-{precision}"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.common import Result, apart, record, settings_for
+from benchmarks.common import Result, record, run_isolated, settings_for
 from mf_triton import MatrixFactorization
 from mf_triton.data.catalogue import load_dataset
 from mf_triton.data.dataset import Dataset
@@ -150,12 +150,12 @@ def main() -> None:
     MatrixFactorization(recipe="ranking", backend="cpu", threads=1, epochs=1).fit(
         [0, 0, 1], [0, 1, 1]
     )
-    tried = [apart(_measure, "implicit ALS", {"als": x}, args, 0) for x in ALS_SETTINGS]
+    tried = [run_isolated(_measure, "implicit ALS", {"als": x}, args, 0) for x in ALS_SETTINGS]
     best = max(tried, key=lambda trial: trial["recall"])["options"]
-    trials = [apart(_measure, "implicit ALS", best | {"every": True}, args, 0)]
+    trials = [run_isolated(_measure, "implicit ALS", best | {"every": True}, args, 0)]
     target = max(recall for _, recall in trials[0]["curve"])
-    trials.append(apart(_measure, "implicit BPR", {"als": None}, args, 0))
-    trials += [apart(_measure, *ours, args, target) for ours in OURS]
+    trials.append(run_isolated(_measure, "implicit BPR", {"als": None}, args, 0))
+    trials += [run_isolated(_measure, *ours, args, target) for ours in OURS]
     data = "Gowalla" if args.gowalla else "synthetic pairs"
     results = {"data": data, "threads": args.threads, "target": target, "trials": trials}
     record("ranking", results, "implicit")

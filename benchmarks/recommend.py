@@ -10,7 +10,7 @@ import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
 from benchmarks.commands import timed
-from benchmarks.common import Result, apart, record, spread
+from benchmarks.common import Result, record, run_isolated, spread
 from mf_triton import MatrixFactorization
 from mf_triton.machine import peak_memory, usable_cores
 from mf_triton.model.factors import Factors, Side
@@ -62,9 +62,11 @@ def implicit(blas_threads: int) -> Result:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        apart(write_model)
-        tries = [apart(implicit, threads) for threads in (1, usable_cores())]  # It advises 1.
-        results = {"ours": apart(ours), "implicit": min(tries, key=lambda x: x["seconds"])}
+        run_isolated(write_model)
+        tries = [
+            run_isolated(implicit, threads) for threads in (1, usable_cores())
+        ]  # It advises 1.
+        results = {"ours": run_isolated(ours), "implicit": min(tries, key=lambda x: x["seconds"])}
         same = float(np.mean(results["ours"].pop("items") == results["implicit"].pop("items")))
         one_user = spread([timed("recommend", "model", "--user", "7")["seconds"] for _ in range(5)])
     record("recommend", results | {"same_entries": same, "one_user": one_user}, "implicit")

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.commands import trained
-from benchmarks.common import Result, apart, record
+from benchmarks.common import Result, record, run_isolated
 from mf_triton import MatrixFactorization
 from mf_triton.data.synthetic import Shape, generate
 
@@ -87,7 +87,7 @@ def one_machine() -> Result:
 
 
 def workers() -> Result:
-    apart(write_parts, MANY_USERS, "parts")
+    run_isolated(write_parts, MANY_USERS, "parts")
     runs: list[Result] = []
     for mode, count in (("none", 1), ("gasgd", WORKERS), ("parameter_server", WORKERS)):
         team = f"distributed={mode}", f"distributed.workers={count}", *CHECKPOINTED

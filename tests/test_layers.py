@@ -46,6 +46,11 @@ def test_imports_point_down_the_layers():
     assert not upward
 
 
+def test_the_data_package_knows_nothing_of_workers():
+    known = re.compile(r"worker|peers\.(rank\b|size)", re.IGNORECASE)
+    assert not [x for x, text in SOURCES.items() if x.startswith("data") and known.search(text)]
+
+
 def test_imports_form_no_circle():
     """Imports inside functions count too. A task alone defers the import of its own training."""
     graph = {x: set(imports(ast.walk(ast.parse(source)))) - {x} for x, source in SOURCES.items()}

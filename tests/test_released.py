@@ -1,9 +1,10 @@
-"""What earlier releases stored, and the names that programs import from them."""
+"""What earlier releases stored."""
 
+import copy
 import csv
 import pickle
+import re
 import shutil
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -59,16 +60,9 @@ def test_metrics_of_version_1_are_reported():
     assert "<th>test RMSE</th>" in Path("run/report.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize(
-    ("module", "name", "base"),
-    [
-        ("errors", "UserError", ValueError),
-        ("errors", "DivergedError", ValueError),
-        ("errors", "WorkerLostError", ValueError),
-        ("errors", "Interrupted", KeyboardInterrupt),
-        ("errors", "DataWarning", UserWarning),
-        ("model.estimator", "NotFittedError", AttributeError),
-    ],
-)
-def test_exceptions_and_warnings_import_from_where_they_did(module, name, base):
-    assert issubclass(getattr(import_module(f"mf_triton.{module}"), name), base)
+def test_a_new_pickle_holds_the_model_file_and_names_no_class_but_the_estimator():
+    model = MatrixFactorization.load(V1.parent / "v2")
+    stored = pickle.dumps(model)
+    assert re.findall(rb"mf_triton\.[a-z_.]+", stored) == [b"mf_triton.model.estimator"]
+    assert_recommends_as_it_did(pickle.loads(stored).recommend().to_pylist(), V1.parent / "v2")
+    assert copy.copy(model)._model is model._model

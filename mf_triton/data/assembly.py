@@ -20,7 +20,6 @@ from mf_triton.data.ordering import (
 )
 from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings
-from mf_triton.data.sharing import joined
 from mf_triton.errors import TRY_RANKING, UserError
 from mf_triton.machine import in_threads
 from mf_triton.pieces import pieces, release
@@ -45,7 +44,7 @@ def assemble_together(
     peers: Peers,
     folder: Path | None,
 ) -> Dataset | None:
-    """The same from each worker's users. The first gets the whole, on the disk of a folder."""
+    """The same from each share's users. The first gets the whole, on the disk of a folder."""
     training = np.ones(len(ratings), bool) if training is None else training
     parts = {name: x for name, x in given.items() if x is not None and peers.sum(len(x))}
     if ratings.implicit:  # An item is relevant once, however often it was picked.
@@ -67,24 +66,24 @@ def assemble_together(
     metadata = Metadata(0, 0, 0, 0, ratings.duplicates, ratings.skipped, ratings.implicit)
     ids = ratings.user_ids.filter(user_counts > 0), ratings.item_ids.filter(item_counts > 0)
     own = Dataset(offsets_of(user_counts[user_counts > 0]), items, values, {}, *ids, metadata, {})
-    doubts = []
+    messages = []
     for name, held in parts.items():
         codes = find(held.user_ids, ids[0])[held.users], find(held.item_ids, ids[1])[held.items]
         own.held_out[name] = HeldOut(*codes, held.values)
         own.unknown_ids[f"{name}.users"] = held.user_ids.take(held.users[codes[0] < 0])
         own.unknown_ids[f"{name}.items"] = held.item_ids.take(held.items[codes[1] < 0])
-        doubts += _doubts(own, name, held.user_ids is ratings.user_ids, peers)
+        messages += _warnings_about(own, name, held.user_ids is ratings.user_ids, peers)
     dataset: Dataset | None = own
     if ratings.firsts is not None:
         positions = {name: held.positions for name, held in parts.items()}
-        dataset = joined(own, ratings.firsts[user_counts > 0], positions, peers, folder)
+        dataset = peers.joined(own, ratings.firsts[user_counts > 0], positions, folder)
     if dataset is None:
         return None
     _measure(dataset)
     metadata.note, metadata.columns = ratings.note, str(ratings.columns)
     metadata.definition = ratings.definition
     metadata.outlier = "" if ratings.implicit else _outlier(dataset.values, metadata)
-    metadata.warnings += [*filter(None, [metadata.outlier]), *doubts]
+    metadata.warnings += [*filter(None, [metadata.outlier]), *messages]
     if metadata.low == metadata.high and len(dataset.values) > 1 and not ratings.implicit:
         metadata.warnings.append(
             f"Every rating is {metadata.low:g}, so there is nothing to predict. {TRY_RANKING}"
@@ -140,9 +139,9 @@ def _outlier(values: NDArray[np.float32], metadata: Metadata) -> str:
     return ""
 
 
-def _doubts(dataset: Dataset, name: str, is_split_off: bool, peers: Peers) -> list[str]:
+def _warnings_about(dataset: Dataset, name: str, is_split_off: bool, peers: Peers) -> list[str]:
     """What suggests that a held-out part does not belong with the training set."""
-    part, doubts = dataset.held_out[name], []
+    part, messages = dataset.held_out[name], []
     seen = part.seen
     counts = len(seen), *map(np.count_nonzero, (~seen, part.users < 0, part.items < 0))
     total, unseen, users, items = peers.sum(np.array(counts))
@@ -154,7 +153,7 @@ def _doubts(dataset: Dataset, name: str, is_split_off: bool, peers: Peers) -> li
                 f"The split leaves many {side} with nothing before or outside it, so the {name} "
                 "says little of the model. dataset.split=last keeps every user in training."
             )
-        doubts.append(
+        messages.append(
             f"{unseen:,} of {total:,} {name} ratings have a user or item that "
             f"is unknown in training. {cause}"
         )
@@ -166,5 +165,5 @@ def _doubts(dataset: Dataset, name: str, is_split_off: bool, peers: Peers) -> li
         effect = f"flatters the {name} RMSE"
         if dataset.metadata.implicit:
             effect = "makes them misses, since a list leaves out a user's training items"
-        doubts.append(f"{leaked:,} {name} pairs are also in training, which {effect}.")
-    return doubts
+        messages.append(f"{leaked:,} {name} pairs are also in training, which {effect}.")
+    return messages

@@ -12,7 +12,6 @@ from mf_triton.data.cache import cache_key, cached
 from mf_triton.data.dataset import Dataset
 from mf_triton.data.describing import describe
 from mf_triton.data.ordering import settle_repeats
-from mf_triton.data.parts import blind_workers
 from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings, as_events, select
 from mf_triton.data.readers import read_file
@@ -64,24 +63,22 @@ def load_dataset(
     peers: Peers = ALONE,
     scratch: Path | None = None,
 ) -> Dataset:
-    """Any other `peers` must be in `help_load`. What they read goes to the disk of `scratch`."""
+    """Any other `peers` must be in their `help_load`. What they read goes to the disk of `scratch`."""
     request = Request(
         settings, data_dir, seed if settings.seed is None else settings.seed, implicit
     )
-    origin, notes = request.origin(), []
+    origin = request.origin()
+    notes: list[str] = []
 
     def build() -> Dataset:
-        readers = ALONE
-        if peers.size > 1 and settings.name == "file" and origin.files[0].is_dir():
-            if blind := _blind(peers.first(request), peers):
-                notes.append(f"Worker {blind[0]} cannot see the data, so worker 0 read it all.")
-            readers = ALONE if blind else peers
-        dataset = _build(request, readers, scratch)
+        is_folder = settings.name == "file" and origin.files[0].is_dir()
+        readers = peers.readers_of(request, notes) if is_folder else ALONE
+        dataset = build_dataset(request, readers, scratch)
         assert dataset
         return dataset
 
     dataset = build() if settings.cache_dir is None else _cached(request, origin, build)
-    peers.first(None)
+    peers.dismiss()
     with recorded_warnings() as messages:
         sources = {"user": settings.user_features, "item": settings.item_features}
         describe(dataset, sources, settings.encoding)
@@ -89,19 +86,7 @@ def load_dataset(
     return dataset
 
 
-def help_load(peers: Peers) -> None:
-    """Read a share of the first worker's data, if it asks."""
-    while request := peers.first(None):
-        if not _blind(request, peers):
-            _build(request, peers, None)
-
-
-def _blind(request: Request, peers: Peers) -> list[int]:
-    paths = request.settings.path, request.settings.test_path
-    return blind_workers([Path(path).expanduser() for path in paths if path], peers)
-
-
-def _build(request: Request, peers: Peers, scratch: Path | None) -> Dataset | None:
+def build_dataset(request: Request, peers: Peers, scratch: Path | None) -> Dataset | None:
     settings = request.settings
     with recorded_warnings() as messages:
         ratings, test = request.origin(peers).read()

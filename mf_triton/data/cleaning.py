@@ -63,8 +63,8 @@ class Cleaner:
     def clean(self, collect: Callable[[], Collected]) -> Ratings:
         """`collect` hands over the rows, so that each stage can free the one before."""
         ratings, counts, labels = collect()
-        self._doubt_ids(ratings.user_ids, "user")
-        self._doubt_ids(ratings.item_ids, "item")
+        self._check_ids(ratings.user_ids, "user")
+        self._check_ids(ratings.item_ids, "item")
         if ratings.values is None and counts is None:
             return replace(ratings, values=np.zeros(len(ratings.users), np.float32))
 
@@ -76,17 +76,15 @@ class Cleaner:
         if counts is not None:
             ratings, judged = replace(ratings, values=counts, implicit=True), ratings.values
         del counts, labels
-        if self.peers.size > 1:
-            from mf_triton.data.sharing import spread
-
-            ratings, judged = spread(ratings, judged, self.peers)
+        if not self.peers.is_alone:
+            ratings, judged = self.peers.by_user(ratings, judged)
             trim_memory()
         if ratings.implicit:
             ratings = self._events(ratings, judged)
         else:
-            self._doubt_ratings(ratings.values)
+            self._check_ratings(ratings.values)
         ratings = self._without_missing_ids(self._without_total(ratings))
-        if self.peers.size == 1 and len(ratings) < read:
+        if self.peers.is_alone and len(ratings) < read:
             ratings = without_unused_ids(ratings)
         settled = settle_repeats(ratings, self.settings.duplicates, self.peers)
         if settled.duplicates and not ratings.implicit:
@@ -162,7 +160,7 @@ class Cleaner:
                 continue
             codes = getattr(ratings, f"{role}s")
             counts = np.bincount(codes, minlength=len(ids))
-            counts = peers.sum(counts) if role == "item" else counts  # A user is on one worker.
+            counts = peers.sum(counts) if role == "item" else counts  # A user is in one share.
             busiest = max(peers.gather(counts[~is_mark].max(initial=0)))
             is_mark &= (
                 (counts >= FEWEST_MISSING) & (counts > TIMES_THE_BUSIEST * busiest) & (busiest > 0)
@@ -195,11 +193,11 @@ class Cleaner:
         return replace(kept, skipped=ratings.skipped + 1)
 
     def _sample(self, values: Any, size: int) -> Any:
-        """About so many of all the workers' values, the same for each."""
+        """About so many of all the shares' values, the same for each."""
         step = self.peers.sum(len(values)) // size + 1
         return np.concatenate(self.peers.gather(values[::step].copy()))
 
-    def _doubt_ids(self, ids: pa.Array, role: str) -> None:
+    def _check_ids(self, ids: pa.Array, role: str) -> None:
         floats = ids.type == TEXT and pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py()
         if all(self.peers.gather(floats or not len(ids))):
             example = next(x for own in self.peers.gather(ids[:1].to_pylist()) for x in own)
@@ -208,7 +206,7 @@ class Cleaner:
                 "frame has made floats of them. They are kept as written, so 7 will not find 7.0."
             )
 
-    def _doubt_ratings(self, values: Any) -> None:
+    def _check_ratings(self, values: Any) -> None:
         sample = self._sample(values, 100_000)
         distinct = np.unique(sample)
         if len(distinct) > 2:

@@ -1,94 +1,60 @@
-"""The workers that read one data set together. Every one must make the same calls."""
+"""Questions about all the rows of a data set, asked by code that may hold only a share of them.
 
-from collections.abc import Callable, Iterator
+This base class answers for a lone reader, which holds every row. `distributed.reading` has the
+answers for several, which must then all make the same calls.
+"""
+
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-
-from mf_triton.errors import UserError
-
-SAMPLED_KEYS = 256  # from each worker, to share out the ranking
 
 
-@dataclass(frozen=True)
 class Peers:
-    """`swap` sends each worker what a function makes for it, and returns what each sent here."""
-
-    rank: int = 0
-    size: int = 1
-    swap: Callable[[Callable[[int], Any]], list[Any]] = lambda make: [make(0)]
+    is_alone = True
 
     def gather(self, value: Any) -> list[Any]:
-        return self.swap(lambda _: value)
-
-    def scatter(self, values: list[Any]) -> list[Any]:
-        """Send each worker its value, and receive one from each."""
-        return self.swap(values.__getitem__)
-
-    def first(self, value: Any) -> Any:
-        """The first worker's value."""
-        return self.gather(None if self.rank else value)[0]
+        """Return each share's value."""
+        return [value]
 
     def sum(self, value: Any) -> Any:
         return sum(self.gather(value))
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """After work that each does alone, all raise the error of the first that has one."""
-        failure = None
-        try:
-            yield
-        except UserError as error:
-            failure = error
-        for found in filter(None, self.gather(failure)):
-            raise found
+        """Surround work on one share, so that a fault in any share is raised for all."""
+        yield
 
     def ranks(self, keys: Any, ties: Any = None) -> Any:
-        """Each key's place among everyone's. Equal keys go by their `ties`, or as they stand."""
-        if self.size == 1:
-            return _inverse(np.argsort(keys, kind="stable"), np.int32)
-        kind = self.range_of(len(keys))[1]
-        order = np.argsort(keys, kind="stable") if (keys[1:] < keys[:-1]).any() else slice(None)
-        columns = [column[order] for column in (ties, keys) if column is not None]
-        sample = columns[-1][:: len(keys) // SAMPLED_KEYS + 1].copy()
-        if not len(sample := np.sort(np.concatenate(self.gather(sample)))):
-            return np.zeros(0, kind)
-        bounds = sample[np.arange(1, self.size) * len(sample) // self.size]
-        cuts = np.searchsorted(columns[-1], bounds)
-        ends = np.cumsum(self.scatter(np.diff([0, *cuts, len(keys)]).tolist()))
-        columns = [np.concatenate(self.scatter(np.split(column, cuts))) for column in columns]
-        found = _inverse(np.lexsort(columns), kind)
-        del columns
-        found += self.range_of(len(found))[0]
-        ranks: Any = np.empty(len(keys), kind)
-        ranks[order] = np.concatenate(self.scatter(np.split(found, ends)))
-        return ranks
+        """Return each key's place among all. Equal keys go by their `ties`, or as they stand."""
+        return inverse_permutation(np.argsort(keys, kind="stable"), np.int32)
 
-    def range_of(self, count: int) -> tuple[int, type]:
-        """Where so many rows start among everyone's, and an integer type that numbers them all."""
-        counts = self.gather(count)
-        return sum(counts[: self.rank]), np.int32 if sum(counts) < 2**31 else np.int64
+    def own_files(self, files: list[Path]) -> list[Path]:
+        """Return those of a folder's files that are read here."""
+        return files
 
-    def in_order(
-        self, keys: Any, marks: Any, rows: Callable[[slice], dict[str, Any]]
-    ) -> Iterator[pa.Table]:
-        """On the first worker, everyone's rows in the order of their keys, a piece at a time.
+    def by_user(self, ratings: Any, other: Any) -> tuple[Any, Any]:
+        """Regroup `Ratings`, and another column or None, so that each user is in one share."""
+        return ratings, other
 
-        Each worker's keys ascend, and no piece goes past one of its `marks` among them.
-        """
-        bounds = np.unique(np.concatenate(self.gather(keys[marks])))
-        for ends in pairwise([*np.searchsorted(keys, bounds), len(keys)]):
-            own = pa.table(rows(slice(*ends)) | {"key": keys[slice(*ends)]})
-            found = self.scatter([own, *[None] * self.size])
-            if self.rank == 0:
-                yield pa.concat_tables(found).sort_by("key").combine_chunks()
+    def joined(self, own: Any, firsts: Any, positions: dict[str, Any], folder: Path | None) -> Any:
+        """Return the whole `Dataset` in the first share's place, and None in any other's."""
+        return own
+
+    def readers_of(self, request: Any, notes: list[str]) -> "Peers":
+        """Return those that will read the folder of a `Request`, and add any warning to `notes`."""
+        return self
+
+    def dismiss(self) -> None:
+        """Tell the other readers that nothing more will be read."""
+
+    def help_load(self) -> None:
+        """Read a share of whatever the first reader asks for, until it dismisses this one."""
 
 
-def _inverse(order: Any, kind: type) -> Any:
+def inverse_permutation(order: Any, kind: type) -> Any:
     places: Any = np.empty(len(order), kind)
     places[order] = np.arange(len(order), dtype=np.int32)
     return places

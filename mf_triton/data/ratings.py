@@ -37,7 +37,7 @@ class Ratings:
         implicit: whether the values are counts of events, and not ratings.
         note: how a file without a header was understood.
         definition: the options of reading that decided which rows are events, and their counts.
-        positions, firsts: where workers share the ratings, and these are some users': the place
+        positions, firsts: where these are one share of the ratings, by user: the place
             among all of each rating, and of each user's first.
     """
 

@@ -134,7 +134,7 @@ def without_later_repeats(events: Ratings, parts: NDArray[np.uint8]) -> NDArray[
 def _draw(parts: Any, ranks: Any, left: int, wanted: int, label: int, state: Any) -> None:
     """Give a label to exactly so many of the `left` training ratings, all choices equally likely.
 
-    A worker makes everyone's draws, and uses those at the `ranks` of its own training ratings.
+    Each share makes all the draws, and uses those at the `ranks` of its own training ratings.
     """
     at = own = 0
     for rank in range(left):

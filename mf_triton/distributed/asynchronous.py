@@ -10,7 +10,7 @@ from mf_triton.distributed.messages import Message
 from mf_triton.distributed.replicas import DriftingCopies
 from mf_triton.distributed.server import Push, Server
 from mf_triton.distributed.sharded import Sharded
-from mf_triton.distributed.team import PATIENCE
+from mf_triton.distributed.world import PATIENCE
 from mf_triton.kernels.contract import Span, Step
 from mf_triton.settings import DistributedSettings
 from mf_triton.storage.tables import Table
@@ -39,7 +39,7 @@ class ParameterServer(Sharded[DriftingCopies]):
             max(1, -(-self.loads[self.rank] // period)) if period else self.settings.syncs_per_epoch
         )
 
-    def doubts(self, epochs: int) -> list[str]:
+    def warnings(self, epochs: int) -> list[str]:
         syncs = epochs * self.spans
         if (reached := warmup_factor(self.settings, syncs)) == 1:
             return []
@@ -50,11 +50,11 @@ class ParameterServer(Sharded[DriftingCopies]):
 
     def attach(self, tables: dict[str, Table]) -> None:
         super().attach(tables)
-        periods = torch.tensor(self.team.all_gather(self.spans), device=self.device)
+        periods = torch.tensor(self.world.all_gather(self.spans), device=self.device)
         self._server = Server(
-            self.team, dist.new_group(backend="gloo", timeout=PATIENCE), self.originals, periods
+            self.world, dist.new_group(backend="gloo", timeout=PATIENCE), self.originals, periods
         )
-        self._courier = threads_on(self.device)
+        self._sender = threads_on(self.device)
         self._stream = torch.cuda.Stream() if self.device.type == "cuda" else None
         self._in_flight: Future[dict[Route, Tensor]] | None = None
 
@@ -73,12 +73,12 @@ class ParameterServer(Sharded[DriftingCopies]):
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         factor = warmup_factor(self.settings, step.epoch * span.parts + span.part + 1)
-        self._in_flight = self._courier.submit(self._deliver, messages, step, factor)
-        self.team.count(syncs=1)
+        self._in_flight = self._sender.submit(self._deliver, messages, step, factor)
+        self.world.count(syncs=1)
         if is_last or not self.settings.pipeline:
             self._land({})
         if is_last:
-            with self.team.timing("waiting"):
+            with self.world.timing("waiting"):
                 dist.barrier()  # Every worker's pushes have now been applied.
             self.publish_all()
 
@@ -89,12 +89,12 @@ class ParameterServer(Sharded[DriftingCopies]):
 
     def _land(self, unseen: dict[Route, Message]) -> None:
         """Take the rows pulled by the exchange in flight, keeping the progress made meanwhile."""
-        with self.team.timing("waiting"):
+        with self.world.timing("waiting"):
             pulled, self._in_flight = self._in_flight.result() if self._in_flight else {}, None
         for route in sorted(pulled.keys() | unseen.keys()):
             copies, arrived = self.copies[route[0]], None
             if route in pulled:
-                with self.team.timing("copying"):
+                with self.world.timing("copying"):
                     arrived = Message.read(pulled.pop(route).to(self.device), copies.table)
             copies.catch_up(arrived, unseen.get(route), self.random)
 
@@ -115,10 +115,10 @@ class ParameterServer(Sharded[DriftingCopies]):
         """From a GPU, through pinned memory on a second stream, beside the training kernel."""
         if self._stream is None:
             return words
-        with self.team.timing("copying"), torch.cuda.stream(self._stream):
+        with self.world.timing("copying"), torch.cuda.stream(self._stream):
             return torch.empty(len(words), dtype=words.dtype, pin_memory=True).copy_(words)
 
     def close(self) -> None:
-        self._courier.shutdown()
+        self._sender.shutdown()
         self._server.close()
         super().close()

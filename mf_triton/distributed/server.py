@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mf_triton.distributed.messages import Message
 from mf_triton.distributed.replicas import Originals
-from mf_triton.distributed.team import Team
+from mf_triton.distributed.world import World
 from mf_triton.kernels.changes import Term, add
 from mf_triton.objective.optimisers import damping, progress
 from mf_triton.storage.tables import SIDES
@@ -33,34 +33,34 @@ class Server:
     """`periods` is how many times an epoch each worker's copies are renewed."""
 
     def __init__(
-        self, team: Team, group: Any, originals: dict[str, Originals], periods: Tensor
+        self, world: World, group: Any, originals: dict[str, Originals], periods: Tensor
     ) -> None:
-        self._team, self._group, self._originals, self._periods = team, group, originals, periods
+        self._world, self._group, self._originals, self._periods = world, group, originals, periods
         self._lock = threading.Lock()
-        self._random = torch.Generator().manual_seed(team.rank)
+        self._random = torch.Generator().manual_seed(world.rank)
         self._applied = dict.fromkeys(originals, 0)
         self._dampings: dict[str, tuple[float, Tensor]] = {}  # by side, for the latest pace
-        self._seen = {side: [0] * team.size for side in originals}
+        self._seen = {side: [0] * world.size for side in originals}
         self._thread = threading.Thread(target=self._serve, name=SERVER_THREAD, daemon=True)
         self._thread.start()
 
     def exchange(self, owner: int, push: Push) -> Tensor:
         """Push changes to any worker's server, and pull those rows as they then are."""
-        if owner == self._team.rank:
+        if owner == self._world.rank:
             return self._apply(owner, push)
         header = [SIDES.index(push.side), len(push.words), push.pace, push.factor]
         size = torch.zeros(1, dtype=torch.int64)
-        with self._team.timing("network"):
+        with self._world.timing("network"):
             dist.send(torch.tensor(header, dtype=torch.float64), owner, self._group, _REQUEST)
             dist.send(push.words, owner, self._group, _PUSHED)
             dist.recv(size, owner, self._group, _REPLY)
             pulled = torch.empty(int(size), dtype=torch.int32, pin_memory=self._periods.is_cuda)
             dist.recv(pulled, owner, self._group, _PULLED)
-        self._team.count(bytes=4 * (len(push.words) + len(pulled)))
+        self._world.count(bytes=4 * (len(push.words) + len(pulled)))
         return pulled
 
     def close(self) -> None:
-        for worker in set(range(self._team.size)) - {self._team.rank}:
+        for worker in set(range(self._world.size)) - {self._world.rank}:
             dist.send(
                 torch.full((4,), _GOODBYE, dtype=torch.float64), worker, self._group, _REQUEST
             )
@@ -68,7 +68,7 @@ class Server:
 
     def _serve(self) -> None:
         select_device(self._periods.device)
-        header, clients = torch.zeros(4, dtype=torch.float64), self._team.size - 1
+        header, clients = torch.zeros(4, dtype=torch.float64), self._world.size - 1
         while clients:
             worker = dist.recv(header, None, self._group, _REQUEST)
             side, size, pace, factor = header.tolist()
@@ -88,7 +88,7 @@ class Server:
         scale = push.factor * self._damping(push.side, push.pace).index_select(0, slots)
         with self._lock:
             add(originals.table, [Term(slots, changes.packed, scale)], self._random)
-            self._team.count(
+            self._world.count(
                 pulls=1, missed=self._applied[push.side] - self._seen[push.side][worker]
             )
             self._applied[push.side] += 1

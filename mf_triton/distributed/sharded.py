@@ -8,11 +8,12 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from mf_triton.data.peers import Peers
+from mf_triton.data.peers import ALONE
 from mf_triton.distributed.messages import Message
+from mf_triton.distributed.reading import Workers
 from mf_triton.distributed.replicas import Copies, Originals
 from mf_triton.distributed.shards import Outline, Partitioning
-from mf_triton.distributed.team import Team
+from mf_triton.distributed.world import World
 from mf_triton.kernels.changes import add
 from mf_triton.kernels.contract import Shard, Sums
 from mf_triton.machine import available_memory, peak_memory, resident_memory, trim_memory
@@ -32,19 +33,20 @@ CHECKPOINT_PIECE, PUBLISHED_AT_ONCE = 2**22, 2**23  # values
 class Sharded(Exchange, Generic[Held]):
     copies_class: type[Held]
 
-    def __init__(self, team: Team, settings: DistributedSettings, device: torch.device) -> None:
-        self.team, self.settings, self.device = team, settings, device
-        self.rank, self.workers = team.rank, team.size
-        self.peers = Peers(team.rank, team.size, lambda make: team.swap(make))
+    def __init__(self, world: World, settings: DistributedSettings, device: torch.device) -> None:
+        self.world, self.settings, self.device = world, settings, device
+        self.rank, self.workers = world.rank, world.size
+        readers = Workers(world.rank, world.size, lambda make: world.all_to_all_objects(make))
+        self.peers = readers if world.size > 1 else ALONE
         self.random = torch.Generator()
 
     def share(self, whole: Shard | None, scratch: Path | None = None) -> Shard:
         parts = Partitioning(whole, self.settings.partition, self.workers) if whole else None
         self.loads, self.replication = self.broadcast(parts and (parts.loads, parts.replication()))
         for worker in range(1, self.workers) if parts else ():
-            self.team.send(parts and parts.outline(worker), worker)
+            self.world.send(parts and parts.outline(worker), worker)
         trim_memory()
-        outline: Outline = parts.outline(0) if parts else self.team.receive(0)
+        outline: Outline = parts.outline(0) if parts else self.world.receive(0)
         is_large = self.loads[self.rank] * ROOM_PER_RATING > available_memory()
         shard, self._sides = outline.filled(
             self._dealt(parts), self.device, scratch if is_large else None
@@ -57,14 +59,14 @@ class Sharded(Exchange, Generic[Held]):
     def _dealt(self, parts: Partitioning | None) -> Iterator[Arrays]:
         """This worker's pieces of the ratings."""
         if parts is None:
-            yield from iter(lambda: self.team.receive(0), None)
+            yield from iter(lambda: self.world.receive(0), None)
             return
         for pieces in parts.deal():
             for worker in range(1, self.workers):
-                self.team.send(pieces[worker], worker)
+                self.world.send(pieces[worker], worker)
             yield pieces[0]
         for worker in range(1, self.workers):
-            self.team.send(None, worker)
+            self.world.send(None, worker)
 
     def count_spans(self) -> int:
         return self.settings.syncs_per_epoch
@@ -78,7 +80,7 @@ class Sharded(Exchange, Generic[Held]):
             side: Originals(tables[side], self._sides[side], self.rank) for side in self.shared
         }
         self.publish_all()  # Workers on different devices draw different starting values.
-        self.team.take_counts()
+        self.world.take_counts()
 
     def compile(self) -> None:
         for side, copies in self.copies.items():
@@ -91,7 +93,7 @@ class Sharded(Exchange, Generic[Held]):
         wanted = [(changed & originals.held_by(w)).nonzero()[:, 0] for w in range(self.workers)]
         rounds = -(-self._rows[side].ends[-1] * originals.table.width // PUBLISHED_AT_ONCE)
         for parts in zip(*(slots.tensor_split(rounds) for slots in wanted), strict=True):
-            for words in self.team.all_to_all([originals.pack(slots) for slots in parts]):
+            for words in self.world.all_to_all([originals.pack(slots) for slots in parts]):
                 self.copies[side].receive(Message.read(words, originals.table))
 
     def publish_all(self) -> None:
@@ -109,17 +111,17 @@ class Sharded(Exchange, Generic[Held]):
             self.originals[side].table.promote(groups)
 
     def broadcast(self, value: Any) -> Any:
-        return self.team.broadcast(value)
+        return self.world.broadcast(value)
 
     def all_reduce(self, values: Sums) -> Sums:
-        return self.team.all_reduce(torch.from_numpy(values)).numpy()
+        return self.world.all_reduce(torch.from_numpy(values)).numpy()
 
     def metrics(self, seconds: dict[str, float]) -> dict[str, float]:
-        own = self.team.take_counts()
+        own = self.world.take_counts()
         names = ("syncs", "bytes", "missed", "pulls", "waiting", "network", "copying")
         totals = self.all_reduce(np.array([own[name] for name in names], float))
         sums = dict(zip(names, totals.tolist(), strict=True))
-        busy = self.team.all_gather(seconds["update"] + seconds.get("exchange", 0))
+        busy = self.world.all_gather(seconds["update"] + seconds.get("exchange", 0))
         metrics = {"syncs": sums["syncs"] / self.workers, "bytes": sums["bytes"]}
         metrics["staleness"] = sums["missed"] / max(sums["pulls"], 1)
         metrics |= {f"seconds_{name}": sums[name] / self.workers for name in names[-3:]}
@@ -135,8 +137,8 @@ class Sharded(Exchange, Generic[Held]):
             "ratings": self.loads,
             "balance": max(self.loads) * self.workers / sum(self.loads),
             "replication_factor": self.replication["all"],
-            "resident_bytes": self.team.all_gather(resident_memory()),
-            "peak_bytes": self.team.all_gather(peak_memory()),
+            "resident_bytes": self.world.all_gather(resident_memory()),
+            "peak_bytes": self.world.all_gather(peak_memory()),
         }
 
     def gather(self, side: str, table: Table, wanted: Any = None) -> Snapshot | None:
@@ -145,9 +147,9 @@ class Sharded(Exchange, Generic[Held]):
         owned = (self._sides[side].owners[here] == self.rank).cpu()
         own = found[owned.numpy()], table.snapshot(here.to(table.device)[owned])
         if self.rank != 0:
-            self.team.send(own, 0)
+            self.world.send(own, 0)
             return None
-        places, parts = zip(own, *map(self.team.receive, range(1, self.workers)), strict=True)
+        places, parts = zip(own, *map(self.world.receive, range(1, self.workers)), strict=True)
         factors, columns = zip(*parts, strict=True)
         whole = Snapshot(Matrix.joined(factors), np.concatenate(columns))
         del own, parts, factors
@@ -156,7 +158,7 @@ class Sharded(Exchange, Generic[Held]):
     def checkpoint(self, folder: Path, header: dict[str, Any], tables: dict[str, Table]) -> None:
         """Each worker writes the rows that it owns or, with no shared folder, the first all."""
         place = self.broadcast(new_place(folder) if self.rank == 0 else None)
-        together = all(self.team.all_gather(place.is_dir()))
+        together = all(self.world.all_gather(place.is_dir()))
         wanted = []
         for name, table in tables.items():
             held, owners = (x.cpu().numpy() for x in self._sides[side_of(name)][:2])
@@ -181,4 +183,4 @@ class Sharded(Exchange, Generic[Held]):
             write_checkpoint(folder, header, {}, parts)
 
     def close(self) -> None:
-        self.team.close()
+        self.world.close()

@@ -41,12 +41,12 @@ class Gasgd(Sharded[Copies]):
         for side, copies in self.copies.items():
             originals = self.originals[side]
             outgoing = copies.progress(steps[side])
-            messages = self.team.all_to_all([message.words for message in outgoing])
+            messages = self.world.all_to_all([message.words for message in outgoing])
             arrivals = [Message.read(words, copies.table) for words in messages]
             arrivals = [sent._replace(rows=originals.slots(sent.rows)) for sent in arrivals]
             terms = merge(arrivals, len(originals.rows), self.rule, step.pace(side))
             self.publish(side, add(originals.table, terms, self.random, moved=True))
-        self.team.count(syncs=1)
+        self.world.count(syncs=1)
 
 
 class ModelAverage(Gasgd):

@@ -107,7 +107,7 @@ def _job(config: DictConfig) -> float:
     try:
         check(run.settings)
         is_alone = settings.distributed.mode == "none" and not torchrun.is_worker()
-        cost = isolation.apart(_execute, run) if is_alone else _execute(run)
+        cost = isolation.run_isolated(_execute, run) if is_alone else _execute(run)
         sweep.record_finish(run)
     except UserError as error:
         sweep.record_failure(run, error)

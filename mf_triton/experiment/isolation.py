@@ -21,14 +21,14 @@ from mf_triton.tasks import task_for, training_for
 _prepared: set[tuple[Any, ...]] = set()
 
 
-def apart(job: Callable[[Run], float], run: Run) -> float:
+def run_isolated(job: Callable[[Run], float], run: Run) -> float:
     """Compiling and reading take memory, so other processes first fill the caches if need be."""
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return job(run)
     settings, train = run.settings, run.settings.train
     kernels = settings.method.name, settings.precision, settings.backend, train.factors, train.loss
     data = repr(settings.dataset), settings.seed, task_for(train).implicit
-    for prepare, key in ((_rehearse, kernels), (_cache_data, data)):
+    for prepare, key in ((_compile_kernels, kernels), (_cache_data, data)):
         if key not in _prepared:
             _prepared.add(key)
             _in_a_process(prepare, settings)
@@ -87,7 +87,7 @@ def _serve(
         pipe.send(UserError(f"{type(error).__name__}: {error}"))
 
 
-def _rehearse(settings: Settings) -> None:
+def _compile_kernels(settings: Settings) -> None:
     """A tiny run, which promotes all that it can. What is wrong is left for the job to say."""
     from mf_triton.data.synthetic import Shape, generate
     from mf_triton.tasks.fitting import fit

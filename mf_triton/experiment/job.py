@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mf_triton.data.catalogue import find_origin, help_load, load_dataset
+from mf_triton.data.catalogue import find_origin, load_dataset
 from mf_triton.errors import Interrupted, UserError
 from mf_triton.experiment.console import Console
 from mf_triton.experiment.folder import RunFolder, UnfinishedRunError
@@ -26,7 +26,7 @@ from mf_triton.storage.matrices import Piece, Snapshot
 from mf_triton.tasks import task_for, training_for
 from mf_triton.tasks.fitting import as_factors, orders_of
 from mf_triton.tasks.training import TaskTraining
-from mf_triton.tasks.warm import doubts_of_earlier, kept_of_factors, load_earlier
+from mf_triton.tasks.warm import kept_of_factors, load_earlier, warnings_about_earlier
 from mf_triton.tracking.tracker import Tracker
 from mf_triton.training import checkpoints
 from mf_triton.training.backends import choose_backend
@@ -66,9 +66,9 @@ class Job:
         """Train and write the results. Returns the validation metric times its sign, or NaN."""
         try:
             if not self.leads:
-                help_load(self.exchange.peers)
+                self.exchange.peers.help_load()
             shard = self.exchange.share(self._begin() if self.leads else None, self._scratch())
-            for text in self.exchange.doubts(self.settings.train.epochs):
+            for text in self.exchange.warnings(self.settings.train.epochs):
                 self.console.warn(text)
             if self.leads:
                 release(self._dataset.offsets)
@@ -126,7 +126,7 @@ class Job:
         if dataset.features:
             data["features"] = {side: x.fingerprint() for side, x in dataset.features.items()}
         if self._earlier:
-            dataset.metadata.warnings += doubts_of_earlier(self._earlier, dataset)
+            dataset.metadata.warnings += warnings_about_earlier(self._earlier, dataset)
         if settings.resume:
             checkpoints.check_data(self._saved, settings, data)
         self.console.begin(self.run, dataset)

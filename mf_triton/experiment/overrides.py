@@ -14,7 +14,7 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 
 from mf_triton.errors import UserError, suggestion
-from mf_triton.objective.schedules import WARM_HASTE
+from mf_triton.objective.schedules import WARM_SPEED_UP
 from mf_triton.settings import RECIPES, Settings, flatten, validate
 from mf_triton.tracking import passwords
 
@@ -25,7 +25,6 @@ _TEXT = re.compile(
 _KEYS = [*flatten(asdict(Settings())), "method", "dataset", "train", "distributed", "experiment"]
 STUDIES = ("methods", "ablation", "lookup", "sensitivity")
 _CHOICES = {"method": "method.name", "dataset": "dataset.name", "distributed": "distributed.mode"}
-_FORMER_DEFAULTS = [("train.schedule", "decay")]  # which a run keeps, even if its recipe is named
 
 
 def given(arguments: list[str]) -> dict[str, str]:
@@ -66,8 +65,7 @@ def continuing(arguments: list[str], folder: Path, saved: dict[str, Any]) -> lis
     restored = [
         f"{key}={quoted(value) if isinstance(value, str) else json.dumps(value)}"
         for key, value in flatten(saved).items()
-        if key not in keys
-        and (key.partition(".")[0] not in keys or (key, value) in _FORMER_DEFAULTS)
+        if key not in keys and key.partition(".")[0] not in keys
     ]
     place = [] if "hydra.run.dir" in keys else [f"hydra.run.dir={quoted(folder)}"]
     return [*arguments, *restored, *place]
@@ -101,7 +99,7 @@ def for_warm_start(arguments: list[str]) -> list[str]:
         or {"train.epochs", "experiment"} & chosen.keys()
     ):
         return arguments
-    return [*arguments, f"train.epochs={math.ceil(recipe.epochs / WARM_HASTE)}"]
+    return [*arguments, f"train.epochs={math.ceil(recipe.epochs / WARM_SPEED_UP)}"]
 
 
 def for_studies(arguments: list[str]) -> list[str]:

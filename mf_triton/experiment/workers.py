@@ -22,7 +22,7 @@ from mf_triton.distributed.heartbeat import Heartbeat
 from mf_triton.distributed.server import SERVER_THREAD
 from mf_triton.distributed.sharded import Sharded
 from mf_triton.distributed.synchronous import Gasgd, ModelAverage
-from mf_triton.distributed.team import Team, claim_gpu
+from mf_triton.distributed.world import World, claim_gpu
 from mf_triton.errors import Interrupted, UserError, WorkerLostError
 from mf_triton.experiment import torchrun
 from mf_triton.experiment.job import Job, resume_advice
@@ -154,11 +154,11 @@ def _work(
     threading.excepthook = in_a_thread
     try:
         on_gpu = choose_backend(run.settings.backend)[1].type == "cuda"
-        team = Team(store, rank, size, heartbeat, nccl=on_gpu and claim_gpu())
+        world = World(store, rank, size, heartbeat, nccl=on_gpu and claim_gpu())
         threads = run.settings.threads or max(
             1, usable_cores() // int(os.environ["LOCAL_WORLD_SIZE"])
         )
-        run = team.broadcast(run)
+        run = world.broadcast(run)
         settings = replace(
             run.settings,
             threads=threads,
@@ -170,7 +170,7 @@ def _work(
             )
         torch.set_num_threads(threads)
         device = choose_backend(settings.backend)[1]
-        exchange = EXCHANGES[settings.distributed.mode](team, settings.distributed, device)
+        exchange = EXCHANGES[settings.distributed.mode](world, settings.distributed, device)
         job = Job(replace(run, settings=settings), exchange)
         return job.execute()
     except (UserError, Interrupted) as error:

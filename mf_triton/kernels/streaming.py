@@ -1,6 +1,6 @@
 """Training on ratings that do not fit beside the model, a section at a time.
 
-A section has all the ratings of some users. Each is laid out once and put on a shelf. An epoch
+A section has all the ratings of some users. Each is laid out once and put on a store. An epoch
 takes them in random order, and the next is fetched while one trains.
 """
 
@@ -31,7 +31,7 @@ from mf_triton.storage.transfers import threads_on
 Progress = Callable[[str, int, int], None]  # what is under way, and so many sections of so many
 
 
-class Shelf(Protocol):
+class SectionStore(Protocol):
     device: torch.device  # that it fetches to
 
     def put(self, layout: Any) -> Callable[[], Any]:
@@ -101,16 +101,18 @@ def visits(sections: int, key: int, span: Span) -> list[tuple[int, Span]]:
 class Streamed:
     """A back end that was made with a shard's first section, and is given each in turn."""
 
-    def __init__(self, backend: Backend, shard: Shard, shelf: Shelf, progress: Progress) -> None:
+    def __init__(
+        self, backend: Backend, shard: Shard, store: SectionStore, progress: Progress
+    ) -> None:
         self._backend, self._progress, self.name = backend, progress, backend.name
         self.details, self.details["sections"] = backend.details, shard.sections
         self._fetches: list[Callable[[], Any]] = []
         for section in range(shard.sections):
             if section:
                 backend.use(shard.section(section))
-            self._fetches.append(shelf.put(backend.layout))
+            self._fetches.append(store.put(backend.layout))
             progress("Laying out the ratings", section + 1, shard.sections)
-        self._courier = threads_on(shelf.device)
+        self._prefetcher = threads_on(store.device)
         self._fetched: dict[int, Future[Any]] = {}
 
     def compile(self, step: Step) -> None:
@@ -144,6 +146,6 @@ class Streamed:
             self._fetched = {x: self._fetched[x] for x in needed if x in self._fetched}
             for x in needed:
                 if x not in self._fetched:
-                    self._fetched[x] = self._courier.submit(self._fetches[x])
+                    self._fetched[x] = self._prefetcher.submit(self._fetches[x])
             self._backend.layout = self._fetched[section].result()
             yield section

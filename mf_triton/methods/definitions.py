@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 from mf_triton.methods.budget import Budget
-from mf_triton.methods.policies import Afp, Custom, Mascot, Mpt, Muppet, Policy, Switching
+from mf_triton.methods.policies import Afp, Custom, EpochPolicy, Mascot, Mpt, Muppet, Switching
 from mf_triton.settings import MethodSettings, Settings
 from mf_triton.storage.formats import Format, Precision
 
 
 @dataclass(frozen=True)
 class Method:
-    policy: type[Policy]
+    policy: type[EpochPolicy]
     first_tier: int = -1  # that rows start in: 0 is the narrowest, and -1 is fp32
     grouped: bool = False  # otherwise each side is one group
     lookup: str = "cache"
@@ -32,7 +32,7 @@ class Method:
             lookup=given.lookup or self.lookup,
         )
 
-    def make_policy(self, settings: Settings, budget: Budget) -> Policy:
+    def make_policy(self, settings: Settings, budget: Budget) -> EpochPolicy:
         policy = Custom if settings.method.policy and self.grouped else self.policy
         return policy(self.complete(settings), settings.train.epochs, budget)
 
@@ -55,8 +55,8 @@ _MASCOT = Method(Mascot, first_tier=0, grouped=True, int8=True, interval=2, thre
 DEFINITIONS = {
     "mascot": _MASCOT,
     "mascot_naive": replace(_MASCOT, lookup="search"),
-    "fp32": Method(Policy, uses=()),
-    "mem_quant": Method(Policy, first_tier=0, int8=True),
+    "fp32": Method(EpochPolicy, uses=()),
+    "mem_quant": Method(EpochPolicy, first_tier=0, int8=True),
     "switching": Method(Switching, first_tier=0, interval=4, threshold=3.0),
     "mpt": Method(Mpt, uses=("format",)),
     "muppet": Method(Muppet, uses=("rounding",)),

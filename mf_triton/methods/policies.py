@@ -31,7 +31,7 @@ class Decision:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
-class Policy:
+class EpochPolicy:
     """Plain fp32 arithmetic, and no changes."""
 
     promotes = False
@@ -63,7 +63,7 @@ class Policy:
         self.state = copy.deepcopy(state)
 
 
-class _Promoting(Policy):
+class _Promoting(EpochPolicy):
     """Promotes rows whose gradients line up, the sign that rounding is eating their steps."""
 
     promotes = True
@@ -169,7 +169,7 @@ class Switching(_Promoting):
         return Decision(promote, metrics | {"switching/epoch": epoch + 1})
 
 
-class Mpt(Policy):
+class Mpt(EpochPolicy):
     def arithmetic(self, epoch: int) -> Arithmetic:
         return LossScaled(self.settings.loss_scale)
 
@@ -177,7 +177,7 @@ class Mpt(Policy):
         return Decision(metrics={"mpt/overflows": int(statistics.totals["overflows"])})
 
 
-class Muppet(Policy):
+class Muppet(EpochPolicy):
     """Climbs the ladder of widths when the gradients of recent epochs stop being diverse."""
 
     def initial_state(self) -> dict[str, Any]:
@@ -218,7 +218,7 @@ class Muppet(Policy):
         return {"bits": bits, "recent": [], "highest": 0.0, "violations": 0}
 
 
-class Afp(Policy):
+class Afp(EpochPolicy):
     def arithmetic(self, epoch: int) -> Arithmetic:
         s = self.settings
         eager_share = s.eager_share if epoch == 0 else 0.0

@@ -15,7 +15,7 @@ from mf_triton.errors import NoEventsError, UserError, warn
 from mf_triton.machine import usable_cores
 from mf_triton.model import export, metrics, one_user
 from mf_triton.model.factors import Factors
-from mf_triton.model.file import load_model, save_model
+from mf_triton.model.file import load_model, model_from_bytes, model_to_bytes, save_model
 from mf_triton.model.filters import as_filter, as_id_list
 from mf_triton.model.inputs import (
     as_pairs,
@@ -308,8 +308,24 @@ class MatrixFactorization(Parameters):
         """Held while the model changes. It is made on first use, and is not copied or pickled."""
         return vars(self).setdefault("_changing", RLock())
 
+    def __copy__(self) -> Self:
+        """The copy shares the factors, which are never changed in place."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        vars(twin).pop("_changing", None)
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).copy().items() if name != "_changing"}
+        """A pickle holds the bytes of the model file, so it depends on no private class."""
+        state = vars(copy.copy(self))
+        if (factors := state.pop("_factors", None)) is not None:
+            state["model_file"] = model_to_bytes(factors)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)  # An earlier release's pickle has the factors themselves.
+        if "model_file" in state:
+            self._factors = model_from_bytes(vars(self).pop("model_file"))
 
     def _ranker(self, model: Factors) -> Ranker:
         return Ranker(model, self.threads or usable_cores(), self.backend)

@@ -1,6 +1,6 @@
 """A trained model as plain arrays, and its predictions. Needs neither PyTorch nor Numba."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
@@ -46,9 +46,6 @@ class Side:
     @cached_property
     def _scorers(self) -> dict[tuple[object, bool], Scorer]:
         return {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return _without_caches(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, factors=Matrix.of(state["factors"]))  # Early pickles have arrays.
@@ -120,9 +117,6 @@ class Factors:
     def user_index(self) -> IdIndex:
         return IdIndex(self.users.ids)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return _without_caches(self)
-
     def side(self, name: str) -> Side:
         return self.users if name == "user" else self.items
 
@@ -150,10 +144,6 @@ class Factors:
     def fallback(self) -> float:
         """What stands in for p.q where an id is unknown."""
         return (self.mean - self.offset) / self.unit
-
-
-def _without_caches(instance: Side | Factors) -> dict[str, Any]:
-    return {field.name: getattr(instance, field.name) for field in fields(instance)}
 
 
 def with_rated(model: Factors, users: Any, items: Any) -> Factors:

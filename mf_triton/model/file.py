@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,17 @@ def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
         return model, dict(header["params"])
     except (KeyError, ValueError, TypeError, IndexError) as error:
         raise UserError(f"{path} is damaged: {error!r}. Copy or save it again.") from error
+
+
+def model_to_bytes(model: Factors) -> bytes:
+    with TemporaryDirectory() as folder:
+        return save_model(folder, model, {}).read_bytes()
+
+
+def model_from_bytes(data: bytes) -> Factors:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # A large file stays mapped.
+        _file(folder).write_bytes(data)
+        return load_model(folder)[0]
 
 
 def _converted(factors: Matrix, precision: str | None) -> Matrix:

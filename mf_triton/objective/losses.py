@@ -34,7 +34,7 @@ class SquaredLoss:
     low: float = -math.inf  # predictions are clipped to low..high
     high: float = math.inf
     metric_unit: float = 1.0  # the metric is that of the ratings as trained, times this
-    doubt: str = ""  # about the data, which may explain a divergence
+    hint: str = ""  # about the data, which may explain a divergence
     largest: float = 1.0  # in size, of the ratings as trained
 
     @classmethod
@@ -79,7 +79,7 @@ class RankingLoss:
     metric: ClassVar[str] = "ndcg"
     sign: ClassVar[int] = -1
     running: ClassVar[str] = "loss"
-    doubt: ClassVar[str] = ""
+    hint: ClassVar[str] = ""
     curvature: ClassVar[float] = 0.1  # about how far a step of Adagrad moves a row, over lr
 
     name: str = "softmax"

@@ -40,7 +40,7 @@ def load_earlier(path: str, train: TrainSettings) -> Factors:
     return model
 
 
-def doubts_of_earlier(model: Factors, dataset: Dataset) -> list[str]:
+def warnings_about_earlier(model: Factors, dataset: Dataset) -> list[str]:
     users, items = (np.append(find(ids, model.side(x).ids), -1) for x, ids in dataset.ids.items())
     if users.max() < 0 or items.max() < 0:
         return ["The model of warm_start knows none of these users, or none of these items."]

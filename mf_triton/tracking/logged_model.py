@@ -20,7 +20,7 @@ from mf_triton.errors import UserError
 from mf_triton.model.estimator import MatrixFactorization
 from mf_triton.model.inputs import is_row
 
-ARTIFACT = "model"
+NAME = "model"
 FILTERS = ("candidates", "exclude")  # a row's own as a column, or everyone's as a parameter
 FIELDS = ("user", "item", *FILTERS)  # of a row
 NOT_GIVEN = [""]  # No id is empty, so this tells a filter that is absent from one that is empty.
@@ -46,11 +46,8 @@ SIGNATURE = ModelSignature(
 
 
 def log_model(client: mlflow.MlflowClient, experiment: str, run_id: str, model: Path) -> None:
-    """Log the model file, beside MLflow's description of it, as an artifact and a logged model.
-
-    Programs look for the first, and the UI for the second. With one name, MLflow confuses them.
-    """
-    logged = client.create_logged_model(experiment, "mf_triton", run_id).model_id
+    """Log the model file with MLflow's description of it, so that `runs:/ID/model` loads it."""
+    logged = client.create_logged_model(experiment, NAME, run_id).model_id
     # Or MLflow would upload the pyproject.toml and uv.lock of whichever folder this is run in.
     os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
@@ -58,14 +55,12 @@ def log_model(client: mlflow.MlflowClient, experiment: str, run_id: str, model: 
         mlflow.pyfunc.save_model(
             folder,
             loader_module="mf_triton.experiment.serving",
-            mlflow_model=Model(ARTIFACT, run_id, model_id=logged),
+            mlflow_model=Model(NAME, run_id, model_id=logged),
             signature=SIGNATURE,
             pip_requirements=[f"mlflow=={mlflow.__version__}", _own_requirement()],
         )
         client.log_model_artifact(logged, str(model))
         client.log_model_artifacts(logged, folder)
-        client.log_artifact(run_id, str(model), ARTIFACT)
-        client.log_artifacts(run_id, folder, ARTIFACT)
     client.finalize_logged_model(logged, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(logged, 0)])
 

@@ -36,13 +36,13 @@ class Exchange:
         """The first worker's value."""
         return value
 
-    def each(self, values: Iterable[Value]) -> Iterator[Value]:
+    def broadcast_each(self, values: Iterable[Value]) -> Iterator[Value]:
         """The first worker's values, one at a time."""
         source = iter(values if self.rank == 0 else ())
         while (value := self.broadcast(next(source, None))) is not None:
             yield value
 
-    def doubts(self, epochs: int) -> list[str]:
+    def warnings(self, epochs: int) -> list[str]:
         """Warnings about settings that do not suit a run of this length."""
         return []
 

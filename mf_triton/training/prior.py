@@ -27,7 +27,7 @@ INTERVAL = 2  # epochs
 FOLLOWING = 0.005  # A row with c ratings moves by exp(-c times this) of a change in M.
 ROWS_TO_A_COLUMN = 128  # in the sample that W is fitted to
 # How much a fit's echo counts against what it predicts; and twice that with so few effective rows.
-DOUBT, FEW_ROWS = 0.1, 1000.0
+TRUST_MARGIN, FEW_ROWS = 0.1, 1000.0
 FEATURE_PENALTY = 10.0  # in rows of the average weight
 SPACINGS = {Format.FP16: 2**-10, Format.BF16: 2**-7}  # between neighbours in 1..2
 STALLING = 2  # Rows stall at a rate of so many spacings, and move freely at twice that.
@@ -94,7 +94,7 @@ class Prior:
         is_feature = torch.arange(size, device=table.device) >= self.rank
         penalty = is_feature.double() * FEATURE_PENALTY * ratings / rows.ends[-1]
         effective_rows = ratings**2 / squares  # So many with equal counts would weigh as these do.
-        self._doubt = DOUBT * (1 + FEW_ROWS / effective_rows)
+        self._margin = TRUST_MARGIN * (1 + FEW_ROWS / effective_rows)
         # A sample must not miss the few rows that decide some direction, so go by their leverage.
         inverse = self._inverted_gram(everything, own, penalty)
         chances = (ROWS_TO_A_COLUMN * own * self._reach(everything, inverse)).clamp(0, 1).double()
@@ -151,7 +151,7 @@ class Prior:
         fit = self._inverse @ products[:-1]
         predicted = 1 - products[-1].sum() / (fit * products[:-1]).sum().clamp(min=1e-30)
         predicted = predicted.clamp(min=0)
-        trust = predicted / (predicted + self._doubt * (1 - predicted))
+        trust = predicted / (predicted + self._margin * (1 - predicted))
         weights[:, : table.factors] = self._strength * trust * fit
         return weights
 

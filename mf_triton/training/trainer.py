@@ -220,7 +220,7 @@ class Trainer(Generic[Kind]):
         if broken.any() or not finite or runaway:
             raise DivergedError(
                 f"Training diverged in epoch {record['epoch']}, so there is no model. "
-                + (f"{self.loss.doubt} Otherwise lower" if self.loss.doubt else "Lower")
+                + (f"{self.loss.hint} Otherwise lower" if self.loss.hint else "Lower")
                 + f" train.lr, which is {self.settings.train.lr:g}."
             )
 
@@ -257,7 +257,9 @@ class Trainer(Generic[Kind]):
         spool = Spool(folder)
         for side, table in (self._best or self.tables).items():
             order, size = orders.get(side, np.zeros(0)), table.batch_rows
-            for wanted in self.exchange.each(order[part] for part in pieces(order, size=size)):
+            for wanted in self.exchange.broadcast_each(
+                order[part] for part in pieces(order, size=size)
+            ):
                 if rows := self.exchange.gather(side, table, wanted):
                     if table.normalised:  # which rounding has left them only nearly
                         rows = rows._replace(factors=rows.factors.mapped(unit_length))
@@ -269,7 +271,7 @@ class Trainer(Generic[Kind]):
         return self.tables | {f"best.{side}": table for side, table in self._best.items()}
 
     def _restore(self, known: Iterable[Piece]) -> None:
-        for name, rows, values in self.exchange.each(known):
+        for name, rows, values in self.exchange.broadcast_each(known):
             table, (found, own) = self._all_tables()[name], self.rows[side_of(name)].find(rows)
             table.restore(values.take(found), own.to(table.device))
 

@@ -100,8 +100,8 @@ def test_the_prior_moves_rows_by_its_formula(backend, precision, monkeypatch):
     echo, explained = (
         np.sum(counts[:, None] * rows * (h @ rows)) for h in (np.diag(hat.diagonal()), hat)
     )
-    doubt = prior.DOUBT * (1 + prior.FEW_ROWS * (counts @ counts) / counts.sum() ** 2)
-    trust = (explained - echo) / (explained - echo + doubt * echo)
+    margin = prior.TRUST_MARGIN * (1 + prior.FEW_ROWS * (counts @ counts) / counts.sum() ** 2)
+    trust = (explained - echo) / (explained - echo + margin * echo)
     assert 0.1 < trust < 0.9
     shares = np.exp(-prior.FOLLOWING * counts) - np.expm1(-0.5 * 0.1 * counts)
     change = shares[:, None] * trust * (hat @ rows) * settings.train.prior

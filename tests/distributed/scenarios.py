@@ -16,7 +16,7 @@ from mf_triton.data.assembly import assemble
 from mf_triton.distributed.asynchronous import ParameterServer
 from mf_triton.distributed.heartbeat import Heartbeat
 from mf_triton.distributed.synchronous import Gasgd, ModelAverage
-from mf_triton.distributed.team import Team
+from mf_triton.distributed.world import World
 from mf_triton.errors import UserError
 from mf_triton.kernels.contract import Span, Step
 from mf_triton.objective.optimisers import Sgd
@@ -33,9 +33,9 @@ EXCHANGES = {"gasgd": Gasgd, "parameter_server": ParameterServer, "model_average
 def as_worker(scenario, folder, rank, size, settings, data):
     torch.set_num_threads(1)
     store = dist.FileStore(f"{folder}/store")
-    team = Team(store, rank, size, Heartbeat(store.clone(), rank, size, 60))
+    world = World(store, rank, size, Heartbeat(store.clone(), rank, size, 60))
     device = choose_backend(settings.backend)[1]
-    exchange = EXCHANGES[settings.distributed.mode](team, settings.distributed, device)
+    exchange = EXCHANGES[settings.distributed.mode](world, settings.distributed, device)
     settings, timer, whole = replace(settings, threads=1), Timer(device), None
     if rank == 0:
         train, test = (read_ratings(part, implicit=settings.train.ranks) for part in data)

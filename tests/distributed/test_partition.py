@@ -121,7 +121,7 @@ def test_warmups(warmup, factors):
 
 
 def test_a_warmup_that_outlasts_the_run_is_pointed_out():
-    team = SimpleNamespace(rank=0, size=2)
-    exchange = ParameterServer(team, DistributedSettings(warmup="staircase"), None)
+    world = SimpleNamespace(rank=0, size=2)
+    exchange = ParameterServer(world, DistributedSettings(warmup="staircase"), None)
     exchange.spans = 16
-    assert "320 syncs" in exchange.doubts(20)[0] and not exchange.doubts(150)
+    assert "320 syncs" in exchange.warnings(20)[0] and not exchange.messages(150)

@@ -37,7 +37,7 @@ def train(monkeypatch, capfd):
 
 @pytest.fixture
 def in_one_process(monkeypatch):
-    monkeypatch.setattr(isolation, "apart", lambda job, run: job(run))
+    monkeypatch.setattr(isolation, "run_isolated", lambda job, run: job(run))
 
 
 @pytest.fixture(scope="session")

@@ -47,7 +47,7 @@ def test_a_run_is_judged_beside_the_most_popular_and_can_be_judged_again(train, 
             }
 
     wanted = MatrixFactorization.load("run").recommend(["u1", "stranger"]).to_pandas()
-    served = mlflow.pyfunc.load_model(f"{run.info.artifact_uri}/model")
+    served = mlflow.pyfunc.load_model(f"runs:/{run.info.run_id}/model")
     assert served.predict(wanted[["user"]].drop_duplicates()).equals(wanted)
 
     Path("kim.csv").write_text("user,item\nkim,040\nkim,043\n")

@@ -114,7 +114,7 @@ def test_a_change_that_matters_is_refused_by_name(train):
 def test_a_run_keeps_the_schedule_that_its_recipe_once_had(train):
     write_ratings()
     train(*UNTRACKED, "train.schedule=decay", "checkpoint.every_seconds=0", "hydra.run.dir=old")
-    assert "Resuming after epoch 20" in train(*UNTRACKED, "train=default", "resume=old")
+    assert "Resuming after epoch 20" in train(*UNTRACKED, "resume=old")
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

@@ -105,7 +105,7 @@ def test_useless_features_change_nothing(model):
     random = np.random.default_rng(0)
     useless = {
         "item": range(400),
-        "shelf": KINDS[random.integers(3, size=400)],
+        "store": KINDS[random.integers(3, size=400)],
         "x": random.random(400),
     }
     described = fitted(item_features=useless)

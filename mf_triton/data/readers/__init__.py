@@ -56,7 +56,7 @@ def _read(source: Any, collector: Collector) -> Ratings:
 
 
 def read_file(source: Source, collector: Collector) -> Ratings:
-    """Read a file, or this worker's share of a folder's parts."""
+    """Read a file, or those of a folder's parts that are read here."""
     return collector.run(partial(_read_parts, source))
 
 

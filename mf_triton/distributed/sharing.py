@@ -12,15 +12,15 @@ from mf_triton.compiled import compiled
 from mf_triton.data.dataset import Dataset, HeldOut
 from mf_triton.data.ids import TEXT, alike, encode, pack_ids
 from mf_triton.data.ordering import offsets_of
-from mf_triton.data.peers import Peers
 from mf_triton.data.ratings import Ratings
+from mf_triton.distributed.collectives import Collectives
 from mf_triton.machine import trim_memory
 from mf_triton.pieces import Spool
 
 PIECE = 2**19  # ratings that a worker sends the first at a time
 
 
-def spread(ratings: Ratings, other: Any, peers: Peers) -> tuple[Ratings, Any]:
+def spread(ratings: Ratings, other: Any, peers: Collectives) -> tuple[Ratings, Any]:
     """From what each worker read: all the ratings of this one's users, and any other column.
 
     Their order, and the items' codes, are those that one reader would have.
@@ -43,7 +43,7 @@ def spread(ratings: Ratings, other: Any, peers: Peers) -> tuple[Ratings, Any]:
             **{name: column[at] for name, column in columns.items() if column is not None},
         }
 
-    ids, received = zip(*peers.swap(share), strict=True)
+    ids, received = zip(*peers.all_to_all_objects(share), strict=True)
     trim_memory()
     user_codes, user_ids = _merged(list(ids))
     for codes, own in zip(user_codes, received, strict=True):
@@ -59,7 +59,7 @@ def spread(ratings: Ratings, other: Any, peers: Peers) -> tuple[Ratings, Any]:
 
 
 def joined(
-    own: Dataset, firsts: Any, positions: dict[str, Any], peers: Peers, folder: Path | None
+    own: Dataset, firsts: Any, positions: dict[str, Any], peers: Collectives, folder: Path | None
 ) -> Dataset | None:
     """On the first worker, and the disk of a folder, the data set of which each has some users.
 

@@ -22,7 +22,7 @@ from mf_triton.distributed.heartbeat import Heartbeat
 PATIENCE = timedelta(hours=6)
 
 
-class Team:
+class World:
     def __init__(
         self, store: Any, rank: int, size: int, heartbeat: Heartbeat, *, nccl: bool = False
     ) -> None:
@@ -32,7 +32,7 @@ class Team:
         everyone = self.all_reduce(torch.tensor([int(nccl)])).item() == size
         self._nccl: Any = dist.new_group(backend="nccl", timeout=PATIENCE) if everyone else None
         self._counts: Counter[str] = Counter()
-        self._lock, self._courier = threading.Lock(), ThreadPoolExecutor(1)
+        self._lock, self._sender = threading.Lock(), ThreadPoolExecutor(1)
 
     def all_reduce(self, values: Tensor) -> Tensor:
         summed = values.clone()
@@ -67,12 +67,12 @@ class Team:
             dist.recv(torch.from_numpy(array), worker)
         return pickle.loads(box[0], buffers=arrays)
 
-    def swap(self, make: Callable[[int], Any]) -> list[Any]:
+    def all_to_all_objects(self, make: Callable[[int], Any]) -> list[Any]:
         """Send each worker what is made for it, one at a time. Returns what each sent here."""
         received = {self.rank: make(self.rank)}
         for shift in range(1, self.size):
             to, source = (self.rank + shift) % self.size, (self.rank - shift) % self.size
-            sending = self._courier.submit(self.send, make(to), to)
+            sending = self._sender.submit(self.send, make(to), to)
             received[source] = self.receive(source)
             sending.result()
         return [received[worker] for worker in range(self.size)]

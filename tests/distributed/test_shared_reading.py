@@ -17,8 +17,9 @@ import pytest
 
 from mf_triton import read_ratings
 from mf_triton.data import readers
-from mf_triton.data.catalogue import help_load, load_dataset
-from mf_triton.data.peers import Peers
+from mf_triton.data.catalogue import load_dataset
+from mf_triton.data.peers import ALONE
+from mf_triton.distributed.reading import Workers
 from mf_triton.errors import DataWarning, UserError
 from mf_triton.settings import DatasetSettings
 
@@ -65,7 +66,7 @@ def write_parts(folder="parts", kind="parquet", parts=5, rows=3000, seed=0):
         write(table.take(own), f"{folder}/part-{n:05d}.{kind}")
 
 
-def together(size, first, others=help_load):
+def together(size, first, others=lambda peers: peers.help_load()):
     """What each worker returns or raises."""
     boxes = [[Queue() for _ in range(size)] for _ in range(size)]
 
@@ -75,7 +76,7 @@ def together(size, first, others=help_load):
                 boxes[worker][rank].put(make(worker))
             return [box.get(timeout=60) for box in boxes[rank]]
 
-        return (others if rank else first)(Peers(rank, size, swap))
+        return (others if rank else first)(Workers(rank, size, swap) if size > 1 else ALONE)
 
     with ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(work, rank) for rank in range(size)]
@@ -199,12 +200,12 @@ def test_a_worker_without_the_folder_or_without_a_part(parts):
 
     def elsewhere(peers):
         def swap(make):
-            found = peers.swap(make)
+            found = peers.all_to_all_objects(make)
             if hasattr(found[0], "settings"):
                 return [replace(found[0], settings=replace(FOLDER, path="other"))]
             return found
 
-        help_load(replace(peers, swap=swap))
+        replace(peers, all_to_all_objects=swap).help_load()
 
     found = together(2, lambda peers: load_dataset(FOLDER, "", 7, peers=peers), elsewhere)[0]
     if parts:

@@ -1,0 +1,89 @@
+"""Gathering, ranking and merging rows of which each worker has a share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mf_triton.data.peers import Peers, inverse_permutation
+from mf_triton.errors import UserError
+
+SAMPLED_KEYS = 256  # from each worker, to share out the ranking
+
+
+@dataclass(frozen=True)
+class Collectives(Peers):
+    """
+    Attributes:
+        all_to_all_objects: sends each worker what a function makes for it, and returns what each
+            sent here.
+    """
+
+    rank: int
+    size: int
+    all_to_all_objects: Callable[[Callable[[int], Any]], list[Any]]
+    is_alone = False
+
+    def gather(self, value: Any) -> list[Any]:
+        return self.all_to_all_objects(lambda _: value)
+
+    def scatter(self, values: list[Any]) -> list[Any]:
+        """Send each worker its value, and receive one from each."""
+        return self.all_to_all_objects(values.__getitem__)
+
+    def broadcast(self, value: Any) -> Any:
+        """The first worker's value."""
+        return self.gather(None if self.rank else value)[0]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """After work that each does alone, all raise the error of the first that has one."""
+        failure = None
+        try:
+            yield
+        except UserError as error:
+            failure = error
+        for found in filter(None, self.gather(failure)):
+            raise found
+
+    def ranks(self, keys: Any, ties: Any = None) -> Any:
+        """Each key's place among everyone's. Equal keys go by their `ties`, or as they stand."""
+        kind = self.range_of(len(keys))[1]
+        order = np.argsort(keys, kind="stable") if (keys[1:] < keys[:-1]).any() else slice(None)
+        columns = [column[order] for column in (ties, keys) if column is not None]
+        sample = columns[-1][:: len(keys) // SAMPLED_KEYS + 1].copy()
+        if not len(sample := np.sort(np.concatenate(self.gather(sample)))):
+            return np.zeros(0, kind)
+        bounds = sample[np.arange(1, self.size) * len(sample) // self.size]
+        cuts = np.searchsorted(columns[-1], bounds)
+        ends = np.cumsum(self.scatter(np.diff([0, *cuts, len(keys)]).tolist()))
+        columns = [np.concatenate(self.scatter(np.split(column, cuts))) for column in columns]
+        found = inverse_permutation(np.lexsort(columns), kind)
+        del columns
+        found += self.range_of(len(found))[0]
+        ranks: Any = np.empty(len(keys), kind)
+        ranks[order] = np.concatenate(self.scatter(np.split(found, ends)))
+        return ranks
+
+    def range_of(self, count: int) -> tuple[int, type]:
+        """Where so many rows start among everyone's, and an integer type that numbers them all."""
+        counts = self.gather(count)
+        return sum(counts[: self.rank]), np.int32 if sum(counts) < 2**31 else np.int64
+
+    def in_order(
+        self, keys: Any, marks: Any, rows: Callable[[slice], dict[str, Any]]
+    ) -> Iterator[pa.Table]:
+        """On the first worker, everyone's rows in the order of their keys, a piece at a time.
+
+        Each worker's keys ascend, and no piece goes past one of its `marks` among them.
+        """
+        bounds = np.unique(np.concatenate(self.gather(keys[marks])))
+        for ends in pairwise([*np.searchsorted(keys, bounds), len(keys)]):
+            own = pa.table(rows(slice(*ends)) | {"key": keys[slice(*ends)]})
+            found = self.scatter([own, *[None] * self.size])
+            if self.rank == 0:
+                yield pa.concat_tables(found).sort_by("key").combine_chunks()
