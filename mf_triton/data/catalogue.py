@@ -63,7 +63,7 @@ def load_dataset(
     peers: Peers = ALONE,
     scratch: Path | None = None,
 ) -> Dataset:
-    """Any other `peers` must be in their `help_load`. What they read goes to the disk of `scratch`."""
+    """Any other `peers` must be in `help_load`. What they read goes to the disk of `scratch`."""
     request = Request(
         settings, data_dir, seed if settings.seed is None else settings.seed, implicit
     )
