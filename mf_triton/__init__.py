@@ -17,7 +17,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that the command line starts quickly."""
+    """Import a public name on first use, so that the command line starts quickly."""
     if name not in _MODULES:
         raise AttributeError(f"module 'mf_triton' has no attribute {name!r}")
     return getattr(import_module(f"mf_triton.{_MODULES[name]}"), name)

@@ -15,17 +15,20 @@ from mf_triton.errors import DataWarning
 
 
 class Clock:
-    seconds = 0.0  # that this process has spent compiling, or loading what was compiled
+    """A process-wide counter of the time spent compiling kernels."""
+
+    seconds = 0.0  # spent compiling, or loading compiled code from the cache
 
 
-# For what only compiled code calls, and is cached with it.
+# Decorates a function that only compiled code calls. It is cached as part of its callers.
 inner: Callable[[Callable[..., Any]], Any] = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
-    """`njit`, without the GIL. Workers that start together wait for the first to compile.
+    """Wrap a function in `njit`, with the GIL released and the machine code cached on disk.
 
-    Each closure has a cache of its own, named after the values that it closes over.
+    Workers that start together wait on a file lock while the first one compiles. Each closure has a
+    cache of its own, named after the values that it closes over.
     """
     values = [str(cell.cell_contents) for cell in function.__closure__ or ()]
     function.__qualname__ = "_".join([function.__qualname__, *values])
@@ -34,14 +37,15 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
         dispatcher = njit(cache=True, **options)(function)
     except RuntimeError:  # Numba found no folder that it can write to.
         message = "Kernels are compiled anew in each run. Set NUMBA_CACHE_DIR to a writable folder."
-        warnings.warn(message, DataWarning, stacklevel=1)  # from one place, so it is shown once
+        warnings.warn(message, DataWarning, stacklevel=1)  # one location, so it is shown once
         return njit(**options)(function)
     name = function.__qualname__.replace(".<locals>", "")
     lock = Path(dispatcher.stats.cache_path, f"{function.__module__}.{name}.lock")
     load_or_compile = dispatcher.compile
 
     def in_turn(signature: Any) -> Any:
-        with global_compiler_lock, ExitStack() as stack:  # in this order, as in a nested call
+        """Load or compile one signature under the locks, and add the time to `Clock`."""
+        with global_compiler_lock, ExitStack() as stack:  # Numba's lock first, as in nested calls
             before, began = Clock.seconds, time.perf_counter()
             with suppress(OSError):  # Some file systems have no locks.
                 stack.enter_context(FileLock(lock))

@@ -1,4 +1,4 @@
-"""The errors and warnings that are meant for the user's eyes."""
+"""The errors and warnings whose messages are written for the user."""
 
 import difflib
 import warnings
@@ -12,11 +12,11 @@ TRY_RANKING = (
 
 
 class UserError(ValueError):
-    """A fault that the user can mend. The message names the cause and the remedy."""
+    """A problem that the user can fix. The message names the cause and the remedy."""
 
 
 class DivergedError(UserError):
-    """Training left the finite numbers."""
+    """Training diverged, for example to infinite or NaN values."""
 
 
 class WorkerLostError(UserError):
@@ -24,15 +24,15 @@ class WorkerLostError(UserError):
 
 
 class MissingColumnError(UserError):
-    """A column that is needed is not there."""
+    """The data lacks a required column."""
 
 
 class UnnamedColumnError(MissingColumnError):
-    """A column that is needed is not there, unless it is one whose name we do not know."""
+    """A required column was not found, but may be among those with unrecognised names."""
 
 
 class NoRatingsError(MissingColumnError):
-    """The data has pairs, and perhaps their times or counts, and nothing that could be a rating."""
+    """The data has user-item pairs, perhaps with times or counts, but no column of ratings."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -48,18 +48,22 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Issue a `DataWarning`."""
     warnings.warn(message, DataWarning, stacklevel=3)
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known word closest to the typed one, if any is close."""
+    """Return " Did you mean X?" for the closest known word, or "" if none is close."""
     close = difflib.get_close_matches(typed, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 @contextmanager
 def recorded_warnings() -> Iterator[list[str]]:
-    """Hold back the data warnings of a block, as a list that is filled when the block ends."""
+    """Collect a block's `DataWarning` messages instead of showing them.
+
+    The yielded list is filled when the block ends. Warnings of other kinds are discarded.
+    """
     messages: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)

@@ -1,4 +1,4 @@
-"""Writing files so that a failure leaves what was there before."""
+"""Atomic file writes, so that a failure leaves the previous file intact."""
 
 import csv
 import os
@@ -13,7 +13,7 @@ from mf_triton.errors import UserError
 
 @contextmanager
 def writing(where: object) -> Iterator[None]:
-    """Name the place, if the disk is full or refuses."""
+    """Turn an `OSError` in the block, such as a full disk, into a `UserError` naming `where`."""
     try:
         yield
     except OSError as error:
@@ -25,7 +25,7 @@ def writing(where: object) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
-    """A temporary path which, once it is written whole, takes the place of `path`."""
+    """Yield a temporary path to write, which atomically replaces `path` if the block succeeds."""
     path = Path(path)
     if path.is_dir():
         raise UserError(f"Cannot write {path}: it is a folder. Name a file.")
@@ -43,18 +43,25 @@ def replacing(path: str | Path) -> Iterator[Path]:
 
 
 def remove_temporaries(path: Path) -> None:
-    """Those that `replacing` left when its process was killed. Nothing else may be writing it."""
+    """Delete the temporary files that `replacing(path)` left when its process was killed.
+
+    No other process may be writing `path` at the time.
+    """
     for temporary in path.parent.glob(f".{path.name}.{'[0-9a-f]' * 8}.tmp"):
         temporary.unlink(missing_ok=True)
 
 
 def write_text(path: str | Path, text: str) -> None:
+    """Write a UTF-8 text file atomically."""
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    """Write rows to a CSV file atomically.
+
+    Text that a spreadsheet would take for a formula gets an apostrophe before it.
+    """
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(
             [f"'{x}" if isinstance(x, str) and x.startswith(tuple("=+-@\t\r")) else x for x in row]

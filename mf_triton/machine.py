@@ -1,4 +1,4 @@
-"""Metadata about the machine and this process."""
+"""The cores, memory and package versions of the machine and of this process."""
 
 import ctypes
 import os
@@ -19,7 +19,8 @@ from mf_triton.errors import UserError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# By controller, in versions 2 and 1: the file of the limit, and the statistic of what is in use.
+# For each cgroup controller ("" in version 2, "memory" in version 1): the file that holds the
+# limit, and the entry of memory.stat that gives the bytes in use.
 _MEMORY_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
@@ -28,7 +29,10 @@ def usable_cores() -> int:
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """For passes over large arrays, by functions that release the GIL."""
+    """Map `function` over `items` in a pool of threads, and return the results in order.
+
+    This suits passes over large arrays by functions that release the GIL.
+    """
     items = list(items)
     if len(items) < 2:
         return list(map(function, items))
@@ -37,6 +41,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> lis
 
 
 def processor() -> str:
+    """Return the CPU's model name, or its architecture if the name is unknown."""
     if sys.platform == "linux":
         with open("/proc/cpuinfo") as lines:
             for line in lines:
@@ -46,11 +51,12 @@ def processor() -> str:
 
 
 def resident_memory() -> int:
+    """Return this process's current resident memory, in bytes."""
     return psutil.Process().memory_info().rss
 
 
 def peak_memory() -> int:
-    """The most bytes that this process has had resident."""
+    """Return this process's peak resident memory, in bytes."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     if sys.platform == "linux":  # Unlike `getrusage`, this can be reset.
@@ -61,19 +67,22 @@ def peak_memory() -> int:
 
 
 def reset_peak_memory() -> None:
-    with suppress(OSError):  # Only Linux can.
+    with suppress(OSError):  # Only Linux supports this.
         Path("/proc/self/clear_refs").write_text("5")
 
 
 def trim_memory() -> None:
-    """Give back what the allocators have kept of arrays that are gone."""
+    """Release to the operating system the freed memory that Arrow and malloc still hold."""
     pa.default_memory_pool().release_unused()
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 
 
 def available_memory() -> int:
-    """The least of what the machine, any container, and `ulimit` leave to this process."""
+    """Return how many more bytes this process can allocate.
+
+    That is the least of what the machine, any container and `ulimit` leave to it.
+    """
     left = [psutil.virtual_memory().available]
     if sys.platform == "linux":
         process = psutil.Process()
@@ -86,14 +95,17 @@ def available_memory() -> int:
 
 
 def _left_in_control_groups() -> Iterator[int]:
-    """For this process's group and those above it. Cached files are given up when need be."""
+    """Yield the bytes left under the memory limit of this process's cgroup and of each ancestor.
+
+    Cached files do not count as used, since the kernel evicts them when it needs the room.
+    """
     with suppress(OSError):
         for line in OWN_GROUPS.read_text().splitlines():
             _, controller, path = line.split(":", 2)
             if controller in _MEMORY_FILES:
                 own, (limit, usage) = Path(path.lstrip("/")), _MEMORY_FILES[controller]
                 for folder in (GROUPS / controller / x for x in (own, *own.parents)):
-                    with suppress(OSError, ValueError, KeyError):  # absent, or with no limit
+                    with suppress(OSError, ValueError, KeyError):  # no such files, or no limit
                         lines = (folder / "memory.stat").read_text().splitlines()
                         yield int((folder / limit).read_text()) - int(
                             dict(map(str.split, lines))[usage]
@@ -101,6 +113,10 @@ def _left_in_control_groups() -> Iterator[int]:
 
 
 def require_memory(needed: int, what: str, remedy: str, available: int | None = None) -> None:
+    """Raise a `UserError` if `needed` bytes exceed the available memory.
+
+    The message starts with `what`, which names the work, and ends with `remedy`.
+    """
     available = available_memory() if available is None else available
     if needed > available:
         raise UserError(
@@ -110,6 +126,7 @@ def require_memory(needed: int, what: str, remedy: str, available: int | None = 
 
 
 def in_units(size: float) -> str:
+    """Format a number of bytes in kB, MB or GB."""
     unit, name = next(
         (u, n) for u, n in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if size >= u or u == 1e3
     )
@@ -117,7 +134,10 @@ def in_units(size: float) -> str:
 
 
 def versions(*packages: str) -> dict[str, str]:
-    """The versions of Python and of those of our dependencies and these that are installed."""
+    """Return the versions of Python, this package, its main dependencies and `packages`.
+
+    Packages that are not installed are left out.
+    """
     found = {"python": platform.python_version()}
     for package in ("mf_triton", "torch", "triton", "numba", "numpy", "pyarrow", *packages):
         for distribution in metadata.distributions(name=package):

@@ -13,12 +13,16 @@ from numpy.typing import NDArray
 from mf_triton.files import writing
 
 Arrays = dict[str, NDArray[Any]]
-PIECE = 2**21  # values
-MAPPED_AT_ONCE = 2**21  # bytes, at most, around one that is touched
+PIECE = 2**21  # the default number of values in a piece
+MAPPED_AT_ONCE = 2**21  # the most bytes that the kernel maps in around a byte that is touched
 
 
 def pieces(*arrays: NDArray[Any], size: int = 0) -> Iterator[slice]:
-    """Slices of equally long arrays. Each is released once it has been used."""
+    """Yield consecutive slices that cover the rows of equally long arrays.
+
+    Each slice has `size` rows, or by default about `PIECE` values of the first array. When the
+    caller has finished with a slice, its rows of every array are passed to `release`.
+    """
     size = size or PIECE // max(math.prod(arrays[0].shape[1:]), 1)
     for first in range(0, len(arrays[0]), size):
         yield (part := slice(first, first + size))
@@ -26,7 +30,10 @@ def pieces(*arrays: NDArray[Any], size: int = 0) -> Iterator[slice]:
 
 
 def release(*arrays: NDArray[Any]) -> None:
-    """Give back the memory of any that are read-only maps. They are read again when touched."""
+    """Drop from resident memory the pages of those arrays that are read-only memory maps.
+
+    The arrays stay valid: their pages are read from the file again when they are next touched.
+    """
     for array in arrays:
         owner: Any = array
         while isinstance(owner, np.ndarray):
@@ -40,32 +47,39 @@ def release(*arrays: NDArray[Any]) -> None:
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """Return a view of the array that cannot be written to."""
     view = array.view()
     view.flags.writeable = False
     return view
 
 
 def nameless_file(folder: Path | None) -> IO[bytes]:
-    """One that vanishes with this process, however that ends."""
+    """Open an unbuffered temporary file that vanishes when this process ends, even if killed.
+
+    It is in `folder`, or in the system's temporary folder if that is None.
+    """
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
     return tempfile.TemporaryFile(dir=folder, buffering=0)
 
 
 def write_all(file: IO[bytes], array: NDArray[Any]) -> None:
-    """To an unbuffered file, which may take only a part at a time."""
+    """Write all of an array's bytes to an unbuffered file, which may accept only some per call."""
     left = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     while len(left):
         left = left[file.write(left.data) :]
 
 
 class Spool:
-    """Named arrays that grow a piece at a time: on the disk of a folder, or else in memory."""
+    """Named arrays that are built by appending rows.
+
+    They are kept in temporary files in `folder`, or in memory if that is None.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._stores: dict[str, Any] = {}
-        self._kinds: Arrays = {}  # with no rows
+        self._kinds: Arrays = {}  # an empty array for each name, to keep its dtype and row shape
 
     def append(self, arrays: Arrays) -> None:
         with writing(self._folder):
@@ -81,7 +95,7 @@ class Spool:
                     self._stores[name] += np.ascontiguousarray(array).data
 
     def finish(self) -> Arrays:
-        """Those on disk are read-only maps."""
+        """Return the complete arrays by name. Those kept on disk are read-only memory maps."""
         arrays = self._kinds
         for name, store in self._stores.items():
             kind = arrays[name]

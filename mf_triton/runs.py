@@ -1,4 +1,4 @@
-"""What identifies a job."""
+"""A job's description (`Run`), and the names of the files in its folder."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,17 +7,21 @@ from typing import Any
 from mf_triton.settings import Settings
 
 METRICS_FILE, GROUPS_FILE = "metrics.json", "groups.csv"
-PREVIOUS = "previous"  # the folder that keeps the results of the run before
-STAGING = ".mf_triton.unfinished"  # the folder of results that are not yet whole
+PREVIOUS = "previous"  # the subfolder that keeps the previous run's results
+STAGING = ".mf_triton.unfinished"  # the subfolder for results that are still being written
 NOT_TRAINING = ("load", "compile", "evaluation", "safeguard", "total")
 
 
 def training_seconds(seconds: dict[str, float]) -> float:
-    """The MASCOT paper's total, from a run's seconds by phase."""
+    """Return the training time as the MASCOT paper counts it, given a run's seconds by phase."""
     return sum(spent for phase, spent in seconds.items() if phase not in NOT_TRAINING)
 
 
 def short_name(varied: dict[str, Any]) -> str:
+    """Return a label for some settings, such as "mascot seed=1".
+
+    The method and the precision appear as bare values, and the rest as KEY=VALUE.
+    """
     return " ".join(
         str(v) if k in ("method", "precision") else f"{k}={v}" for k, v in varied.items()
     )
@@ -25,14 +29,17 @@ def short_name(varied: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Run:
+    """One job: its settings, its output folder and its place in any sweep."""
+
     settings: Settings
     folder: Path
-    varied: dict[str, Any] = field(default_factory=dict)  # what sets it apart in its sweep
+    varied: dict[str, Any] = field(default_factory=dict)  # its values of the swept settings
     parent_id: str | None = None  # the sweep's MLflow run
     configuration: dict[str, str] = field(default_factory=dict)  # Hydra's files, by name
 
     @property
     def name(self) -> str:
+        """Return the name that the user gave, or else the swept values, or else method and data."""
         settings = self.settings
         method = (settings.method.policy or settings.method.name).rpartition(".")[2]
         return (
@@ -43,5 +50,5 @@ class Run:
 
 
 def shown(path: Path) -> Path:
-    """A path as short as it can be written from here."""
+    """Return a path for display: relative to the working folder if it lies inside it."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -12,27 +12,27 @@ PRECISIONS = ("fp16", "fp16_sr", "bf16", "bf16_sr", "int8")
 LOOKUPS = ("cache", "search", "direct")
 LOSSES = ("squared", "softmax", "bpr")
 MODES = ("none", "gasgd", "parameter_server", "model_average")
-COLDEST = 0.03  # temperature; below this the softmax's terms could overflow fp32
+COLDEST = 0.03  # the lowest temperature; below it the softmax's terms could overflow fp32
 
 
 def _one_of(*choices: Any) -> Any:
-    """A setting with a few values, of which the first is the default."""
+    """Declare a setting that takes one of `choices`, of which the first is the default."""
     return field(default=choices[0], metadata={"choices": choices})
 
 
 def _within(default: Any, low: float, high: float = math.inf, ends: str = "[]") -> Any:
-    """A number in an interval; a round bracket in `ends` leaves that end out."""
+    """Declare a numeric setting in an interval. A round bracket in `ends` excludes that end."""
     return field(default=default, metadata={"interval": (low, high, ends)})
 
 
 @dataclass
 class MethodSettings:
-    """A method reads the settings that concern it, so that one sweep can mix methods."""
+    """The settings of all the methods. Each reads only its own, so one sweep can mix methods."""
 
     name: str = _one_of(*METHODS)
-    policy: str | None = None  # package.module.Class, which takes the place of mascot's own
+    policy: str | None = None  # package.module.Class, which replaces mascot's own policy
     sample: float = _within(0.05, 0, 1, "(]")
-    budget_bytes: float | None = _within(None, 0, ends="(]")  # for the factors
+    budget_bytes: float | None = _within(None, 0, ends="(]")  # a cap on the factors' memory
     # mascot and switching
     groups: int = _within(100, 1, 1024)
     item_groups: int | None = _within(None, 1, 1024)
@@ -80,7 +80,8 @@ class TrainSettings:
     patience: int | None = _within(None, 1)
     lanes: int | None = _within(None, 1, 2**20)
     warps: int | None = _one_of(None, 1, 2, 4, 8, 16)
-    stream: bool | None = _one_of(None, True, False)  # the ratings; None, if they do not fit
+    # Whether to stream the ratings. None streams them only if they do not fit in memory.
+    stream: bool | None = _one_of(None, True, False)
     loss: str = _one_of(*LOSSES)
     # softmax and bpr
     temperature: float | None = _within(None, COLDEST)
@@ -91,6 +92,7 @@ class TrainSettings:
 
     @property
     def ranks(self) -> bool:
+        """Return whether the loss is a ranking loss rather than the squared error."""
         return self.loss != "squared"
 
 
@@ -122,7 +124,7 @@ RECIPES = {
         loss="softmax", lr=1.5, decay=0.03, reg=0.0, prior=0.0, schedule="decay"
     ),
 }
-# The settings that one kind of loss alone reads.
+# The settings that only the squared loss reads, and those that only the ranking losses read.
 _FOR_RATINGS = (
     "reg",
     "biases",
@@ -160,10 +162,10 @@ class ReadSettings:
 
 
 class Published(NamedTuple):
-    """How results on a data set are published, where that differs from the usual."""
+    """The conventions of a data set's published results, where they differ from the defaults."""
 
-    scale: tuple[float, float] | None = None  # ratings as (rating - first) / second
-    start_bits: int | None = None  # of muppet
+    scale: tuple[float, float] | None = None  # (a, b), to rescale ratings to (rating - a) / b
+    start_bits: int | None = None  # the bits that muppet starts with
 
 
 _PUBLISHED = dict.fromkeys(("yahoo", "synthetic_yahoo"), Published((-25.0, 25.0), 12))
@@ -241,6 +243,7 @@ class Settings:
 
 
 def check_choice(key: str, value: Any, choices: Any) -> None:
+    """Raise a `UserError`, with a suggestion, if the setting's value is not among `choices`."""
     if value not in choices:
         names = ["null" if choice is None else str(choice) for choice in choices]
         hint = suggestion(str(value), names)
@@ -248,14 +251,14 @@ def check_choice(key: str, value: Any, choices: Any) -> None:
 
 
 def check_names(kind: type, options: dict[str, Any], prefix: str) -> None:
-    """Refuse options that a settings class does not have."""
+    """Raise a `UserError` if `options` has a key that is not a field of the dataclass `kind`."""
     names = [setting.name for setting in fields(kind)]
     for name in options.keys() - names:
         raise UserError(f"There is no setting {prefix}{name}.{suggestion(name, names)}")
 
 
 def validate(settings: Any, prefix: str = "") -> None:
-    """Refuse any value outside its range, naming it by its key."""
+    """Raise a `UserError` naming the first setting that is out of range, in any nested group."""
     for setting in fields(settings):
         key, value = prefix + setting.name, getattr(settings, setting.name)
         if is_dataclass(value):
@@ -269,7 +272,7 @@ def validate(settings: Any, prefix: str = "") -> None:
 
 
 def check_loss(settings: Settings) -> None:
-    """Refuse whatever the loss cannot train with, or would have to ignore."""
+    """Raise a `UserError` for a method that the loss cannot use, or a setting it would ignore."""
     train, method = settings.train, settings.method.name
     if train.ranks and method in _QUANTISING:
         others = ", ".join(name for name in METHODS if name not in _QUANTISING)
@@ -296,6 +299,7 @@ def check_loss(settings: Settings) -> None:
 
 
 def _check_number(key: str, value: Any, whole: bool, low: float, high: float, ends: str) -> None:
+    """Raise a `UserError` unless the value is finite, in range and, if `whole`, an integer."""
     if isinstance(value, Integral if whole else Real) and math.isfinite(value):
         number = float(value)
         above = number > low if ends[0] == "(" else number >= low
@@ -309,7 +313,7 @@ def _check_number(key: str, value: Any, whole: bool, low: float, high: float, en
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their dotted keys."""
+    """Return nested settings as one flat dictionary with dotted keys, such as "train.lr"."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         flat |= (

@@ -1,4 +1,4 @@
-"""The container of models and checkpoints: safetensors, with a versioned JSON header."""
+"""The file format of models and checkpoints: safetensors, with a versioned JSON header."""
 
 import json
 import math
@@ -16,11 +16,12 @@ from mf_triton.errors import UserError
 from mf_triton.files import replacing
 from mf_triton.pieces import Arrays, pieces
 
-MAPPED_FROM, PIECE = 2**26, 2**22  # bytes: of a file, and read at a time
+# In bytes: the size from which a file is memory-mapped, and how much is read at a time.
+MAPPED_FROM, PIECE = 2**26, 2**22
 
 
 def checksum(text: str, arrays: Arrays) -> str:
-    """The CRC-32 of a text, and then of each array's name, type, shape and bytes."""
+    """Return, in hex, the CRC-32 of `text` followed by each array's name, type, shape and bytes."""
     crc = zlib.crc32(text.encode())
     for name, array in sorted(arrays.items()):
         crc = zlib.crc32(f"{name} {array.dtype.name} {array.shape}".encode(), crc)
@@ -30,7 +31,11 @@ def checksum(text: str, arrays: Arrays) -> str:
 
 
 def _bytes_of(array: NDArray[Any]) -> Iterator[Any]:
-    """A whole map's are read from its file, so that they do not stay in this process's memory."""
+    """Yield an array's bytes in C order, as a series of buffers.
+
+    An `np.memmap` must be a whole map, not a slice of one. It is read from its file, so that its
+    pages do not stay in this process's memory.
+    """
     if isinstance(array, np.memmap):
         with open(array.filename or "", "rb") as file:
             file.seek(array.offset)
@@ -41,7 +46,10 @@ def _bytes_of(array: NDArray[Any]) -> Iterator[Any]:
 
 
 def _mapped(path: Path, file: Any, mode: Any) -> Arrays:
-    """Maps of the arrays, which lie back to back up to the end of the file."""
+    """Return the arrays of an open safetensors `file` as memory maps in the `np.memmap` `mode`.
+
+    The offsets are computed backwards, since the arrays lie back to back up to the end of the file.
+    """
     arrays, end = {}, path.stat().st_size
     for name in reversed(file.offset_keys()):
         part = file.get_slice(name)
@@ -56,7 +64,11 @@ def _mapped(path: Path, file: Any, mode: Any) -> Arrays:
 def write_tensors(
     path: Path, kind: str, version: int, header: dict[str, Any], arrays: Arrays
 ) -> None:
-    """A piece at a time, where the library's own writer would hold every array at once."""
+    """Write the header and the arrays atomically to a safetensors file, with checksums.
+
+    The arrays are written a piece at a time, because the safetensors library's own writer would
+    hold them all in memory at once.
+    """
     metadata = {
         "format": f"mf_triton {kind}",
         "format_version": str(version),
@@ -64,7 +76,8 @@ def write_tensors(
     }
     metadata["checksum"] = checksum(metadata["header"], arrays)
     metadata["header_checksum"] = checksum(metadata["header"], {})
-    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # so all are aligned
+    # The widest types go first, so that every array is aligned.
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
     index: dict[str, Any] = {"__metadata__": metadata}
     for name, end in zip(names, accumulate(arrays[name].nbytes for name in names), strict=True):
         array = arrays[name]
@@ -84,9 +97,10 @@ def write_tensors(
 def read_tensors(
     path: Path, kind: str, version: int, *, header_only: bool = False, mode: str = "c"
 ) -> tuple[dict[str, Any], Arrays]:
-    """The header and arrays of a file of this kind, written in this version or an earlier one.
+    """Return the header and the arrays of a `kind` file of format `version` or earlier.
 
-    A large one is mapped, in a `mode` of `np.memmap`.
+    Raises a `UserError` if the file is missing, of another kind, newer or damaged. A file of
+    `MAPPED_FROM` bytes or more is memory-mapped, and `mode` is passed to `np.memmap`.
     """
     if not path.is_file():
         raise UserError(f"There is no {kind} file at {path}.")

@@ -1,4 +1,7 @@
-"""The commands that take ordinary flags. Each imports what it needs, so that all start quickly."""
+"""The commands other than training, which take ordinary flags rather than Hydra's overrides.
+
+Each imports what it needs when it runs, so that all of them start quickly.
+"""
 
 import csv
 import sys
@@ -28,6 +31,7 @@ ROWS_AT_ONCE = 2**16
 
 
 def run(arguments: list[str]) -> None:
+    """Parse the arguments, and run the command that they name."""
     parsed = _parser().parse_args(arguments)
     parsed.command(parsed)
 
@@ -39,6 +43,10 @@ def _parser() -> ArgumentParser:
     def add(
         command: Callable[[Namespace], None], *, model: bool = True, lists: bool = False
     ) -> ArgumentParser:
+        """Add a command's parser, with the options that it shares with other commands.
+
+        `model` adds the MODEL argument, and `lists` adds `-n`, the length of a top-N list.
+        """
         sub = subparsers.add_parser(command.__name__, description=command.__doc__)
         sub.set_defaults(command=command)
         if model:
@@ -124,6 +132,10 @@ def _parser() -> ArgumentParser:
 def _add_ids(
     sub: ArgumentParser, name: str, from_file: str, what: str, required: bool = False
 ) -> None:
+    """Add two mutually exclusive options for ids: a repeatable `--NAME`, and one naming a file.
+
+    `from_file` is the second option's flag, and `what` is the first one's help text.
+    """
     either = sub.add_mutually_exclusive_group(required=required)
     either.add_argument(f"--{name}", action="append", metavar="ID", help=f"{what}; repeatable")
     pairs = "" if name in ("user", "item") else ", or of user and item pairs"
@@ -216,12 +228,14 @@ def ui(args: Namespace) -> None:
 
 
 def _model(args: Namespace) -> Any:
+    """Load the `MatrixFactorization` that the MODEL argument names."""
     from mf_triton import MatrixFactorization
 
     return MatrixFactorization.load(args.model)
 
 
 def _read_options(args: Namespace) -> dict[str, Any]:
+    """Return the options for reading a data file that were given on the command line."""
     given = {
         name: getattr(args, name, None)
         for name in (*READ_OPTIONS, *BOUNDS, "count_column", "positive_from")
@@ -230,6 +244,7 @@ def _read_options(args: Namespace) -> dict[str, Any]:
 
 
 def _print_table(table: Any, args: Namespace) -> None:
+    """Print an Arrow table to standard output as CSV, a batch of rows at a time."""
     _print_rows([table.column_names])
     for batch in table.to_batches(ROWS_AT_ONCE):
         columns = [column.cast("large_string").to_pylist() for column in batch.columns]
@@ -239,6 +254,8 @@ def _print_table(table: Any, args: Namespace) -> None:
 
 
 def _print_rows(rows: Iterable[Iterable[Any]]) -> None:
-    # The writer quotes only the line ends that it writes itself, so let it write both kinds.
+    """Print rows to standard output as CSV, with Unix line ends."""
+    # The writer quotes a field with CR or LF only if that character is in its line terminator.
+    # So give it CRLF as the terminator, and replace that with LF in each line that it writes.
     lines = SimpleNamespace(write=lambda line: sys.stdout.write(line[:-2] + "\n"))
     csv.writer(lines, lineterminator="\r\n").writerows(rows)

@@ -39,6 +39,7 @@ Use a model, or look at runs (each has its own --help):
 
 
 def program() -> NoReturn:
+    """Set up the process, run the command line, and exit with its status."""
     # PyTorch and MLflow make a million objects on import, and the collector would spend a quarter
     # of a short run looking through them, then and at exit.
     gc.set_threshold(200_000)
@@ -47,12 +48,13 @@ def program() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="")
     status = main(sys.argv[1:])
-    if "triton" not in sys.modules:  # whose bindings report every frozen object as a leak
+    if "triton" not in sys.modules:  # Triton's bindings report every frozen object as a leak.
         gc.freeze()
     sys.exit(status)
 
 
 def main(arguments: list[str]) -> int:
+    """Run a command line and return its exit status. Expected errors print without a traceback."""
     warnings.formatwarning = _format_warning
     try:
         _dispatch(arguments)
@@ -74,6 +76,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _dispatch(arguments: list[str]) -> None:
+    """Run the named command or print the help; otherwise, train with the arguments as settings."""
     first = arguments[0] if arguments else "="
     if first in commands.NAMES:
         commands.run(arguments)
@@ -94,6 +97,7 @@ _usual_format = warnings.formatwarning
 
 
 def _format_warning(message: Any, category: type[Warning], *where: Any, **more: Any) -> str:
+    """Format a `DataWarning` as a plain message, and any other warning as Python does."""
     if issubclass(category, DataWarning):
         return f"Warning: {message}\n"
     return _usual_format(message, category, *where, **more)

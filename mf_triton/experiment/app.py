@@ -29,16 +29,20 @@ from mf_triton.tasks import task_for
 from mf_triton.tracking import passwords
 from mf_triton.training.checkpoints import read_header
 
-# A wheel has `conf` inside the package; a checkout has it beside.
+# A wheel has `conf` inside the package; a checkout has it next to the package.
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
 class _Refusal(BaseException):
-    """Carries a job's error past Hydra, which would put its list of overrides before it."""
+    """A wrapper that carries a job's error past Hydra's exception handler.
+
+    Hydra would otherwise print its list of overrides before the message.
+    """
 
 
 def train(arguments: list[str]) -> None:
+    """Run the job or the sweep that the command-line arguments describe, through Hydra."""
     store = ConfigStore.instance()
     store.store("schema", Settings)
     for name, recipe in RECIPES.items():
@@ -58,7 +62,7 @@ def train(arguments: list[str]) -> None:
     sys.argv[1:] = overrides.quote_text(
         sorted(arguments, key=lambda text: text not in ("-m", "--multirun"))
     )
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Errors are raised to us, to be put in plain words.
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then re-raises errors, so we can reword them.
     signal.signal(signal.SIGTERM, terminate)
     try:
         overrides.check_sweep(sys.argv[1:])
@@ -74,9 +78,10 @@ def train(arguments: list[str]) -> None:
 
 
 def _job(config: DictConfig) -> float:
-    """One job. Returns its validation metric, for a sweeper: NaN if it has none.
+    """Run one job for Hydra, and return its validation metric for a sweeper to optimise.
 
-    One that is better when higher is negated, unless the sweeper maximises.
+    A metric that is better when higher is negated, unless the sweeper maximises. The result is NaN
+    if there is no validation metric, and infinitely bad if a sweep's job fails.
     """
     settings, context = cast(Settings, OmegaConf.to_object(config)), HydraConfig.get()
     settings.tracking.uri = settings.tracking.uri and passwords.hide(settings.tracking.uri)
@@ -116,6 +121,7 @@ def _job(config: DictConfig) -> float:
 
 
 def check(settings: Settings) -> None:
+    """Raise a `UserError` if the settings are invalid, or name a policy that cannot be loaded."""
     validate(settings)
     check_loss(settings)
     if settings.method.policy:
@@ -123,6 +129,7 @@ def check(settings: Settings) -> None:
 
 
 def _execute(run: Run) -> float:
+    """Run a job in this process or on several workers. Returns what `Job.execute` does."""
     check(run.settings)
     if run.settings.distributed.mode != "none" or torchrun.is_worker():
         from mf_triton.experiment.workers import run_distributed
@@ -139,12 +146,15 @@ def _execute(run: Run) -> float:
 
 @contextmanager
 def _uncollected() -> Iterator[None]:
-    """Imports make a million objects that last, which the collector need not look through."""
+    """Pause garbage collection during a block of imports.
+
+    Imports create a million long-lived objects, which the collector need not scan.
+    """
     gc.disable()
     try:
         yield
     finally:
         if not gc.get_freeze_count():
             gc.freeze()
-            gc.unfreeze()  # which leaves them in the oldest generation
+            gc.unfreeze()  # Unfreezing moves the objects to the oldest generation.
         gc.enable()

@@ -1,4 +1,4 @@
-"""What a run tells the person watching, on standard error."""
+"""A run's progress and summary, printed to standard error."""
 
 import sys
 import time
@@ -11,17 +11,21 @@ from mf_triton.settings import TrainSettings
 from mf_triton.tasks import task_for
 
 Record = dict[str, Any]
-PROGRESS_SECONDS = 5  # between lines
+PROGRESS_SECONDS = 5  # the least time between progress lines
 
 
 class Console:
-    """A progress bar on a terminal, and plain lines otherwise. `brief` suits a sweep's jobs."""
+    """Shows progress as a bar on a terminal, and as plain lines elsewhere.
+
+    `quiet` prints nothing. `brief`, which suits a sweep's jobs, leaves out the opening and
+    per-epoch lines, and shortens the summary to one line.
+    """
 
     def __init__(self, *, quiet: bool = False, brief: bool = False) -> None:
         self._quiet, self._brief = quiet, brief
         self._bar: Any = None
-        self._spoke: float | None = None  # of progress within an epoch, or after the last
-        self._latest = ""  # epoch
+        self._spoke: float | None = None  # when `now_and_then` last printed, or began to wait
+        self._latest = ""  # the latest epoch's line of metrics
 
     def say(self, text: str) -> None:
         if not self._quiet:
@@ -31,6 +35,7 @@ class Console:
         self.say(f"Warning: {text}")
 
     def begin(self, run: Run, dataset: Dataset) -> None:
+        """Print the data's warnings, and announce what is about to be trained."""
         for text in dataset.metadata.warnings:
             self.warn(text)
         if not self._brief:
@@ -43,6 +48,7 @@ class Console:
             )
 
     def streaming(self, what: str, done: int, sections: int) -> None:
+        """Report that a pass named `what` has finished `done` sections of the streamed ratings."""
         if self._spoke is None:
             self.say(f"The ratings are streamed in {sections:,} sections, to save memory.")
             self._spoke = time.monotonic()
@@ -53,13 +59,14 @@ class Console:
             self.now_and_then(line)
 
     def now_and_then(self, line: str) -> None:
-        """Say how far some work has come, if it has gone on for a while since the last line."""
+        """Print a progress line, but at most once every `PROGRESS_SECONDS`."""
         self._spoke = self._spoke or time.monotonic()
         if time.monotonic() - self._spoke > PROGRESS_SECONDS and not self._brief:
             self.say(line)
             self._spoke = time.monotonic()
 
     def epoch(self, record: Record, train: TrainSettings) -> None:
+        """Show the metrics of an epoch that has just finished."""
         epochs = train.epochs
         line = "  ".join(task_for(train).describe_epoch(record, train))
         line += f"  fp32 rows {record['fp32_share']:.0%}"
@@ -71,6 +78,7 @@ class Console:
             self.say(f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}  {line}")
 
     def summarise(self, run: Run, metrics: Record, *, tracked: bool) -> None:
+        """Print a finished run's summary. `tracked` says whether MLflow has the run."""
         self.close()
         task = task_for(run.settings.train)
         accuracy, speed = task.describe_accuracy(metrics), _speed(metrics, task.speed_digits)
@@ -119,6 +127,7 @@ def _progress_bar(epochs: int) -> Any:
 
 
 def _data(run: Run, sizes: dict[str, int]) -> str:
+    """Return the summary's line about the data: its source and its sizes."""
     rows = task_for(run.settings.train).rows
     counted = {
         "train": f"training {rows}",
@@ -135,12 +144,14 @@ def _data(run: Run, sizes: dict[str, int]) -> str:
 
 
 def _speed(metrics: Record, digits: int) -> str:
+    """Return the summary's description of the training speed."""
     if metrics["backend"] == "triton" and metrics["device"]["type"] == "cpu":
         return "not measured, since Triton had no GPU"
     return f"{metrics['updates_per_second'] / 1e6:,.{digits}f} million updates a second"
 
 
 def _device(metrics: Record) -> str:
+    """Return the device's name, with the numbers of workers and of threads or GPU lanes."""
     device, team = metrics["device"], metrics["distributed"]
     size = f"threads: {device['threads']}" if "threads" in device else f"lanes: {device['lanes']:,}"
     workers = f"workers: {team['workers']}, " if team else ""

@@ -1,7 +1,8 @@
-"""A run's folder, in which no file is lost: neither an earlier run's, nor the user's own.
+"""Managing a run's folder so that it overwrites neither the last run's files nor the user's own.
 
-Results are written to a hidden folder and moved into place once they are whole. `metrics.json`
-lists them with their checksums, which is how a later run knows what it may move to `previous/`.
+Results are written to a hidden staging folder and moved into place once they are complete.
+`metrics.json` lists them with their checksums, which is how a later run knows what it may move to
+`previous/`.
 """
 
 import json
@@ -34,13 +35,19 @@ class UnfinishedRunError(UserError):
 
 
 class RunFolder:
+    """A run's output folder: `claim` it, write results to `staging`, `publish`, then `release`."""
+
     def __init__(self, run: Run) -> None:
         self._run, self.path = run, run.folder
         self.staging = run.folder / STAGING
         self._lock = FileLock(run.folder / LOCK_FILE, timeout=0)
 
     def claim(self) -> bool:
-        """Take the folder, or refuse it having written nothing. Returns whether it has results."""
+        """Lock the folder for this run, and return whether it holds an earlier run's results.
+
+        Raises a `UserError`, having written nothing but the lock file, if another run is using the
+        folder or this one would overwrite an unfinished run or the user's files.
+        """
         try:
             self._lock.acquire()
         except Timeout:
@@ -56,12 +63,15 @@ class RunFolder:
         return has_results
 
     def record_configuration(self) -> None:
-        """Write Hydra's files, unless they would replace any. Hydra itself would not have asked."""
+        """Write Hydra's configuration files to `.hydra/`, unless that folder already exists.
+
+        Hydra itself would overwrite existing files without asking.
+        """
         if not (self.path / HYDRA).exists():
             self._write_configuration()
 
     def checksums(self) -> dict[str, str]:
-        """Of the results that are in `staging`, for the list in `metrics.json`."""
+        """Return the checksum of each file in `staging`, for the list in `metrics.json`."""
         return {file.name: _checksum(file) for file in sorted(self.staging.iterdir())}
 
     def publish(self) -> None:
@@ -84,12 +94,13 @@ class RunFolder:
                     shutil.copytree(self.path / HYDRA, previous / HYDRA, dirs_exist_ok=True)
             if (earlier or not self._run.settings.resume) and _is_our_configuration(self.path):
                 self._write_configuration()
-            # The list goes first, so that no file of ours is ever there without it.
+            # Move metrics.json first, so that no result is ever in place without being listed.
             for name in sorted(names, key=lambda name: name != METRICS_FILE):
                 (self.staging / name).rename(self.path / name)
             self.staging.rmdir()
 
     def release(self) -> None:
+        """Delete any unpublished results and unlock the folder, if this run holds the lock."""
         if self._lock.is_locked:
             shutil.rmtree(self.staging, ignore_errors=True)
             self._lock.release()
@@ -99,6 +110,7 @@ class RunFolder:
             write_text(self.path / HYDRA / name, text)
 
     def _refuse_an_unfinished_run(self) -> None:
+        """Raise if the folder has a damaged checkpoint, or one from a run that did not finish."""
         if not (self.path / checkpoints.FILE_NAME).exists():
             return
         try:
@@ -106,7 +118,8 @@ class RunFolder:
         except UserError as error:
             cause = str(error).removesuffix(" Copy or save it again.")
             raise UserError(f"{cause} To start afresh in this folder, delete it.") from error
-        # The epochs' records hold their times, so only the same run can have the same.
+        # Epoch records include timings, so they match only if the checkpoint is from the run
+        # that finished here.
         finished = _metrics_in(self.path).get("epochs", [])
         if state and state["history"] != finished[: len(state["history"])]:
             raise UnfinishedRunError(
@@ -114,7 +127,10 @@ class RunFolder:
             )
 
     def _refuse_other_files(self, names: Iterable[str]) -> list[str]:
-        """Check that results with these names would replace nothing. Returns the earlier run's."""
+        """Raise a `UserError` if publishing results with these names would destroy a user's file.
+
+        Returns the names of the earlier run's results, which will move to `previous/`.
+        """
         earlier, previous = _results_in(self.path), self.path / PREVIOUS
         in_the_way = [self.path / name for name in names if name not in earlier]
         if earlier:
@@ -130,6 +146,7 @@ class RunFolder:
         return earlier
 
     def _refuse_to_move_inputs(self, moved: list[Path]) -> None:
+        """Raise a `UserError` if this run's training or test file is among the `moved` paths."""
         data = self._run.settings.dataset
         inputs = {Path(x).expanduser().resolve() for x in (data.path, data.test_path) if x}
         for path in moved:
@@ -141,7 +158,7 @@ class RunFolder:
 
 
 def _metrics_in(folder: Path) -> dict[str, Any]:
-    """Nothing, if the file is not a run's."""
+    """Return the folder's `metrics.json`, or {} if it is missing or was not written by a run."""
     with suppress(OSError, ValueError, TypeError):
         metrics = dict(json.loads((folder / METRICS_FILE).read_text(encoding="utf-8")))
         if metrics.keys() >= {"format_version", "settings", "epochs"}:
@@ -150,7 +167,10 @@ def _metrics_in(folder: Path) -> dict[str, Any]:
 
 
 def _results_in(folder: Path) -> list[str]:
-    """The files that a run wrote and nobody has changed, with their list last."""
+    """Return the names of the files that a run wrote here and that nobody has changed since.
+
+    They include the files of any report. `metrics.json`, which lists the results, comes last.
+    """
     if not (metrics := _metrics_in(folder)):
         return []
     names = [name for name in RESULTS + HELD_OUT_FILES if (folder / name).is_file()]
@@ -161,12 +181,13 @@ def _results_in(folder: Path) -> list[str]:
             for x in names
             if x in metrics["files"] and metrics["files"][x] == _checksum(folder / x)
         ]
-    elif not metrics["settings"].get("save_held_out"):  # Earlier releases made no list.
+    elif not metrics["settings"].get("save_held_out"):  # Earlier releases listed no files.
         names = [name for name in names if name not in HELD_OUT_FILES]
     return [*(x.name for x in earlier_report(folder / PAGE, folder)), *names, METRICS_FILE]
 
 
 def _is_our_configuration(folder: Path) -> bool:
+    """Return whether the folder's `.hydra/` was written by mf_triton, not by another program."""
     file = folder / HYDRA / "hydra.yaml"
     return file.is_file() and b"name: mf_triton" in file.read_bytes()
 

@@ -1,4 +1,4 @@
-"""Running each job of a sweep in a process of its own, so that none inherits from another."""
+"""Running each job of a sweep in its own process, so that none inherits another's state."""
 
 import multiprocessing
 import multiprocessing.reduction
@@ -22,7 +22,11 @@ _prepared: set[tuple[Any, ...]] = set()
 
 
 def run_isolated(job: Callable[[Run], float], run: Run) -> float:
-    """Compiling and reading take memory, so other processes first fill the caches if need be."""
+    """Run `job(run)` in a new process, and return its result.
+
+    Compiling kernels and reading data take memory, so separate processes first fill those caches,
+    once for each combination of settings. Without a fork server, the job runs in this process.
+    """
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return job(run)
     settings, train = run.settings, run.settings.train
@@ -36,13 +40,17 @@ def run_isolated(job: Callable[[Run], float], run: Run) -> float:
 
 
 def _in_a_process(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Return `function(argument)` as computed by a child process, or raise the child's error.
+
+    The child gets this process's environment, standard error, SIGINT and SIGTERM.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["mf_triton.experiment.preload"])
     ours, theirs = context.Pipe()
     process = context.Process(
         target=_serve, args=(function, argument, theirs, dict(os.environ), warnings.formatwarning)
     )
-    # The new process is told this one's default, which under joblib is a method that it lacks.
+    # The child inherits the default start method. It cannot load joblib's, so clear the default.
     default = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(None, force=True)
     process.start()
@@ -51,7 +59,7 @@ def _in_a_process(function: Callable[[Any], Any], argument: Any) -> Any:
     multiprocessing.reduction.send_handle(ours, 2, process.pid)
 
     def relay(number: int, _: object) -> None:
-        """It is the job that stops, at the end of its epoch."""
+        """Forward a signal to the child, so that its job stops at the end of the epoch."""
         if process.pid and process.is_alive():
             os.kill(process.pid, number)
 
@@ -72,6 +80,11 @@ def _in_a_process(function: Callable[[Any], Any], argument: Any) -> Any:
 def _serve(
     function: Callable[[Any], Any], argument: Any, pipe: Any, variables: dict[str, str], format: Any
 ) -> None:
+    """Call the function in the child process, and send its result or error through `pipe`.
+
+    The child first adopts the parent's standard error, environment `variables` and warning
+    `format`.
+    """
     os.dup2(multiprocessing.reduction.recv_handle(pipe), 2)
     os.environ.clear()
     os.environ.update(variables)
@@ -88,7 +101,10 @@ def _serve(
 
 
 def _compile_kernels(settings: Settings) -> None:
-    """A tiny run, which promotes all that it can. What is wrong is left for the job to say."""
+    """Fill the kernel cache by training on tiny data, promoting as many groups as possible.
+
+    Warnings and user errors are ignored here, and left for the real job to report.
+    """
     from mf_triton.data.synthetic import Shape, generate
     from mf_triton.tasks.fitting import fit
 
@@ -109,6 +125,7 @@ def _compile_kernels(settings: Settings) -> None:
 
 
 def _cache_data(settings: Settings) -> None:
+    """Load the data once to fill its cache. Problems are left for the real job to report."""
     from mf_triton.data.catalogue import load_dataset
 
     with suppress(UserError, OSError), warnings.catch_warnings(action="ignore"):

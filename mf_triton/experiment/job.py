@@ -1,4 +1,4 @@
-"""One job from start to finish, as one of its workers sees it. Only the first has any output."""
+"""One job from start to finish, as one worker runs it. Only rank 0 prints and writes results."""
 
 import math
 import os
@@ -37,10 +37,12 @@ from mf_triton.training.trainer import Trainer
 
 
 def run_job(run: Run) -> float:
+    """Run a job in this process alone. Returns what `Job.execute` does."""
     return Job(run, Exchange()).execute()
 
 
 def resume_advice(run: Run) -> str:
+    """Return a message with the command that resumes the run from its checkpoint."""
     folders = [Path(x).expanduser() for x in (run.folder, run.settings.resume) if x]
     saved = [folder for folder in folders if (folder / checkpoints.FILE_NAME).exists()]
     command = "python -m mf_triton " + shlex.quote(f"resume={shown((saved or folders)[0])}")
@@ -50,6 +52,8 @@ def resume_advice(run: Run) -> str:
 
 
 class Job:
+    """One worker's part in a job. Rank 0, which `leads`, owns the folder and the MLflow run."""
+
     def __init__(self, run: Run, exchange: Exchange) -> None:
         self.run, self.settings, self.exchange = run, run.settings, exchange
         self.task = training_for(run.settings)
@@ -60,10 +64,14 @@ class Job:
         self.tracker = Tracker(run.settings.tracking, self.console.warn)
         self._saved: dict[str, Any] = {"trainer": None, "run_id": None}  # a checkpoint's header
         self._folder = RunFolder(run)
-        self._orders: Arrays = {}  # on the first worker, the row of each id
+        self._orders: Arrays = {}  # on rank 0, each side's table row for each id
 
     def execute(self) -> float:
-        """Train and write the results. Returns the validation metric times its sign, or NaN."""
+        """Train the model, write the results, and return the validation metric as a cost.
+
+        The metric is negated if higher is better. The result is NaN if there is no validation part,
+        and on every worker but rank 0.
+        """
         try:
             if not self.leads:
                 self.exchange.peers.help_load()
@@ -102,7 +110,10 @@ class Job:
         return math.nan if measured is None else trainer.loss.sign * measured
 
     def _begin(self) -> Shard:
-        """Read the data, check it against any checkpoint, and open the tracked run."""
+        """Read the data, check it against any checkpoint, and open the tracked run.
+
+        Only rank 0 calls this. Returns all the training data as one shard.
+        """
         settings = self.settings
         find_origin(settings.dataset, settings.data_dir, implicit=task_for(settings.train).implicit)
         self._claim_folder()
@@ -111,7 +122,7 @@ class Job:
             checkpoints.check_settings(self._saved, settings)
         is_warm = settings.warm_start and not self._saved["trainer"]
         self._earlier = load_earlier(settings.warm_start or "", settings.train) if is_warm else None
-        if self.run.varied:  # Distributed jobs of a sweep have no process of their own.
+        if self.run.varied:  # A sweep's distributed jobs may share a process, and so its peak.
             reset_peak_memory()
         with self.timer("load"):
             self._dataset = dataset = load_dataset(
@@ -157,14 +168,20 @@ class Job:
             )
 
     def _scratch(self) -> Path:
-        """The folder for ratings that do not fit in memory."""
+        """Return the folder for ratings that do not fit in memory.
+
+        That is the cache folder if it is writable, and otherwise the run's folder.
+        """
         cache = (
             self.settings.dataset.cache_dir and Path(self.settings.dataset.cache_dir).expanduser()
         )
         return cache if cache and os.access(cache, os.W_OK) else self.run.folder
 
     def _restore(self, trainer: Trainer[TaskTraining]) -> None:
-        """Only the first worker draws on the pieces."""
+        """Load the checkpoint being resumed, or else any warm start's rows, into the trainer.
+
+        Every worker calls this, but the rows come from lazy iterators that only rank 0 consumes.
+        """
         if state := self.exchange.broadcast(self._saved["trainer"]):
             trainer.load_state_dict(state, checkpoints.read_rows(self.settings.resume or ""))
             self.console.say(f"Resuming after epoch {len(trainer.history)}.")
@@ -175,10 +192,15 @@ class Job:
             self._earlier = None
 
     def _warm_rows(self, trainer: Trainer[TaskTraining]) -> Iterator[Piece]:
+        """Yield the earlier model's rows. This is a generator since only rank 0 has that model."""
         assert self._earlier
         yield from self.task.warm_rows(self._earlier, self._dataset, trainer.loss, self._orders)
 
     def _train(self, trainer: Trainer[TaskTraining], stop: StopRequest) -> None:
+        """Run the epochs, logging each, and write a checkpoint when one is due.
+
+        If any worker has received a signal, all write a checkpoint and raise `Interrupted`.
+        """
         last_saved, logged_initial = time.monotonic(), False
         for record in trainer.epochs():
             due = (
@@ -210,8 +232,14 @@ class Job:
         extra: dict[str, Any],
         stop: StopRequest,
     ) -> dict[str, Any]:
+        """Build and evaluate the final model, write and track the results, and return the metrics.
+
+        Only rank 0 calls this. `extra` holds further entries for `metrics.json`.
+        """
+
         def progress(line: str) -> None:
-            # Several workers have parted by now, so they could not write a checkpoint together.
+            """Show a progress line, or write a checkpoint and stop if a signal has arrived."""
+            # Distributed workers have disconnected by now, so they cannot write a checkpoint.
             if stop.signal and self.exchange.workers == 1:
                 self._checkpoint(trainer)
                 message = f"Stopped after the last epoch. {resume_advice(self.run)}"

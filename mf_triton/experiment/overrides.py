@@ -1,4 +1,4 @@
-"""Mending the command line before Hydra sees it, and explaining what Hydra then refuses."""
+"""Rewriting the command line before Hydra parses it, and explaining Hydra's errors."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from mf_triton.objective.schedules import WARM_SPEED_UP
 from mf_triton.settings import RECIPES, Settings, flatten, validate
 from mf_triton.tracking import passwords
 
-# Settings whose values are free text, which Hydra's grammar would choke on or turn into numbers.
+# Settings whose values are free text, which Hydra's grammar would reject or turn into numbers.
 _TEXT = re.compile(
     r".*(path|dir|_column|delimiter|time_format|test_from|_features)|resume|warm_start|tracking\.(uri|experiment|run_name)"
 )
@@ -28,7 +28,7 @@ _CHOICES = {"method": "method.name", "dataset": "dataset.name", "distributed": "
 
 
 def given(arguments: list[str]) -> dict[str, str]:
-    """The KEY=VALUE arguments, with any quotes taken off the values."""
+    """Return the KEY=VALUE arguments as a dictionary, with any quotes taken off the values."""
     pairs = (argument.lstrip("+").split("=", 1) for argument in arguments if "=" in argument)
     return {key: value[1:-1] if _is_quoted(value) else value for key, value in pairs}
 
@@ -38,11 +38,15 @@ def _is_quoted(value: str) -> bool:
 
 
 def quoted(text: Any) -> str:
+    """Return the text in single quotes, escaped for Hydra's override grammar."""
     return QuotedString(str(text), Quote.single).with_quotes()
 
 
 def quote_text(arguments: list[str]) -> list[str]:
-    """Quote free text, so that it works as typed. In a sweep, commas still part its values."""
+    """Return the arguments with free-text values quoted, so that Hydra takes them as typed.
+
+    In a sweep, commas still separate the values, unless the whole text is an existing path.
+    """
     sweeping, mended = bool({"-m", "--multirun"} & set(arguments)), []
     for argument in arguments:
         key, equals, value = argument.partition("=")
@@ -60,7 +64,10 @@ def quote_text(arguments: list[str]) -> list[str]:
 
 
 def continuing(arguments: list[str], folder: Path, saved: dict[str, Any]) -> list[str]:
-    """Arguments that carry on the run in a folder: as it was, except for what is given anew."""
+    """Return the arguments that resume the run in `folder`.
+
+    Its `saved` settings are added as overrides, except for those that `arguments` gives anew.
+    """
     keys = {_CHOICES.get(key, key) for key in given(arguments)} | {"resume"}
     restored = [
         f"{key}={quoted(value) if isinstance(value, str) else json.dumps(value)}"
@@ -72,7 +79,10 @@ def continuing(arguments: list[str], folder: Path, saved: dict[str, Any]) -> lis
 
 
 def without_passwords(arguments: list[str]) -> list[str]:
-    """Hydra writes its arguments into the run's folder."""
+    """Return the arguments with any password in `tracking.uri` masked.
+
+    Hydra's arguments are written into the run's folder, where a password must not appear.
+    """
     uris = (given([text]).get("tracking.uri", "") for text in arguments)
     return [
         text.replace(uri, passwords.hide(uri)) for text, uri in zip(arguments, uris, strict=True)
@@ -80,7 +90,11 @@ def without_passwords(arguments: list[str]) -> list[str]:
 
 
 def for_ranking(arguments: list[str]) -> list[str]:
-    """Let a ranking loss bring its own recipe, and its own ranges to tune in."""
+    """Return the arguments with the defaults that a ranking loss implies.
+
+    Such a loss selects the recipe `train=ranking` unless another is given. Under that recipe,
+    `experiment=tune` becomes `experiment=tune_ranking`, which has its own ranges to search.
+    """
     chosen = given(arguments)
     if "train" not in chosen and "squared" not in chosen.get("train.loss", "squared"):
         arguments, chosen["train"] = ["train=ranking", *arguments], "ranking"
@@ -90,7 +104,11 @@ def for_ranking(arguments: list[str]) -> list[str]:
 
 
 def for_warm_start(arguments: list[str]) -> list[str]:
-    """Its rate decays sooner, so it takes fewer epochs than its recipe, unless they are given."""
+    """Return the arguments with fewer epochs than the recipe's, if they ask for a warm start.
+
+    The learning rate decays faster after a warm start. Nothing changes if `train.epochs` or an
+    experiment is given.
+    """
     chosen = given(arguments)
     recipe = RECIPES.get(chosen.get("train", "default"))
     if (
@@ -103,7 +121,10 @@ def for_warm_start(arguments: list[str]) -> list[str]:
 
 
 def for_studies(arguments: list[str]) -> list[str]:
-    """The paper cross-validates MovieLens on five folds. A split that is given stays."""
+    """Return the arguments with a sweep over five folds added, for a study on MovieLens.
+
+    That is how the paper cross-validates MovieLens. A split that the user gave is kept instead.
+    """
     chosen = given(arguments)
     splits = {f"dataset.{key}" for key in ("split", "fold", "folds", "test_fraction", "test_from")}
     datasets = chosen.get("dataset", "").split(",")
@@ -117,6 +138,7 @@ def for_studies(arguments: list[str]) -> list[str]:
 
 
 def check_keys(arguments: list[str]) -> None:
+    """Raise a `UserError`, with a suggestion, if an argument names an unknown setting."""
     for key in given(arguments):
         if key not in _KEYS and not key.startswith(("hydra", "-", "~")):
             by_ending = [known for known in _KEYS if known.endswith("." + key)]
@@ -125,7 +147,7 @@ def check_keys(arguments: list[str]) -> None:
 
 
 def check_sweep(arguments: list[str]) -> None:
-    """Refuse a swept value that is out of range now, and not when its job's turn comes."""
+    """Validate every swept value now, so that a bad one fails before any job has run."""
     typed = [text for text in arguments if text.partition("=")[0] in flatten(asdict(Settings()))]
     for override in OverridesParser.create().parse_overrides(typed):
         for value in (
@@ -137,7 +159,7 @@ def check_sweep(arguments: list[str]) -> None:
 
 
 def explain(error: BaseException) -> UserError:
-    """One of Hydra's or OmegaConf's errors, in the user's terms."""
+    """Return a `UserError` that restates an error from Hydra or OmegaConf in the user's terms."""
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, choice = error.missing_cfg_file.rpartition("/")
         hint = suggestion(choice, error.options)

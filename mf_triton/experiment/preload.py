@@ -1,4 +1,4 @@
-"""What the jobs of a sweep would each load, loaded once for all the processes that run them."""
+"""Imports that the fork server makes once, so that a sweep's jobs need not each repeat them."""
 
 import gc
 from importlib import import_module

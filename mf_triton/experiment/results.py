@@ -34,19 +34,23 @@ def write_results(
     model: Factors,
     extra: dict[str, Any],
 ) -> tuple[dict[str, Any], list[Path]]:
-    """Write the model, the metrics and the groups. Returns the metrics and those files."""
+    """Write and publish the model, the metrics, the groups and any held-out data asked for.
+
+    Returns the metrics and the published paths, with the model first and without the held-out data.
+    `extra` holds further entries for `metrics.json`.
+    """
     names, staging = [FILE_NAME, METRICS_FILE, GROUPS_FILE], folder.staging
     save_model(staging / FILE_NAME, model, params_of(run.settings))
     for name in dataset.held_out if run.settings.save_held_out else ():
         _write_parquet(dataset.as_table(name), staging / f"{name}.parquet")
     metrics = _metrics(run, dataset, trainer) | extra
-    if dataset.features:  # which add rows to those that were trained
+    if dataset.features:  # Features give the model more rows than were trained.
         metrics["factor_bytes"] = model.factor_bytes()
     write_csv(staging / GROUPS_FILE, group_table(trainer, {x: model.counts(x) for x in SIDES}))
     if any("group_bits/user/000" in record for record in trainer.history):
         try:
             drawn = draw_groups(trainer.history)
-        except Exception as error:  # No fault in matplotlib may cost the model.
+        except Exception as error:  # A failure in matplotlib must not lose the model.
             warn(f"groups.svg was not drawn ({error}).")
         else:
             names.append(FIGURE_FILE)
@@ -65,6 +69,7 @@ def _write_parquet(table: pa.Table, path: Path) -> None:
 
 
 def _metrics(run: Run, dataset: Dataset, trainer: Trainer[Any]) -> dict[str, Any]:
+    """Return the entries of `metrics.json` that come from the settings, data and trainer."""
     settings, kept, seconds = run.settings, trainer.kept(), trainer.timer.state_dict()
     method, device = DEFINITIONS[settings.method.name], trainer.tables["user"].device
     metric = trainer.loss.metric

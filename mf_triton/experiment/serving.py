@@ -4,4 +4,5 @@ from mf_triton.tracking.logged_model import Served
 
 
 def _load_pyfunc(path: str) -> Served:
+    """Load the logged model at `path`. MLflow calls this function by name."""
     return Served(path)

@@ -1,6 +1,7 @@
-"""A multirun as one parent run with a child for each job.
+"""Tracking and reporting a Hydra multirun, as one parent MLflow run with a child for each job.
 
-Jobs may run in other processes, so they and the parent talk through files in the sweep's folder.
+Jobs may run in other processes, so they and the parent communicate through files in the sweep's
+folder.
 """
 
 import json
@@ -40,6 +41,8 @@ _open: list["SweepCallback"] = []  # Hydra makes the callback, and this is how w
 
 
 class SweepCallback(Callback):
+    """Opens the parent MLflow run and writes `sweep.json` when Hydra starts a sweep."""
+
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         chosen = dict(config.hydra.sweeper.get("params") or {})
         typed = [
@@ -54,7 +57,7 @@ class SweepCallback(Callback):
             for key in {**chosen, **parsed}
             if key not in parsed or parsed[key].is_sweep_override()
         ]
-        # What a tuning preset sets, which the winner's command must repeat.
+        # A tuning preset sets these, so the command that retrains the winner must repeat them.
         self.base = [
             f"train={config.hydra.runtime.choices.train}",
             f"train.patience={json.dumps(config.train.patience)}",
@@ -86,7 +89,7 @@ class SweepCallback(Callback):
 
 
 def refuse_folder(folder: Path) -> None:
-    """Unless all that a sweep would replace there is an earlier sweep's."""
+    """Raise a `UserError` if a sweep in this folder would replace files that no sweep wrote."""
     refuse_other_files(folder)
     if (marker := folder / SWEEP_FILE).is_file() and b'"run_id"' in marker.read_bytes():
         return
@@ -99,11 +102,15 @@ def refuse_folder(folder: Path) -> None:
 
 
 def as_child(run: Run, context: Any) -> Run:
-    """A job of the sweep that Hydra's context describes."""
+    """Return the run as a job of the sweep that Hydra's `context` describes.
+
+    The job gets its swept values and its parent's MLflow id, and is recorded in `job.json` as
+    started.
+    """
     sweep = json.loads((Path(context.sweep.dir) / SWEEP_FILE).read_text())
     values = given(list(context.overrides.task))
     varied = {key: values[key] for key in sweep["keys"] if key in values}
-    # If the store failed the parent, each child would only wait for it in vain.
+    # If the parent could not open the MLflow store, do not make each child wait for it too.
     enabled = run.settings.tracking.enabled and sweep["run_id"] is not None
     tracking = replace(run.settings.tracking, run_name=None, enabled=enabled)
     settings = replace(run.settings, tracking=tracking)
@@ -115,19 +122,25 @@ def as_child(run: Run, context: Any) -> Run:
 
 
 def record_finish(run: Run) -> None:
+    """Mark the job as finished in its `job.json`."""
     write_text(
         run.folder / JOB_FILE, json.dumps(read_json(run.folder / JOB_FILE) | {"finished": True})
     )
 
 
 def record_failure(run: Run, error: UserError) -> None:
+    """Print why the job failed, and record the reason in its `failure.json`."""
     _say(f"{run.name}: failed. {error}")
     failure = {"name": run.name, "reason": str(error), "diverged": isinstance(error, DivergedError)}
     write_text(run.folder / FAILURE_FILE, json.dumps(failure))
 
 
 def close(*, aborted: str | None = None, arguments: Sequence[str] = ()) -> None:
-    """End the sweep, if there is one. A divergence is a finding; any other failure is an error."""
+    """End the open sweep, if there is one: write its report and announce any tuning's winner.
+
+    `aborted` is the MLflow status of a sweep that was cut short. Otherwise a failed job raises a
+    `UserError`, except that a divergence counts as a result if some other job finished.
+    """
     if not _open:
         return
     sweep = _open.pop()
@@ -139,7 +152,7 @@ def close(*, aborted: str | None = None, arguments: Sequence[str] = ()) -> None:
 
 
 def refresh(run: Run) -> None:
-    """After a sweep's job was resumed and has finished, bring the sweep up to date."""
+    """Update a sweep's report and parent run after one of its jobs was resumed and finished."""
     job, sweep = read_json(run.folder / JOB_FILE), read_json(run.folder.parent / SWEEP_FILE)
     if job and job["sweep"] == sweep.get("id") and os.environ.get("RANK", "0") == "0":
         record_finish(run)
@@ -169,6 +182,7 @@ def _report(folder: Path, tracker: Tracker, aborted: str | None) -> int:
 
 
 def _announce_winner(tuned: Any, arguments: Sequence[str], base: list[str]) -> None:
+    """Print the best settings that tuning found, and a command that trains with them again."""
     best = [f"{key}={value}" for key, value in tuned.best_params.items()]
     others = ("experiment", "hydra", "-m", "--multirun", *(f"{key}=" for key in tuned.best_params))
     kept = [text for text in arguments if not text.lstrip("+").startswith(others)]

@@ -15,11 +15,16 @@ POINTERS = Path("outputs/.torchrun")
 
 
 def is_worker() -> bool:
+    """Return whether this process was started by torchrun or PyTorch's elastic launcher."""
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def adapt(arguments: list[str]) -> list[str]:
-    """The arguments as this worker should take them. Only the first worker touches files."""
+    """Return the arguments adjusted for this torchrun worker, or unchanged outside torchrun.
+
+    Only rank 0 gets a run folder. It records that folder under `POINTERS`, so that it resumes from
+    the checkpoint there if torchrun restarts the workers.
+    """
     if not is_worker():
         return arguments
     keys = given(arguments)

@@ -41,6 +41,7 @@ LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def run_distributed(run: Run) -> float:
+    """Join the job as a worker under torchrun, or else launch local workers and wait for them."""
     if not torchrun.is_worker():
         return _launch(run)
     store, rank, size = next(dist.rendezvous("env://"))
@@ -49,7 +50,10 @@ def run_distributed(run: Run) -> float:
 
 
 def _launch(run: Run) -> float:
-    """Start local workers. They meet through files, so only gloo listens, and on loopback."""
+    """Start local workers, wait for them, and return the result of rank 0.
+
+    They rendezvous through files, so only gloo listens on a port, and only on loopback.
+    """
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -93,12 +97,16 @@ def _launch(run: Run) -> float:
 
 
 def _reported(folder: Path) -> BaseException | None:
-    """The error that a local worker left for the launcher; a cause rather than its effects."""
+    """Return an error that a local worker saved in `folder`, or None if there is none.
+
+    Any other error is preferred to a `WorkerLostError`, which is an effect rather than the cause.
+    """
     errors = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.error"))]
     return min(errors, key=lambda error: isinstance(error, WorkerLostError), default=None)
 
 
 def _local_worker(run: Run, folder: Path) -> float:
+    """Run one locally launched worker, which saves any error in `folder` for the launcher."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
     def report(error: BaseException) -> None:
@@ -108,7 +116,11 @@ def _local_worker(run: Run, folder: Path) -> float:
 
 
 def _print(error: BaseException) -> None:
-    """Every worker says its error, since a full disk or a bad part may be its alone."""
+    """Print a torchrun worker's error.
+
+    Every worker prints its own, since a full disk or a bad part of a checkpoint may affect it
+    alone. Only rank 0 prints an interruption.
+    """
     rank = int(os.environ["RANK"])
     if not isinstance(error, Interrupted):
         print(f"Error{f' on worker {rank}' if rank else ''}: {error}", file=sys.stderr)
@@ -119,12 +131,16 @@ def _print(error: BaseException) -> None:
 def _work(
     run: Run, store: Any, rank: int, size: int, report: Callable[[BaseException], None]
 ) -> float:
-    """Be one worker, with the first one's settings."""
+    """Run the job as worker `rank` of `size`, using the settings of rank 0.
+
+    `store` is the `torch.distributed` store that the workers share. On an expected failure or an
+    interruption, the error is passed to `report` and the process exits.
+    """
     job, leaving = None, threading.Lock()
 
     def leave(error: BaseException) -> NoReturn:
-        """Exit without waiting for threads that may be blocked on a lost worker."""
-        leaving.acquire()  # for good: only the first thread to get here reports
+        """Report the error and exit, without waiting for threads blocked on a lost worker."""
+        leaving.acquire()  # Never released, so only the first thread to get here reports.
         if isinstance(error, WorkerLostError):
             error = WorkerLostError(f"{error} {resume_advice(run)}")
         report(error)
@@ -139,14 +155,17 @@ def _work(
     heartbeat.watch(leave)
 
     def fail(error: BaseException | None) -> NoReturn:
-        """All that gloo says of a lost worker is that a connection closed, so ask who is there."""
+        """Exit after an unexpected error, blaming a lost worker if the heartbeats show one.
+
+        When a worker is lost, gloo says only that a connection closed.
+        """
         loss = heartbeat.roll_call()
         if loss is None:
             traceback.print_exception(error)
         leave(loss or UserError(f"Worker {rank} failed: {error}"))
 
     def in_a_thread(raised: threading.ExceptHookArgs) -> None:
-        """The other workers would wait for ever on a parameter server that had failed."""
+        """Exit if the parameter server's thread fails, or the other workers would wait for ever."""
         if raised.thread and raised.thread.name == SERVER_THREAD:
             fail(raised.exc_value)
         threading.__excepthook__(raised)

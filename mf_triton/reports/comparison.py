@@ -20,7 +20,10 @@ PREPARATION = ("histogram", "grouping", "renumbering", "setup")
 
 
 def draw(groups: Groups) -> Iterator[tuple[str, Figure]]:
-    """Each with the name of its file. Runs that are judged by different metrics share none."""
+    """Yield each figure of a report, with its file name less the extension.
+
+    Runs that are judged by different metrics get separate accuracy figures.
+    """
     for metric in dict.fromkeys(runs[0]["metric"] for runs in groups.values()):
         alike = {label: runs for label, runs in groups.items() if runs[0]["metric"] == metric}
         yield from ((metric + ending, figure) for ending, figure in _accuracy(alike, metric))
@@ -36,6 +39,7 @@ def draw(groups: Groups) -> Iterator[tuple[str, Figure]]:
 
 
 def with_checks(groups: Groups) -> Groups:
+    """Return the groups of runs that recorded their row groups' precisions, as heat maps need."""
     return {
         label: runs
         for label, runs in groups.items()
@@ -44,6 +48,12 @@ def with_checks(groups: Groups) -> Groups:
 
 
 def _accuracy(groups: Groups, metric: str) -> Iterator[tuple[str, Figure]]:
+    """Yield the figures of one metric, each with the suffix of its file name.
+
+    They plot the metric against epochs, time and memory, and each group's gap to the best. They use
+    the first of the test, validation and training metrics that every run has, or else the training
+    loss.
+    """
     firsts = [run["epochs"][0] for runs in groups.values() for run in runs]
     keys = (f"{part}_{metric}" for part in ("test", "valid", "train"))
     key = next((key for key in keys if all(x.get(key) is not None for x in firsts)), "train_loss")
@@ -53,6 +63,7 @@ def _accuracy(groups: Groups, metric: str) -> Iterator[tuple[str, Figure]]:
     level = None if popular is None else ("most popular", popular)
 
     def series(x: Any, y: Any) -> list[Series]:
+        """Return a series for each group, given functions that get x and y from a run."""
         return [
             Series(own, runs[0]["method"], _padded(map(x, runs)), _padded(map(y, runs)))
             for own, runs in groups.items()
@@ -83,7 +94,10 @@ def _accuracy(groups: Groups, metric: str) -> Iterator[tuple[str, Figure]]:
 
 
 def _padded(repeats: Any) -> Any:
-    """A repeat that stopped early keeps its last value."""
+    """Stack the repeats' scalars or curves into a (repeats,) or (repeats, epochs) array.
+
+    The curve of a repeat that stopped early is padded with its last value.
+    """
     rows = list(map(np.asarray, repeats))
     if not rows[0].ndim:
         return np.array(rows)
@@ -91,7 +105,7 @@ def _padded(repeats: Any) -> Any:
 
 
 def _clock(run: Metrics) -> Any:
-    """The training seconds at the end of each epoch, from the start of the preparation."""
+    """Return the cumulative training seconds, preparation included, as an (epochs,) array."""
     spent = [
         training_seconds(
             {
@@ -106,7 +120,12 @@ def _clock(run: Metrics) -> Any:
 
 
 def _gap(own: Series, runs: list[Metrics], best: Series, best_runs: list[Metrics]) -> Series:
-    """Repeats with the same seeds and folds are paired, which takes out the luck of the split."""
+    """Return a series of the differences between a group's final metric and the best group's.
+
+    Its x has the difference for each repeat. Its y is the half-width of the mean's 95% confidence
+    interval, or None if either group has a single run. If both groups have the same seeds and
+    folds, their repeats are paired, which removes the variance due to the split.
+    """
     seeds = [
         [str([flatten(run["settings"]).get(x) for x in REPEATS]) for run in each]
         for each in (runs, best_runs)
@@ -123,7 +142,7 @@ def _gap(own: Series, runs: list[Metrics], best: Series, best_runs: list[Metrics
 
 
 def _phases(runs: list[Metrics]) -> dict[str, float]:
-    """Mean seconds, which add up to the total."""
+    """Return the runs' mean seconds in each phase, with the rest of the total as "other"."""
     spent = {x: mean(run["seconds"].get(x, 0) for run in runs) for x in runs[0]["seconds"]}
     total, preparation = spent.pop("total"), sum(spent.pop(x) for x in PREPARATION)
     spent = {"preparation": preparation} | dict(

@@ -17,7 +17,8 @@ from matplotlib.ticker import MaxNLocator
 
 from mf_triton.settings import METHODS
 
-WIDTH, HEIGHT, LINE = 3.4, 2.4, 0.14  # inches: of a column, of a plot, and of a line of text
+# In inches: the width of a paper's column, the height of a plot, and that of a line of text.
+WIDTH, HEIGHT, LINE = 3.4, 2.4, 0.14
 COLOURS = ("#d55e00", "#e69f00", "#000000", "#0072b2", "#009e73", "#56b4e9", "#cc79a7", "#6a3d9a")
 MARKERS, DASHES = "oPsv^D<X", ("-", "--", "-.", ":")
 HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\")
@@ -37,14 +38,14 @@ STYLE: Any = {
     "pdf.fonttype": 42,
     "svg.fonttype": "none",
     "svg.hashsalt": "mf_triton",
-    "text.parse_math": False,  # Names are users' text.
+    "text.parse_math": False,  # Labels come from users, so a $ must not start a formula.
 }
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
 class Series(NamedTuple):
-    """Repeats of one experiment. x and y are (repeats,) or (repeats, points)."""
+    """The repeats of one experiment. x and y are arrays of (repeats,) or (repeats, points)."""
 
     label: str
     method: str
@@ -53,6 +54,8 @@ class Series(NamedTuple):
 
 
 def _styled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Decorate a function so that it runs with matplotlib's settings taken from `STYLE`."""
+
     @wraps(function)
     def in_style(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         with matplotlib.rc_context(STYLE):
@@ -63,6 +66,7 @@ def _styled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
 @_styled
 def as_svg(figure: Figure) -> str:
+    """Return the figure as an `<svg>` element that a page can embed, and freeze its layout."""
     figure.savefig(
         text := io.StringIO(),
         format="svg",
@@ -79,7 +83,11 @@ def as_pdf(figure: Figure) -> bytes:
 
 
 def _looks(series: Iterable[Series]) -> Iterable[tuple[Series, dict[str, Any]]]:
-    """A method always has one marker, and one colour unless it comes more often than dashes do."""
+    """Yield each series with the matplotlib options for its colour, marker and line style.
+
+    A method always has the same marker. Its series differ in dashes and marker fill, and change
+    colour only when the dash patterns run out.
+    """
     seen = Counter[str]()
     for each in series:
         n, again = METHODS.index(each.method) if each.method in METHODS else 2, seen[each.method]
@@ -95,7 +103,7 @@ def _looks(series: Iterable[Series]) -> Iterable[tuple[Series, dict[str, Any]]]:
 def _axes(
     title: str, x_label: str, y_label: str = "", height: float = HEIGHT, labels: Iterable[str] = ()
 ) -> tuple[Figure, Any]:
-    """It is wider than a column only if long labels need it."""
+    """Return a new figure and its axes, a paper's column wide unless long `labels` need more."""
     longest = max(map(len, labels), default=0)
     figure = Figure((max(WIDTH, 2 + 0.06 * longest), height))
     figure.suptitle(title, x=0.02, ha="left", fontsize=8)
@@ -105,12 +113,14 @@ def _axes(
 
 
 def _legend(figure: Figure, handles: list[Any], labels: list[str]) -> None:
+    """Add a legend below the plot, and make the figure taller to hold it."""
     columns = int(np.clip(figure.get_figwidth() / (0.5 + 0.06 * max(map(len, labels))), 1, 4))
     figure.set_figheight(figure.get_figheight() + LINE * -(-len(labels) // columns))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, columnspacing=1)
 
 
 def _deviation(values: Any) -> Any:
+    """Return an array's sample standard deviation over repeats (axis 0), or 0 for one repeat."""
     return np.std(values, axis=0, ddof=min(1, len(values) - 1))
 
 
@@ -122,7 +132,11 @@ def curves(
     series: list[Series],
     level: tuple[str, float] | None = None,
 ) -> Figure:
-    """Means, in bands of one deviation, at the scale on which they end."""
+    """Plot each series' mean curve in a band of one standard deviation.
+
+    The y axis is fitted to the second half of the curves. `level` is the label and the value of a
+    horizontal reference line.
+    """
     figure, axes = _axes(title, x_label, y_label, labels=(x.label for x in series))
     lines, late = [], []
     for n, (each, look) in enumerate(_looks(series)):
@@ -144,7 +158,10 @@ def curves(
 
 @_styled
 def differences(title: str, x_label: str, series: list[Series]) -> Figure:
-    """For each, the repeats x, and their mean with an interval of y on either side."""
+    """Plot a row for each series, with a tick for each repeat's x and a marker at their mean.
+
+    Here a series' y is the half-width of the error bar around that mean, or None for no bar.
+    """
     figure, axes = _axes(
         title, x_label, "", 0.8 + 1.5 * LINE * len(series), (x.label for x in series)
     )
@@ -160,7 +177,10 @@ def differences(title: str, x_label: str, series: list[Series]) -> Figure:
 
 @_styled
 def scatter(title: str, x_label: str, y_label: str, series: list[Series]) -> Figure:
-    """Means and deviations. Labels stand in a column, so that none hides another."""
+    """Plot each series' mean point, with error bars of one standard deviation.
+
+    The labels stand in a column beside the plot, so that none hides another.
+    """
     height = max(HEIGHT, 0.9 + LINE * len(series))
     figure, axes = _axes(title, x_label, y_label, height, (x.label for x in series))
     looks = sorted(_looks(series), key=lambda pair: pair[0].y.mean())
@@ -184,7 +204,7 @@ def scatter(title: str, x_label: str, y_label: str, series: list[Series]) -> Fig
 
 @_styled
 def bars(title: str, x_label: str, stacks: dict[str, dict[str, float]]) -> Figure:
-    """A bar for each name, stacked from its parts."""
+    """Plot a horizontal stacked bar for each entry of `stacks`, which gives its segments' sizes."""
     kinds = list({kind: None for stack in stacks.values() for kind in stack})
     figure, axes = _axes(title, x_label, "", 1 + 1.3 * LINE * len(stacks), stacks)
     reached, drawn, fills = np.zeros(len(stacks)), [], matplotlib.colormaps["Set3"].colors  # type: ignore[attr-defined]
@@ -206,7 +226,11 @@ def bars(title: str, x_label: str, stacks: dict[str, dict[str, float]]) -> Figur
 
 @_styled
 def heat_map(epochs: list[dict[str, Any]], title: str) -> Figure:
-    """Each group's tier and measure at each check."""
+    """Plot the user and item groups against the epochs at which the policy checked them.
+
+    A cell's colour shows the group's error ratio (16 bits) or rounding noise (int8), or its
+    precision where neither was measured. Arrows mark promotions.
+    """
     checks = [record for record in epochs if "group_bits/user/000" in record]
     scales = {
         "ratio": (ScalarMappable(LogNorm(1, HOTTEST_RATIO), "YlOrRd"), "16 bits: error / baseline"),
@@ -222,6 +246,7 @@ def heat_map(epochs: list[dict[str, Any]], title: str) -> Figure:
         ]
 
         def grid(measure: str, names: list[str] = names) -> Any:
+            """Return a (groups, checks) array of one measure, with NaN where it is missing."""
             return np.array(
                 [[x.get(f"group_{measure}/{n}", np.nan) for x in checks] for n in names]
             )

@@ -1,4 +1,4 @@
-"""The names of a report's files, which must not take the place of any of the user's own."""
+"""The names of a report's files, and checks that they do not replace the user's own files."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,11 @@ FIGURES = re.compile(r"((rmse|ndcg)(-[a-z-]+)?|(training|whole)-time|groups-\d+)
 
 
 def earlier_report(page: Path, folder: Path) -> list[Path]:
-    """The files of the report whose page this is, if it is one. The page holds each figure."""
+    """Return the files of the existing report at `page`, or [] if that is not a report.
+
+    The page embeds every figure, so an SVG in `folder` is the report's only if the page contains
+    it.
+    """
     text = page.read_bytes() if page.is_file() else b""
     if TITLE.encode() not in text:
         return []
@@ -22,7 +26,10 @@ def earlier_report(page: Path, folder: Path) -> list[Path]:
 
 
 def refuse_other_files(folder: Path, page: Path | None = None) -> None:
-    """Check that a report would replace only an earlier one. The user may have named its page."""
+    """Raise a `UserError` if a report in `folder` would replace files that no report wrote.
+
+    `page` is the page's path if the user chose one, and may then be overwritten.
+    """
     ours = earlier_report(page or folder / PAGE, folder)
     figures = [x.name for x in folder.glob("*") if FIGURES.fullmatch(x.name)]
     for name in [*[PAGE] * (page is None), *TABLES, *figures]:

@@ -1,4 +1,4 @@
-"""Finding finished, failed and stopped jobs in folders, and putting repeats together."""
+"""Finding finished, failed and stopped jobs in folders, and grouping the repeats of a run."""
 
 import json
 from dataclasses import asdict
@@ -26,6 +26,7 @@ class Jobs(NamedTuple):
 
 
 def read_json(path: Path) -> Metrics:
+    """Return the JSON object in a file, or {} if there is no such file."""
     try:
         return dict(json.loads(path.read_text(encoding="utf-8"))) if path.exists() else {}
     except (ValueError, TypeError) as error:
@@ -33,7 +34,11 @@ def read_json(path: Path) -> Metrics:
 
 
 def read_jobs(folders: list[Path]) -> Jobs:
-    """In a sweep's folder, only the jobs of the latest sweep that used it."""
+    """Return the finished and unfinished jobs found in or below the folders.
+
+    In a sweep's folder, only the jobs of the latest sweep that used it count, including those that
+    it never started.
+    """
     marks = METRICS_FILE, JOB_FILE, FAILURE_FILE, "checkpoint.safetensors"
     jobs = Jobs([], [])
     found: dict[Path, Path] = {}
@@ -74,8 +79,11 @@ def read_jobs(folders: list[Path]) -> Jobs:
 
 
 def group_runs(runs: list[Metrics]) -> Groups:
-    """Runs by what was swept or sets them apart, other than their seed or fold."""
-    usual = flatten(asdict(Settings()))  # for the settings that an earlier release lacked
+    """Group the runs that differ only in seed, fold or incidental settings, such as tracking.
+
+    Each group's key is a label made of the settings that were swept or that differ between groups.
+    """
+    usual = flatten(asdict(Settings()))  # defaults for settings that older runs lack
     usual["train.prior"] = 0.0
     settings = [usual | flatten(run["settings"]) for run in runs]
     swept = {key for run in runs for key in run["varied"] if not key.startswith(_INCIDENTAL)}
@@ -86,7 +94,7 @@ def group_runs(runs: list[Metrics]) -> Groups:
     ]
 
     def differs(key: str) -> bool:
-        """A difference that only follows from the method or the recipe does not count."""
+        """Return whether a setting differs between runs, other than by their method or recipe."""
         causes = ["method"] * (key in _BY_METHOD) + [x for x in chosen if key.startswith(x + ".")]
         kinds = [tuple(run["varied"].get(x, run["method"]) for x in causes) for run in runs]
         return len({(kind, x[key]) for kind, x in zip(kinds, settings, strict=True)}) > len(

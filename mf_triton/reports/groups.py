@@ -17,7 +17,10 @@ HEADER = "side", "group", "rows", "least_ratings", "most_ratings", "precision", 
 
 
 def group_table(trainer: "Trainer", counts: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
-    """`counts` has each side's numbers of ratings, in any order."""
+    """Yield the header of `groups.csv`, and then a row for each user group and item group.
+
+    `counts` maps each side to an integer array of each id's number of ratings, in any order.
+    """
     yield HEADER
     for side, table in trainer.tables.items():
         ends, up_to = trainer.rows[side].ends, np.bincount(counts[side])[1:].cumsum()
@@ -37,7 +40,7 @@ def group_table(trainer: "Trainer", counts: dict[str, Any]) -> Iterator[tuple[An
 
 
 def _promotions(trainer: "Trainer", side: str, n: int) -> Iterator[tuple[str, str]]:
-    """The epoch after which each came, and its reason."""
+    """Yield the epoch after which each promotion of a side's group `n` came, and the reason."""
     name, bits = f"{side}/{n:03d}", trainer.first_bits[side][n]
     if trainer.budget.formats[0].bits < bits < 32:
         yield "0", f"{trainer.budget.writes[side][n]:.0f} writes to a row in an epoch"
@@ -54,6 +57,7 @@ def _promotions(trainer: "Trainer", side: str, n: int) -> Iterator[tuple[str, st
 
 
 def read_groups(folder: Path) -> list[list[str]]:
+    """Return the rows of `groups.csv`, header first, given a run's folder or a file in it."""
     path = (folder if folder.is_dir() else folder.parent) / GROUPS_FILE
     if not path.is_file():
         raise UserError(
@@ -63,12 +67,17 @@ def read_groups(folder: Path) -> list[list[str]]:
 
 
 def group_of(groups: list[list[str]], side: str, count: int) -> list[str]:
-    """Rows with equal counts are in one group, so an id's count tells which."""
+    """Return the table's row for the group of a user or item that has `count` ratings.
+
+    Ids with equal counts are always in one group, so the count identifies it. If no group covers
+    the count, the row is blank but for the side.
+    """
     own = (row for row in groups if row[0] == side and int(row[3]) <= count <= int(row[4]))
     return next(own, [side, *[""] * (len(HEADER) - 1)])
 
 
 def draw_groups(epochs: list[dict[str, Any]]) -> str:
+    """Return the heat map of a run's groups as SVG text."""
     from mf_triton.reports.figures import as_svg, heat_map
 
     return as_svg(heat_map(epochs, "Groups"))

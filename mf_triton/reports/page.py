@@ -1,4 +1,4 @@
-"""Comparing runs: a page, and beside it the figures and tables as files."""
+"""Writing a report that compares runs: an HTML page, and its figures and tables as files."""
 
 import re
 from datetime import datetime
@@ -33,12 +33,15 @@ NOTES = (
 
 
 def write_report(chosen: list[str], output: Path | None) -> Path:
-    """On some folders or MLflow runs; by default, on the latest sweep or run."""
+    """Write a report on the chosen folders or MLflow run ids, and return its page's path.
+
+    If none is chosen, the report is on the latest sweep or run.
+    """
     folders = [_folder(name) for name in chosen] or [_latest()]
     if not (jobs := read_jobs(folders)).finished:
         raise UserError(f"There is no finished run in {', '.join(map(str, folders))}.")
     if output is None:
-        # A comparison of several has a folder of its own, so that each keeps its report.
+        # A report on several folders goes in a new one, so that each keeps its own report.
         new = OUTPUTS / datetime.now().strftime("%Y-%m-%d/%H-%M-%S-%f-report")
         folder = new if folders[1:] else folders[0]
         refuse_other_files(folder)
@@ -49,7 +52,10 @@ def write_report(chosen: list[str], output: Path | None) -> Path:
 
 
 def write_files(jobs: Jobs, page: Path, folder: Path) -> list[Path]:
-    """Returns them all, the page first."""
+    """Write the page, and its figures and tables in `folder`, replacing any earlier report.
+
+    Returns the paths of all the files, the page first.
+    """
     groups, files, drawn = group_runs(jobs.finished), [page], []
     for stale in earlier_report(page, folder):
         stale.unlink()
@@ -68,6 +74,7 @@ def write_files(jobs: Jobs, page: Path, folder: Path) -> list[Path]:
 
 
 def _folder(name: str) -> Path:
+    """Return the folder that `name` refers to, either as a path or as an MLflow run id."""
     if Path(name).is_dir():
         return Path(name)
     if not re.fullmatch("[0-9a-f]{32}", name):
@@ -82,6 +89,7 @@ def _folder(name: str) -> Path:
 
 
 def _latest() -> Path:
+    """Return the folder of the most recent sweep or run under `outputs/`."""
     found = [*OUTPUTS.glob(f"*/*/{SWEEP_FILE}"), *OUTPUTS.glob(f"*/*/{METRICS_FILE}")]
     if not found:
         raise UserError(f"There are no runs under {OUTPUTS}. Name a run's or a sweep's folder.")
@@ -89,6 +97,7 @@ def _latest() -> Path:
 
 
 def _page(groups: Groups, jobs: Jobs, figures: list[str]) -> str:
+    """Return the report's HTML, with the SVG `figures` embedded in it."""
     header, *rows = tables.summary(groups)
     contexts = {
         f"{run['settings']['dataset']['path'] or run['settings']['dataset']['name']} "

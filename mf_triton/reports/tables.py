@@ -1,4 +1,4 @@
-"""The tables of a report: for a page, as plain numbers, and as LaTeX."""
+"""The tables of a report: formatted for the page, as plain numbers for CSV, and as LaTeX."""
 
 import re
 import statistics
@@ -11,23 +11,27 @@ from mf_triton.settings import flatten
 
 
 class Column(NamedTuple):
-    key: str  # in files of plain numbers, and in metrics.json if it is there
+    """One metric of a report's tables, and how to format it."""
+
+    key: str  # the name in CSV files, and in metrics.json unless the value is computed
     title: str
     digits: int
-    unit: float = 1.0  # of the title's
+    unit: float = 1.0  # Values are divided by this to give the unit that the title names.
     compute: Callable[[Metrics], float] | None = None
 
     def of(self, run: Metrics) -> float | None:
+        """Return this column's value for one run, or None if the run lacks it."""
         return self.compute(run) if self.compute else run.get(self.key)
 
     def over(self, runs: list[Metrics]) -> tuple[float | None, float | None]:
-        """The mean and the standard deviation."""
+        """Return the mean and standard deviation over the runs; each is None if too few exist."""
         values = [value for run in runs if (value := self.of(run)) is not None]
         return statistics.mean(values) if values else None, statistics.stdev(values) if values[
             1:
         ] else None
 
     def shown(self, runs: list[Metrics], between: str) -> str:
+        """Format the mean and any standard deviation, with `between` separating them."""
         return between.join(
             f"{x / self.unit:.{self.digits}f}" for x in self.over(runs) if x is not None
         )
@@ -66,6 +70,7 @@ _LATEX = {
 
 
 def _columns(groups: Groups) -> list[Column]:
+    """Return the columns for which at least one run has a value."""
     return [
         x for x in COLUMNS if any(x.of(run) is not None for runs in groups.values() for run in runs)
     ]
@@ -74,7 +79,11 @@ def _columns(groups: Groups) -> list[Column]:
 def summary(
     groups: Groups, between: str = " ± ", text: Callable[[str], str] = str
 ) -> list[list[str]]:
-    """A header and a row for each group: the mean and, over repeats, the standard deviation."""
+    """Return a header and a row of text for each group of runs.
+
+    A cell has the mean and, if there are repeats, `between` and the standard deviation. `text` is
+    applied to the labels and titles, to escape them.
+    """
     columns = _columns(groups)
     rows = (
         [text(label), str(len(runs)), *(x.shown(runs, between) for x in columns)]
@@ -84,6 +93,7 @@ def summary(
 
 
 def summary_in_numbers(groups: Groups) -> list[list[Any]]:
+    """Return the summary as unformatted numbers, with an `_sd` column after each mean."""
     columns = _columns(groups)
     rows = (
         [label, len(runs), *(v for x in columns for v in x.over(runs))]
@@ -104,6 +114,7 @@ def summary_in_latex(groups: Groups) -> str:
 
 
 def each_job(groups: Groups, jobs: Jobs) -> list[list[Any]]:
+    """Return a header and a row for each job, finished or not, with its settings and metrics."""
     columns, every = _columns(groups), [*jobs.finished, *jobs.unfinished]
     keys = list(
         dict.fromkeys(["method", "precision", "seed", *(x for job in every for x in job["varied"])])
@@ -120,7 +131,7 @@ def each_job(groups: Groups, jobs: Jobs) -> list[list[Any]]:
 
 
 def headlines(groups: Groups, jobs: Jobs) -> dict[str, float]:
-    """For a sweep's parent run: how many jobs finished, and the best mean of each metric."""
+    """Return the metrics for a sweep's parent run: its counts of jobs, and the best group means."""
     found = {"jobs/finished": float(len(jobs.finished)), "jobs/unfinished": len(jobs.unfinished)}
     for column in _columns(groups):
         if column.key.startswith(("test_", "valid_")):

@@ -1,4 +1,4 @@
-"""A trained model as an MLflow pyfunc model. Logged models name this module, so it must stay."""
+"""A trained model as an MLflow pyfunc model, which `experiment/serving.py` loads."""
 
 import json
 import os
@@ -21,10 +21,12 @@ from mf_triton.model.estimator import MatrixFactorization
 from mf_triton.model.inputs import is_row
 
 NAME = "model"
-FILTERS = ("candidates", "exclude")  # a row's own as a column, or everyone's as a parameter
-FIELDS = ("user", "item", *FILTERS)  # of a row
+# A filter can be given for one row as a column, or for all rows as a parameter.
+FILTERS = ("candidates", "exclude")
+FIELDS = ("user", "item", *FILTERS)  # the fields that a request's row may have
 NOT_GIVEN = [""]  # No id is empty, so this tells a filter that is absent from one that is empty.
-# It lists no inputs, since MLflow would then drop a field that we do not know before we saw it.
+# The signature lists no inputs. If it did, MLflow would drop unknown fields before we could
+# reject them.
 SIGNATURE = ModelSignature(
     outputs=Schema(
         [
@@ -48,10 +50,10 @@ SIGNATURE = ModelSignature(
 def log_model(client: mlflow.MlflowClient, experiment: str, run_id: str, model: Path) -> None:
     """Log the model file with MLflow's description of it, so that `runs:/ID/model` loads it."""
     logged = client.create_logged_model(experiment, NAME, run_id).model_id
-    # Or MLflow would upload the pyproject.toml and uv.lock of whichever folder this is run in.
+    # Otherwise MLflow would upload the pyproject.toml and uv.lock of the working folder.
     os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*input example")  # which would be one of users' ids
+        warnings.filterwarnings("ignore", ".*input example")  # An example would hold users' ids.
         mlflow.pyfunc.save_model(
             folder,
             loader_module="mf_triton.experiment.serving",
@@ -66,7 +68,10 @@ def log_model(client: mlflow.MlflowClient, experiment: str, run_id: str, model: 
 
 
 def _own_requirement() -> str:
-    """Where this package was installed from. On PyPI its name might be someone else's."""
+    """Return a pip requirement for this package, pointing to where it was installed from.
+
+    The bare name is only a fallback, since on PyPI it might belong to someone else.
+    """
     origin = json.loads(metadata.distribution("mf_triton").read_text("direct_url.json") or "{}")
     if git := origin.get("vcs_info"):
         return f"mf_triton @ {git['vcs']}+{origin['url']}@{git['commit_id']}"
@@ -76,7 +81,7 @@ def _own_requirement() -> str:
 
 
 class Served:
-    """Scores each row that has an `item`, and recommends for each that has none."""
+    """The pyfunc model. It scores each row that has an `item`, and recommends for the others."""
 
     def __init__(self, path: str) -> None:
         self._model = MatrixFactorization.load(path)
@@ -85,6 +90,11 @@ class Served:
         self._not_given = {spec.name: spec.default for spec in specs}
 
     def predict(self, request: Any, params: dict[str, Any] | None = None) -> Any:
+        """Return a DataFrame of the scores and recommendations for a request's rows.
+
+        `request` is a DataFrame or what converts to one, with columns from `FIELDS`. `params` may
+        give the lists' length `n`, and filters that apply to every row.
+        """
         table = _as_table(request)
         params, rows = params or {}, table.to_dict("records")
         is_pair = table["item"].notna() if "item" in table else pd.Series(False, table.index)
@@ -100,6 +110,11 @@ class Served:
         return found.where(found.notna(), None)
 
     def _answer(self, users: Any, items: Any, row: dict[str, Any], params: dict[str, Any]) -> Any:
+        """Return an Arrow table of scores for pairs, or of top-N lists if `items` is None.
+
+        `users` and `items` are sequences of string ids. The filters in `row` are combined with
+        those in `params`: exclusions are united, and candidates are intersected.
+        """
         own = _own_filters(row)
         if items is not None:
             if own:
@@ -116,7 +131,10 @@ class Served:
 
 
 def _as_table(request: Any) -> pd.DataFrame:
-    """A request's rows, with their ids as text. What cannot be answered is refused."""
+    """Return a request's rows as a DataFrame.
+
+    Raises an error for an unknown field, a missing user, or a user or item that is not a string.
+    """
     if isinstance(request, dict):  # one row, or columns; MLflow has made arrays of either
         request = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in request.items()}
         request = request if is_row(request.get("user")) else [request]
@@ -132,11 +150,12 @@ def _as_table(request: Any) -> pd.DataFrame:
 
 
 def _refusal(message: str) -> MlflowException:
-    """The server answers this with status 400."""
+    """Return an exception that MLflow's server answers with HTTP status 400."""
     return MlflowException.invalid_parameter_value(message)
 
 
 def _own_filters(row: dict[str, Any]) -> dict[str, list[str]]:
+    """Return the `candidates` and `exclude` that a row gives for itself, as lists of ids."""
     given = {name: row[name] for name in FILTERS if name in row}
     return {
         name: as_ids(ids, name).cast(TEXT).to_pylist()

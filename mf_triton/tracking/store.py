@@ -1,4 +1,4 @@
-"""Where MLflow keeps runs, and opening that place."""
+"""Finding and opening MLflow's tracking store, and serving its UI."""
 
 import os
 import socket
@@ -26,6 +26,7 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
 
 def tracking_uri(chosen: str | None = None) -> str:
+    """Return the chosen URI, or else `MLFLOW_TRACKING_URI`, or else the local SQLite store's."""
     from sqlalchemy import URL
 
     return (
@@ -36,13 +37,17 @@ def tracking_uri(chosen: str | None = None) -> str:
 
 
 def database_of(uri: str) -> Path | None:
+    """Return the path of a SQLite URI's database, or None for any other kind of URI."""
     from sqlalchemy import make_url
 
     return Path(make_url(uri).database or "").absolute() if uri.startswith("sqlite:///") else None
 
 
 def _follow_store(database: Path) -> None:
-    """MLflow records whole paths, so mend those of our artifacts if their folder has moved."""
+    """Update the artifact paths in a SQLite store if its folder has moved.
+
+    MLflow records absolute paths, which would still point to the old place.
+    """
     here = (database.parent / ARTIFACTS).as_uri()
     places = {
         "experiments": "artifact_location",
@@ -57,7 +62,7 @@ def _follow_store(database: Path) -> None:
 
 
 def open_experiment(uri: str, name: str) -> tuple[Any, str]:
-    """A client, and the id of an experiment, which is made if need be."""
+    """Return a client and the id of an experiment, which is created or restored if needed."""
     from mlflow import MlflowClient
     from mlflow.entities import ViewType
     from mlflow.exceptions import MlflowException
@@ -65,7 +70,7 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
     def find_or_create(artifacts: str | None) -> tuple[Any, str]:
         client = MlflowClient(uri)
         if found := client.get_experiment_by_name(name):
-            if found.lifecycle_stage == "deleted":  # which keeps its name until it is purged
+            if found.lifecycle_stage == "deleted":  # It keeps its name until it is purged.
                 runs = client.search_runs(
                     [found.experiment_id], "", ViewType.DELETED_ONLY, MOST_RUNS
                 )
@@ -90,7 +95,10 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
 
 
 def _latest_runs(database: Path) -> str:
-    """The page of the experiment that was used last. The UI's front page is about traces."""
+    """Return the UI's URL path for the runs of the most recently used experiment, or "".
+
+    The UI's front page shows traces rather than runs.
+    """
     _follow_store(database)
     with closing(sqlite3.connect(database)) as store:
         query = (
@@ -101,7 +109,10 @@ def _latest_runs(database: Path) -> str:
 
 
 def serve_ui(port: int) -> None:
-    """Become the MLflow UI, on loopback."""
+    """Replace this process with the MLflow UI, listening on loopback only.
+
+    If the runs are on a tracking server, print that server's address instead.
+    """
     uri = tracking_uri()
     if uri.startswith("http"):
         print(

@@ -1,4 +1,4 @@
-"""Logging to MLflow, in such a way that its troubles never cost the training."""
+"""Logging to MLflow in such a way that its failures and hangs never stop the training."""
 
 import json
 import os
@@ -25,18 +25,18 @@ if TYPE_CHECKING:
 # Seconds to wait: for a server's first answer, for a new store's tables, for a call, for an upload.
 SERVER_LIMIT, OPENING_LIMIT, CALL_LIMIT, UPLOAD_LIMIT = 8, 45, 20, 600
 FLUSH_SECONDS = 5.0
-BATCH = 1000  # metrics; MLflow's limit
+BATCH = 1000  # MLflow's limit on the metrics in one call
 FINAL = ("updates_per_second", "peak_memory_bytes", "kept_epoch", "training_seconds")
 
 Point = tuple[str, float, int, int]  # a metric's name, value, time in milliseconds, and step
 
 
 class _CallError(Exception):
-    """A call to MLflow failed, or did not end in time. The text is one line, with no password."""
+    """A call to MLflow failed or timed out. The message is one line, with no password."""
 
 
 class Tracker:
-    """One MLflow run. Until it is started, and after a failure, its methods do nothing."""
+    """The logger of one MLflow run. It logs nothing until it is opened, or after a failure."""
 
     def __init__(self, settings: TrackingSettings, warn: Callable[[str], None]) -> None:
         self._settings, self._warn = settings, warn
@@ -48,7 +48,7 @@ class Tracker:
         self._logged_until, self._flushed = -1, time.monotonic()
 
     def start(self, run: Run, device: "torch.device", run_id: str | None) -> None:
-        """Open a job's run, or reopen that of the job being resumed."""
+        """Create a job's MLflow run, or reopen the run `run_id` if the job is being resumed."""
         from mf_triton.methods.definitions import DEFINITIONS
         from mf_triton.training.backends import device_name
 
@@ -79,7 +79,7 @@ class Tracker:
             return
         uri = self._settings.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
         self.is_live = True
-        with suppress(Exception):  # Importing is no part of the wait. A fault here recurs below.
+        with suppress(Exception):  # Import before the timeout starts. Any error recurs below.
             import_module("mlflow.store.tracking.sqlalchemy_store")
         self._attempt(self._connect, SERVER_LIMIT if uri.startswith("http") else OPENING_LIMIT)
         if run_id:
@@ -94,7 +94,7 @@ class Tracker:
     def log(self, record: dict[str, Any]) -> None:
         """Log an epoch's metrics, in batches, since each call to the store is slow."""
         if record["epoch"] > self._logged_until:
-            # A group's ratio follows from its errors.
+            # A group's ratio is left out, since it can be derived from its logged errors.
             kept = (key for key in record if key != "epoch" and not key.startswith("group_ratio/"))
             self._queue({key: record[key] for key in kept}, record["epoch"])
         if time.monotonic() - self._flushed > FLUSH_SECONDS:
@@ -111,12 +111,14 @@ class Tracker:
         self.upload(files[1:], model=files[0])
 
     def log_sweep(self, metrics: dict[str, float], files: list[Path], table: Path) -> None:
+        """Log a sweep's headline metrics, its report's files and the table of its jobs' results."""
         self._queue(metrics, int(metrics["jobs/finished"]))
         self.upload([*files, table])
         tables = json.dumps([{"path": table.name, "type": "table"}])  # so the UI draws it as one
         self._tag("mlflow.loggedArtifacts", tables)
 
     def upload(self, files: list[Path], model: Path | None = None) -> None:
+        """Upload files and any model. A failure gives a warning, but does not stop the tracking."""
         try:
             if self.is_live:
                 _within(UPLOAD_LIMIT, lambda: self._upload(files, model))
@@ -126,6 +128,7 @@ class Tracker:
             )
 
     def end(self, status: str, reason: str | None = None) -> None:
+        """Send the queued metrics, and end the run with a status and any failure's reason."""
         self._flush()
         if reason:
             self._tag("failure", reason[:1000])
@@ -146,7 +149,7 @@ class Tracker:
         self._attempt(lambda: self._client.set_tag(self.run_id, key, value))
 
     def _attempt(self, call: Callable[[], Any], limit: float | None = None) -> Any:
-        """Return the call's result; or, if it fails, stop tracking and return None."""
+        """Return the call's result. If it fails or times out, stop tracking and return None."""
         try:
             if self.is_live:
                 return _within(limit or CALL_LIMIT, call)
@@ -169,7 +172,10 @@ class Tracker:
         return run_id
 
     def _reopen(self, run_id: str) -> int | None:
-        """Return the last epoch that the run has, or None if there is no such run."""
+        """Mark the run as running again, and return its last logged epoch, or -1 if it has none.
+
+        Returns None if there is no such run.
+        """
         from mlflow.exceptions import MlflowException
 
         try:
@@ -199,13 +205,17 @@ class Tracker:
 
 
 def _within(seconds: float, call: Callable[[], Any]) -> Any:
-    """Make a call in a thread that is abandoned if it hangs, and cannot keep the program alive."""
+    """Return `call()`, or raise `_CallError` if it fails or takes longer than `seconds`.
+
+    The call runs in a daemon thread, which is abandoned if it hangs and cannot keep the program
+    alive.
+    """
     outcome = Future[Any]()
 
     def make() -> None:
         try:
             outcome.set_result(call())
-        except Exception as error:  # MLflow passes on those of requests, SQLAlchemy and storage.
+        except Exception as error:  # MLflow lets requests, SQLAlchemy and storage errors through.
             first_line = str(error).strip().partition("\n")[0] or repr(error)
             outcome.set_exception(_CallError(masked(first_line)[:200]))
 
