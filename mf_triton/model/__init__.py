@@ -1,1 +1,1 @@
-"""The trained model: the estimator, scoring, top-N lists, its file and its exports."""
+"""The trained model: the estimator, predictions, top-N lists, the model file and exports."""

@@ -1,4 +1,4 @@
-"""`MatrixFactorization`: the library's one class."""
+"""`MatrixFactorization`, the library's public estimator."""
 
 import copy
 from functools import partial
@@ -32,17 +32,22 @@ from mf_triton.tasks.fold_in import fold_in
 
 
 class NotFittedError(UserError, AttributeError):
-    """Also an AttributeError, as in scikit-learn, so that `hasattr` is false before `fit`."""
+    """Raised when a model is used before it is fitted.
+
+    It is also an AttributeError, as in scikit-learn, so that `hasattr` is false before `fit`.
+    """
 
 
 class MatrixFactorization(Parameters):
     """Matrix factorization of ratings or, with `recipe="ranking"`, of clicks, purchases and plays.
 
-    The parameters are the settings of `docs/settings.md`. Those left as None come from the
-    `recipe`; `method_options` and `train_options` take any other `method.*` or `train.*` one.
-    Wherever ratings are taken, they may be anything that `read_ratings` reads, or pairs and
-    ratings (X, y), or three columns: users, items, ratings. A ranking model also takes pairs
-    alone, or two columns, and takes values that are not in a rating column as counts.
+    The parameters are the settings in `docs/settings.md`. Those left as None take their values from
+    the `recipe`. `method_options` and `train_options` take any other `method.*` or `train.*`
+    setting.
+
+    Methods that take ratings accept anything that `read_ratings` reads, or pairs and ratings (X,
+    y), or three columns: users, items, ratings. A ranking model also accepts pairs alone, or two
+    columns. It treats values that are not in a rating column as event counts.
 
     Attributes:
         history_: the metrics of each epoch of the latest `fit` or `partial_fit`.
@@ -63,10 +68,14 @@ class MatrixFactorization(Parameters):
         encoding: str = "utf-8",
         callback: Callback | None = None,
     ) -> Self:
-        """Train from scratch. `callback` gets each epoch's metrics, and returns False to stop.
+        """Train a model from scratch, and return this estimator.
 
-        Features are a table or a file, with the ids in one column. An id that has features and no
-        rating is given factors too. `encoding` is that of the text files that are given here.
+        `valid` is validation data. `callback` receives each epoch's metrics, and may return False
+        to stop training.
+
+        `user_features` and `item_features` are each a table or a file, with the ids in one column.
+        An id that has features but no rating is given factors too. `encoding` applies to the text
+        files that are passed to this call.
         """
         from mf_triton.tasks.fitting import fit  # Only training needs PyTorch.
 
@@ -94,10 +103,11 @@ class MatrixFactorization(Parameters):
         epochs: int | None = None,
         callback: Callback | None = None,
     ) -> Self:
-        """Add new users and items by their features, and then train on with any ratings.
+        """Add new users and items from any features, then continue training on any ratings.
 
-        Rows with no new rating stay as they are. Threads that call this take turns, and those that
-        use the model meanwhile see it as it was.
+        Rows with no new rating stay as they are. An unfitted model is trained from scratch.
+        Concurrent calls take turns, and threads that use the model meanwhile see it as it was
+        before the call.
         """
         changes = {} if epochs is None else {"epochs": epochs}
         features = {"user": user_features, "item": item_features}
@@ -138,7 +148,10 @@ class MatrixFactorization(Parameters):
         return self
 
     def fold_in(self, data: Any, y: Any = None, ratings: Any = None) -> Self:
-        """A new model of just these ratings' users, solved against this model's items."""
+        """Return a new model of only these ratings' users, solved with the items held fixed.
+
+        This model is not changed.
+        """
         folded = copy.copy(self)
         model, train = folded._model, folded._settings_of_model().train
         task = task_of(model)
@@ -146,12 +159,15 @@ class MatrixFactorization(Parameters):
         return folded
 
     def predict(self, users: Any, items: Any = None) -> NDArray[np.float32]:
-        """A score for each pair. An unknown id gives the mean plus the other id's bias."""
+        """Return a score for each pair, given as two columns or as one source of pairs.
+
+        If one id of a pair is unknown, the score is the mean plus the other id's bias.
+        """
         model = self._model
         return model.predict(*_positions(model, *as_pairs(users, items)))
 
     def predict_table(self, users: Any, items: Any = None) -> pa.Table:
-        """`predict` as a table: user, item, score, known_user, known_item."""
+        """Return `predict`'s scores in a table of user, item, score, known_user and known_item."""
         model, (users, items) = self._model, as_pairs(users, items)
         u, i = _positions(model, users, items)
         return pa.table(
@@ -173,11 +189,14 @@ class MatrixFactorization(Parameters):
         candidates: Any = None,
         exclude: Any = None,
     ) -> pa.Table:
-        """Up to n items for each user, or for all: user, item, score, rank, known_user.
+        """Return up to n items for each of the given users, or for every user if none is given.
 
-        `candidates` are the only items that may be recommended, and `exclude` those that may not.
-        Each is a list of items for everyone, or else each user's own: a mapping from users to
-        lists, or pairs, such as the table that this returns. A `Path` is a file of either.
+        The table's columns are user, item, score, rank and known_user.
+
+        `candidates` are the only items that may be recommended, and `exclude` are items that may
+        not be. Each can be one list of items for all users. To give each user their own, pass a
+        mapping from users to lists, or (user, item) pairs such as the table that this returns. A
+        `Path` names a file that holds a list or pairs.
         """
         check_length(n)
         model = self._model
@@ -200,7 +219,10 @@ class MatrixFactorization(Parameters):
         )
 
     def similar_items(self, items: Any, n: int = 10) -> pa.Table:
-        """Up to n other items for each, by cosine: item, similar_item, score, rank."""
+        """Return up to n other items for each given item, by the cosine of their factors.
+
+        The table's columns are item, similar_item, score and rank. An unknown item is an error.
+        """
         check_length(n)
         model = self._model
         ids, items = model.items.ids, as_id_list(items, "item")
@@ -224,11 +246,15 @@ class MatrixFactorization(Parameters):
         relevant_from: float | None = None,
         exclude: Any = None,
     ) -> dict[str, Any]:
-        """RMSE, MAE, and precision, recall and NDCG at n, beside the mean and popularity baselines.
+        """Return RMSE, MAE, and precision, recall and NDCG at n on held-out data.
 
-        A rating is relevant if it is at least `relevant_from`, by default the training mean, and n
-        is 10. A ranking model has no RMSE or MAE, and by default every pair is relevant and n is
-        `train.top_n`. The lists leave out the pairs in `exclude`, such as a validation part.
+        The result also has the metrics of two baselines: predicting the mean, and recommending the
+        most popular items.
+
+        A rating is relevant if it is at least `relevant_from`, which defaults to the training mean,
+        and n defaults to 10. A ranking model has no RMSE or MAE; by default every pair is relevant
+        and n is `train.top_n`. The lists leave out the training pairs and the pairs in `exclude`,
+        such as a validation set.
         """
         model = self._model
         task = task_of(model)
@@ -256,23 +282,30 @@ class MatrixFactorization(Parameters):
         }
 
     def score(self, data: Any, y: Any = None, ratings: Any = None) -> float:
-        """A ranking model's NDCG, or else the RMSE negated: scikit-learn takes higher as better."""
+        """Return a ranking model's NDCG, or a rating model's negated RMSE.
+
+        The RMSE is negated because scikit-learn takes a higher score as better.
+        """
         model = self._model
         task = task_of(model)
         return task.score(model, task.read_later(model, data, y, ratings), self.evaluate)
 
     def user_factors(self) -> pa.Table:
-        """user, bias and factors, in the ratings' units."""
+        """Return a table of user, bias and factors, scaled to the ratings' units."""
         return export.as_table(self._model, "user")
 
     def item_factors(self) -> pa.Table:
-        """item, bias and factors, in the ratings' units."""
+        """Return a table of item, bias and factors, scaled to the ratings' units."""
         return export.as_table(self._model, "item")
 
     def export(
         self, path: str | Path, format: str = "parquet", *, precision: str | None = None
     ) -> list[Path]:
-        """Write a folder of Parquet tables, a LIBMF model, or as `save` does. Returns the files."""
+        """Write the model in the given format, and return the paths of the files written.
+
+        "parquet" writes a folder of tables, "libmf" a LIBMF model, and "model" the file that `save`
+        writes. Only "model" accepts a `precision`.
+        """
         check_choice("format", format, (*export.FORMATS, "model"))
         if format == "model":
             return [save_model(path, self._model, self._stored_params(), precision)]
@@ -281,15 +314,22 @@ class MatrixFactorization(Parameters):
         return export.FORMATS[format](self._model, Path(path))
 
     def save(self, path: str | Path, precision: str | None = None) -> None:
-        """With each row as it was trained, or else with all in "int8", "fp16" or "fp32"."""
+        """Write the model to a file that `load` reads.
+
+        By default each row keeps the number format that it was trained in. A `precision` of "int8",
+        "fp16" or "fp32" converts all rows.
+        """
         self.export(path, "model", precision=precision)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        """Open a model file, or the one in a run's folder, on whatever devices this machine has."""
+        """Load a model from its file, or from the folder of a run.
+
+        The saved `backend` and `threads` are reset, so the model uses this machine's devices.
+        """
         factors, params = load_model(path)
         if isinstance(options := params.get("method_options"), dict) and options.get("policy"):
-            del options["policy"]  # Or training on would import whatever the file names.
+            del options["policy"]  # Otherwise training would import whatever the file names.
         model = cls().set_params(**params | {"backend": Settings.backend, "threads": None})
         model._factors = factors
         return model
@@ -299,24 +339,28 @@ class MatrixFactorization(Parameters):
 
     @property
     def _model(self) -> Factors:
+        """Return the fitted factors, or raise `NotFittedError`."""
         if self._factors is None:
             raise NotFittedError("This model is not fitted yet. Call fit, or use load.")
         return self._factors
 
     @property
     def _lock(self) -> RLock:
-        """Held while the model changes. It is made on first use, and is not copied or pickled."""
+        """Return the lock that is held while the model changes.
+
+        It is created on first use, and is not copied or pickled.
+        """
         return vars(self).setdefault("_changing", RLock())
 
     def __copy__(self) -> Self:
-        """The copy shares the factors, which are never changed in place."""
+        """Return a copy that shares the factors, which are never changed in place."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         vars(twin).pop("_changing", None)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the bytes of the model file, so it depends on no private class."""
+        """Pickle the factors as the bytes of a model file, so as to depend on no private class."""
         state = vars(copy.copy(self))
         if (factors := state.pop("_factors", None)) is not None:
             state["model_file"] = model_to_bytes(factors)
@@ -331,7 +375,7 @@ class MatrixFactorization(Parameters):
         return Ranker(model, self.threads or usable_cores(), self.backend)
 
     def _settings_of_model(self) -> Settings:
-        """The settings, which must still be for the kind of model that was fitted."""
+        """Return the settings, or raise if they are for another task than the fitted model's."""
         settings = self._settings()
         if self._factors is not None and task_of(self._factors) is not task_for(settings.train):
             kind = task_of(self._factors).loss
@@ -340,10 +384,12 @@ class MatrixFactorization(Parameters):
 
 
 def _positions(model: Factors, users: pa.Array, items: pa.Array) -> tuple[Any, Any]:
+    """Return the users' and the items' positions in the model, with -1 for unknown ids."""
     return positions(users, model.users.ids, "users"), positions(items, model.items.ids, "items")
 
 
 def _check_budget(before: Factors, after: Factors, budget: float | None) -> None:
+    """Raise if an update has grown the factors, and they now exceed `budget` bytes."""
     if budget and after.factor_bytes() > max(budget, before.factor_bytes()):
         raise UserError(
             f"With the new rows the factors would take {after.factor_bytes():,} bytes, so the "

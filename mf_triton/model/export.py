@@ -1,4 +1,4 @@
-"""A model in other programs' formats."""
+"""Exporting a model as Parquet tables or in LIBMF's format."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,13 +13,15 @@ from mf_triton.data.ids import TEXT
 from mf_triton.files import replacing
 from mf_triton.model.factors import Factors, Side
 
-MOST_LIBMF_GAPS = 10_000_000  # LIBMF has a line for every number up to the largest id
+# LIBMF has a line for every number up to the largest id. With more gaps, the ids are renumbered.
+MOST_LIBMF_GAPS = 10_000_000
 
 
 def as_table(model: Factors, name: str) -> pa.Table:
-    """One side in the user's units, where a score is offset + both biases + the factors' product.
+    """Return the ids, biases and factors of the "user" or "item" side, in the ratings' units.
 
-    The offset, the mean and the clipping range are in the schema's metadata.
+    A score is the offset, plus both biases, plus the inner product of the factors. The offset, the
+    mean and the clipping range are in the schema's metadata.
     """
     side = model.side(name)
     factors, biases = _in_units(model, side)
@@ -29,22 +31,27 @@ def as_table(model: Factors, name: str) -> pa.Table:
 
 
 def export_parquet(model: Factors, folder: Path) -> list[Path]:
+    """Write `users.parquet` and `items.parquet` in the folder, and return their paths."""
     import pyarrow.parquet as pq
 
     paths = {name: folder / f"{name}s.parquet" for name in ("user", "item")}
-    with ExitStack() as stack:  # Neither takes its place until both are written.
+    with ExitStack() as stack:  # Neither file is moved into place until both are written.
         for name, path in paths.items():
             pq.write_table(as_table(model, name), stack.enter_context(replacing(path)))
     return list(paths.values())
 
 
 def _in_units(model: Factors, side: Side) -> tuple[Any, Any]:
-    """A side's factors and biases, scaled so that scores come out in the user's units."""
+    """Return a side's (ids, k) factors and (ids,) biases, scaled to the ratings' units."""
     return side.factors[:] * np.float32(model.unit**0.5), side.biases * np.float32(model.unit)
 
 
 def export_libmf(model: Factors, path: Path) -> list[Path]:
-    """LIBMF predicts p.q alone, so the biases become two more factors."""
+    """Write the model in LIBMF's text format, and return the paths of the files written.
+
+    LIBMF predicts p.q alone, so the biases become two more factors. If a side's ids cannot serve as
+    row numbers, they are renumbered, and a CSV file beside the model maps ids to numbers.
+    """
     (p, b_u), (q, b_i) = _in_units(model, model.users), _in_units(model, model.items)
     rows = {
         "p": np.column_stack([p, model.offset + b_u, np.ones(len(p), np.float32)]),
@@ -70,7 +77,11 @@ def export_libmf(model: Factors, path: Path) -> list[Path]:
 
 
 def _own_numbers(ids: pa.Array) -> Any:
-    """The ids as numbers, if each is plainly a small integer: `7`, but not `007` or `-7`."""
+    """Return the ids as an int64 array, or None if they cannot serve as LIBMF's row numbers.
+
+    Each must be a plain integer of at most nine digits: `7`, but not `007` or `-7`. Together they
+    may leave no more than `MOST_LIBMF_GAPS` numbers unused.
+    """
     if not pc.all(pc.match_substring_regex(ids.cast(TEXT), r"^(0|[1-9][0-9]{0,8})$")).as_py():
         return None
     numbers = ids.cast(pa.int64()).to_numpy()
@@ -78,6 +89,10 @@ def _own_numbers(ids: pa.Array) -> Any:
 
 
 def _write_rows(file: TextIO, letter: str, numbers: Any, rows: Any) -> None:
+    """Write a LIBMF line for every number up to the largest, with zeros for the unused ones.
+
+    `rows` is (ids, k + 2), and `numbers` has the LIBMF number of each row.
+    """
     row_of = np.full(numbers.max() + 1, -1)
     row_of[numbers] = np.arange(len(numbers))
     seen, unseen = "T" + " %.9g" * rows.shape[1], "F" + " 0" * rows.shape[1]

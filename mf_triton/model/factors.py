@@ -21,19 +21,22 @@ from mf_triton.storage.matrices import Matrix
 if TYPE_CHECKING:
     import torch
 
-PAIRS_AT_ONCE = 2**21  # values gathered from each side
+PAIRS_AT_ONCE = 2**21  # `predict` gathers this many factor values from each side at a time.
 
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """The users or the items, in the order of their ids."""
+    """The ids, factors and biases of the users or of the items, all in the same order."""
 
     ids: pa.Array
     factors: Matrix  # (ids, k)
     biases: NDArray[np.float32]
 
     def scorer(self, device: "torch.device | None", *, cosine: bool = False) -> Scorer:
-        """One that ranks these rows, and is kept for later calls. A cosine has no bias."""
+        """Return a scorer that ranks these rows, cached for later calls.
+
+        With `cosine`, the biases are ignored.
+        """
         if (device, cosine) not in self._scorers:
             biases = np.zeros_like(self.biases) if cosine else self.biases
             self._scorers[device, cosine] = make_scorer(self.factors, biases, device, cosine=cosine)
@@ -53,29 +56,31 @@ class Side:
 
 @dataclass(frozen=True, eq=False)
 class UserPrior:
-    """What a user's choice of items alone predicts of their factors."""
+    """A linear model that predicts a user's factors from which items they rated."""
 
-    basis: Matrix  # (the first so many items, rank)
+    basis: Matrix  # (items, rank); items that were added after training have no row
     weights: NDArray[np.float32]  # (rank, k)
 
     def of(self, items: NDArray[np.int32]) -> NDArray[np.float32]:
+        """Return the (k,) factors predicted for a user who rated the items at these positions."""
         pattern = self.basis[items[items < len(self.basis)]].sum(axis=0) / max(len(items), 1) ** 0.5
         return pattern @ self.weights
 
 
 @dataclass(frozen=True, eq=False)
 class FeatureModel:
-    """What an id's features predict of its row."""
+    """A linear regression from an id's features to its factors and bias."""
 
     vocabulary: Vocabulary
-    weights: NDArray[np.float32]  # (terms and a constant, factors and the bias)
+    weights: NDArray[np.float32]  # (terms + 1, k + 1); the intercept and the bias come last
 
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """A known pair scores offset + unit (p.q + b_u + b_i), clipped to low..high.
+    """A trained model: both sides' rows, the pairs it was trained on, and the ratings' scale.
 
-    Any other pair scores the mean plus unit times whichever bias is known.
+    A pair of known ids scores offset + unit * (p.q + b_u + b_i). Any other pair scores the mean
+    plus `unit` times whichever bias is known. Scores are clipped to low..high.
     """
 
     users: Side
@@ -87,15 +92,15 @@ class Factors:
     mean: float
     low: float
     high: float
-    temperature: float | None = None  # of a ranking model, whose rows have unit length
+    temperature: float | None = None  # set only for a ranking model, whose rows have unit length
     prior: UserPrior | None = None
-    folded: bool = False  # whether its users are others than its items were trained with
-    definition: dict[str, Any] | None = None  # of its events, as in `Ratings`
-    feature_models: dict[str, FeatureModel] | None = None  # by side
-    trust: float = 1.0  # the weight that the safeguard has left its factors, beside the baseline
+    folded: bool = False  # whether its users were folded in, and not trained with its items
+    definition: dict[str, Any] | None = None  # which input rows count as events, as in `Ratings`
+    feature_models: dict[str, FeatureModel] | None = None  # keyed by "user" or "item"
+    trust: float = 1.0  # the factors' weight against the baseline; the safeguard may lower it
 
     def predict(self, users: NDArray[np.int32], items: NDArray[np.int32]) -> NDArray[np.float32]:
-        """Scores for pairs of positions among the ids, where -1 is an unknown id."""
+        """Return a score for each pair of user and item positions, where -1 is an unknown id."""
         scores = np.full(len(users), self.fallback, np.float32)
         known, batch = np.flatnonzero((users >= 0) & (items >= 0)), PAIRS_AT_ONCE // self.k
         for pairs in np.split(known, range(batch, len(known), batch)):
@@ -105,12 +110,12 @@ class Factors:
         return self.in_units(add_biases(scores, (users, items), biases))
 
     def in_units(self, scores: Any) -> NDArray[np.float32]:
-        """Scores as trained, in the user's units."""
+        """Convert an array of scores from the training scale to the ratings' units, and clip it."""
         scores = self.offset + self.unit * scores.astype(np.float64)
         return np.minimum(np.maximum(scores, self.low), self.high).astype(np.float32)
 
     def rated_by(self, users: Positions) -> ItemSets:
-        """The items that each of these users has rated. An unknown user, -1, has none."""
+        """Return the items that each of these users has rated. An unknown user, -1, has none."""
         return ItemSets.of_rows(self.rated_offsets, self.rated_items, users)
 
     @cached_property
@@ -121,7 +126,7 @@ class Factors:
         return self.users if name == "user" else self.items
 
     def counts(self, side: str) -> NDArray[np.int64]:
-        """Each id's number of training ratings."""
+        """Return the number of training ratings of each id on the "user" or "item" side."""
         return np.diff(self.rated_offsets) if side == "user" else self.item_counts()
 
     def item_counts(self) -> NDArray[np.int64]:
@@ -131,7 +136,7 @@ class Factors:
         return counts
 
     def factor_bytes(self) -> int:
-        """As they are held in training, with each row padded."""
+        """Return the bytes that the factors take in training, where each row is padded."""
         formats = np.append(self.users.factors.formats, self.items.factors.formats)
         counts = np.bincount(formats, minlength=len(Format)).tolist()
         return sum(counts[x] * x.row_bytes(padded_width(self.k)) for x in Format)
@@ -142,12 +147,15 @@ class Factors:
 
     @property
     def fallback(self) -> float:
-        """What stands in for p.q where an id is unknown."""
+        """Return the value that replaces p.q for an unknown id: the mean, on the training scale."""
         return (self.mean - self.offset) / self.unit
 
 
 def with_rated(model: Factors, users: Any, items: Any) -> Factors:
-    """The model with these pairs, once each, as the rated ones."""
+    """Return the model with its rated pairs replaced by these, with duplicates removed.
+
+    `users` and `items` are parallel integer arrays of positions in the model.
+    """
     width = len(model.items.ids)
     pairs = np.sort(users.astype(np.int64) * width + items)
     pairs = pairs[np.diff(pairs, prepend=-1) != 0]

@@ -20,12 +20,16 @@ from mf_triton.tensor_files import read_tensors, write_tensors
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 2
-PRECISIONS = ("int8", "fp16", "fp32")  # that a whole model can be saved in
+PRECISIONS = ("int8", "fp16", "fp32")  # the formats that a whole model can be saved in
 
 
 def save_model(
     path: str | Path, model: Factors, params: dict[str, Any], precision: str | None = None
 ) -> Path:
+    """Write the model and its estimator's parameters, and return the file's path.
+
+    A `precision` converts all factors to that format; with None, each row keeps its own.
+    """
     check_choice("precision", precision, (None, *PRECISIONS))
     arrays: Arrays = {"rated.offsets": model.rated_offsets, "rated.items": model.rated_items}
     for name, side in (("user", model.users), ("item", model.items)):
@@ -59,7 +63,7 @@ def save_model(
 
 
 def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
-    """A model and the parameters of its estimator."""
+    """Read a model file, and return the model and its estimator's parameters."""
     header, arrays = read_tensors(_file(path), "model", FORMAT_VERSION)
     try:
         users, items = (
@@ -102,6 +106,7 @@ def model_from_bytes(data: bytes) -> Factors:
 
 
 def _converted(factors: Matrix, precision: str | None) -> Matrix:
+    """Return the factors in `precision`, or in their own formats if it is None."""
     try:
         with np.errstate(over="raise"):
             return factors.mapped(to=precision and Format[precision.upper()])
@@ -110,12 +115,15 @@ def _converted(factors: Matrix, precision: str | None) -> Matrix:
 
 
 def _factors(name: str, arrays: Arrays) -> Matrix:
-    """Version 1 has one array, in fp32."""
+    """Read one side's factors from a file's arrays. Version 1 stores them as one fp32 array."""
     return Matrix.of(arrays[name]) if name in arrays else unpack_matrix(name, arrays)
 
 
 def _check_shapes(model: Factors) -> None:
-    """What can be told of a file that has no checksum."""
+    """Raise ValueError if the model's arrays are inconsistent with its ids.
+
+    This catches what damage it can in a file that has no checksum.
+    """
     offsets, rated = model.rated_offsets, model.rated_items
     for side in (model.users, model.items):
         if (side.factors.shape, side.biases.shape) != ((len(side.ids), model.k), (len(side.ids),)):
@@ -130,6 +138,6 @@ def _check_shapes(model: Factors) -> None:
 
 
 def _file(path: str | Path) -> Path:
-    """A run's folder stands for the model in it."""
+    """Return the model file's path. A folder, such as a run's, stands for the file inside it."""
     path = Path(path).expanduser()
     return path / FILE_NAME if path.is_dir() else path

@@ -1,4 +1,4 @@
-"""Lists of ids, and the items that `candidates` and `exclude` name for all or for each user."""
+"""Parsing lists of ids, and the `candidates` and `exclude` arguments of `recommend`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,12 +17,15 @@ from mf_triton.model.inputs import as_pairs, is_row, positions
 from mf_triton.scoring.lists import ItemSets, Positions
 from mf_triton.settings import ReadSettings
 
-# Known items, by position in the model: ascending and for everyone, or else each user's own.
+# Items by their position in the model: one ascending array for all users, or a set for each user.
 Filter = Positions | ItemSets
 
 
 def as_id_list(values: Any, role: str) -> pa.Array:
-    """From an id, a column of them, a table that has such a column, or the `Path` of a file."""
+    """Return an array of ids from one id, a column, a table, or the `Path` of a file.
+
+    `role` is "user" or "item", and chooses the column of a table.
+    """
     values = materialised(values)
     if isinstance(values, Path):
         values = read_list(values, role)
@@ -35,7 +38,11 @@ def as_id_list(values: Any, role: str) -> pa.Array:
 
 
 def as_filter(given: Any, users: pa.Array, items: pa.Array, what: str) -> Filter:
-    """From a list of items; or from pairs, or a mapping from users to lists, for some `users`."""
+    """Convert a `candidates` or `exclude` argument to positions among the model's `items`.
+
+    A list of items gives one ascending array. Pairs, or a mapping from users to lists, give a set
+    for each of `users`. Unknown items are dropped. `what` names the argument in warnings.
+    """
     given = materialised(given)
     pairs = _pairs_in(given, items)
     named = as_id_list(given, "item") if pairs is None else pairs[1]
@@ -52,12 +59,12 @@ def as_filter(given: Any, users: pa.Array, items: pa.Array, what: str) -> Filter
 
 
 def _pairs_in(given: Any, items: pa.Array) -> tuple[pa.Array, pa.Array] | None:
-    """The users and items of a filter, unless it is one list for everyone."""
+    """Return a filter's user and item ids as pairs, or None if it is one list for all users."""
     if isinstance(given, Path):
         listed = read_list(given, "item")
         if isinstance(listed, pa.Table):
             return _pairs_in(listed, items)
-        # Lines that are no items, and have a delimiter, are rows of a table.
+        # The file is a table if its first line has a delimiter and no line is a known item.
         rows = any(mark in line for line in listed[:1] for mark in ",;\t|: ")
         return as_pairs(given) if rows and (find(pa.array(listed, TEXT), items) < 0).all() else None
     names = column_names(given)
@@ -81,5 +88,5 @@ def _pairs_in(given: Any, items: pa.Array) -> tuple[pa.Array, pa.Array] | None:
 
 
 def _is_series_of_lists(given: Any) -> bool:
-    """Such as pandas' `groupby("user")["item"].agg(list)`."""
+    """Return whether this is a pandas Series of lists, as from `groupby(...).agg(list)`."""
     return hasattr(given, "iloc") and given.ndim == 1 and len(given) > 0 and is_row(given.iloc[0])

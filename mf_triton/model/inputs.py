@@ -1,4 +1,4 @@
-"""What callers pass to the estimator, as ratings and as positions among a model's ids."""
+"""Converting the estimator's arguments to ratings, and to positions among a model's ids."""
 
 import os
 from collections.abc import Sized
@@ -34,10 +34,11 @@ def as_ratings(
     definition: dict[str, Any] | None = None,
     **options: Any,
 ) -> Ratings:
-    """From one source of ratings; or pairs and ratings, as scikit-learn has; or three columns.
+    """Return `Ratings` from one source, from scikit-learn's (X, y), or from three columns.
 
-    With `implicit` they are events, which need no values: two columns will do. A model's
-    `definition` of an event then holds for them too. The options are those of `read_ratings`.
+    With `implicit` the rows are events, which need no values, so two columns are enough. A model's
+    `definition` of which rows count as events is then applied to them too. `options` are passed to
+    `read_ratings`.
     """
     data = materialised(data)
     if third is not None:
@@ -64,7 +65,10 @@ def as_ratings(
 
 
 def _with_any_times(pairs: Any, ratings: Any) -> Any:
-    """Pairs and their ratings as one source. A column of times tells the later of two ratings."""
+    """Combine pairs and their ratings into one source for `read_ratings`.
+
+    Any time column of `pairs` is kept, since it tells which of two ratings of a pair is later.
+    """
     (users, items), names = as_pairs(pairs), column_names(pairs) or []
     if (at := by_name(list(map(str, names)), ReadSettings()).get("time")) is None:
         return users, items, ratings
@@ -72,9 +76,10 @@ def _with_any_times(pairs: Any, ratings: Any) -> Any:
 
 
 def _as_defined(data: Any, definition: dict[str, Any], options: dict[str, Any]) -> Ratings:
-    """Events, by as much of a definition as the data has the columns for.
+    """Read events, applying as much of the model's definition as the data has the columns for.
 
-    Data with ratings under their usual name has the same threshold, and plain pairs are all events.
+    The whole definition is tried first. If a column that it names is missing, its thresholds are
+    applied to ratings under their usual column name. Plain pairs all count as events.
     """
     thresholds = {key: x for key, x in definition.items() if not key.endswith("_column")}
     if thresholds != definition:
@@ -94,7 +99,7 @@ def _as_defined(data: Any, definition: dict[str, Any], options: dict[str, Any]) 
 
 
 def _holds_pairs(data: Any, implicit: bool) -> bool:
-    """Whether the first of two arguments is pairs, as opposed to users."""
+    """Return whether the first of two arguments holds (user, item) pairs, and not only users."""
     if isinstance(data, str):
         return not implicit or os.path.isfile(data)
     if isinstance(data, Path | Ratings) or column_names(data) is not None:
@@ -104,11 +109,15 @@ def _holds_pairs(data: Any, implicit: bool) -> bool:
 
 
 def is_row(value: Any) -> bool:
+    """Return whether the value is a collection, such as a tuple, and not a single id."""
     return isinstance(value, Sized) and not isinstance(value, str | bytes)
 
 
 def as_pairs(data: Any, items: Any = None) -> tuple[pa.Array, pa.Array]:
-    """User and item ids, from one source of pairs or two columns. A lone id pairs with all."""
+    """Return parallel arrays of user and item ids, from one source of pairs or from two columns.
+
+    If one column has a single id, it is paired with every id in the other.
+    """
     if items is None:
         pairs = data if isinstance(data, Ratings) else read_roles(data, PAIR)
         return pairs.user_ids.take(pairs.users), pairs.item_ids.take(pairs.items)
@@ -126,7 +135,10 @@ def as_pairs(data: Any, items: Any = None) -> tuple[pa.Array, pa.Array]:
 
 
 def positions(ids: pa.Array, among: pa.Array, what: str) -> Any:
-    """Each id's position in the model, or -1; with a warning if that is all there is."""
+    """Return an integer array of each id's position in `among`, or -1 if it is not there.
+
+    If every id is unknown, this warns, and calls the ids `what`.
+    """
     found = find(ids, among)
     if len(found) and (found < 0).all():
         warn(
@@ -137,5 +149,6 @@ def positions(ids: pa.Array, among: pa.Array, what: str) -> Any:
 
 
 def check_length(n: Any) -> None:
+    """Raise unless n is a valid length for a top-N list."""
     if not isinstance(n, Integral) or int(n) < 1:
         raise UserError(f"n is the length of a list, and must be a whole number from 1, not {n!r}.")

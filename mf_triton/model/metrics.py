@@ -1,4 +1,4 @@
-"""Judging a model's top-N lists on held-out pairs."""
+"""Evaluating a model's top-N lists on held-out pairs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,13 +12,14 @@ from mf_triton.scoring.lists import ItemSets, Lists
 from mf_triton.scoring.popularity import most_popular
 from mf_triton.scoring.quality import list_quality
 
-if TYPE_CHECKING:  # A saved model is judged without Numba.
+if TYPE_CHECKING:  # A saved model is evaluated without Numba.
     from mf_triton.data.dataset import HeldOut
 
 BASELINE = "popularity_baseline_"
-# Users times items: the most that a run judges, and how many are scored between two looks up.
+# Numbers of scores (users times items): the most that a run evaluates before it samples users, and
+# how many are computed between two progress reports.
 MOST_SCORES, SCORES_AT_ONCE = 2**33, 2**30
-FEWEST_USERS = 1024  # in either
+FEWEST_USERS = 1024  # Neither a sample nor a batch is limited to fewer users than this.
 
 
 def evaluate(
@@ -31,10 +32,16 @@ def evaluate(
     earlier: tuple[Any, Any] | None = None,
     progress: Callable[[int, int], None] = lambda done, users: None,
 ) -> dict[str, Any]:
-    """Judge the model's lists, and the most popular items. Users and items are positions, or -1.
+    """Return precision, recall and NDCG at n for the model and for the popularity baseline.
 
-    Without `relevant_from`, every pair is relevant. The lists leave out the `earlier` pairs of
-    users and items, as they do those of training. `progress` is told of the lists as they are made.
+    Args:
+        users, items: (pairs,) positions in the model, with -1 for an unknown id. Unknown users are
+            skipped, and unknown items count as misses.
+        values: (pairs,) ratings.
+        relevant_from: the lowest relevant rating. With None, every pair is relevant.
+        earlier: user and item positions of pairs to leave out of the lists, in addition to the
+            training pairs.
+        progress: called before each batch with the number of users done and the total.
     """
     model = ranker.model
     relevant = (users >= 0) & (relevant_from is None or values >= relevant_from)
@@ -59,6 +66,7 @@ def _lists(
     banned: ItemSets | None,
     progress: Callable[[int, int], None],
 ) -> Lists:
+    """Return the top-n lists of these user positions, made in batches to report progress."""
     size = max(FEWEST_USERS, SCORES_AT_ONCE // len(ranker.model.items.ids))
     parts = [Lists.empty()]
     for first in range(0, len(users), size):
@@ -70,7 +78,10 @@ def _lists(
 
 
 def judged_part(model: Factors, part: "HeldOut", times: int = 1) -> "HeldOut":
-    """A held-out part; or, if making its lists so many times would take long, some users' of it."""
+    """Return the held-out pairs to evaluate: all of them, or those of a fixed sample of users.
+
+    Users are sampled if making all their lists `times` times would exceed `MOST_SCORES` scores.
+    """
     most = max(FEWEST_USERS, MOST_SCORES // times // len(model.items.ids))
     users = np.unique(part.users[part.users >= 0])
     if len(users) <= most:
@@ -79,7 +90,7 @@ def judged_part(model: Factors, part: "HeldOut", times: int = 1) -> "HeldOut":
 
 
 def overlap(model: Factors, users: Any, items: Any) -> int:
-    """How many of the pairs the model was trained on."""
+    """Return how many of these pairs of user and item positions the model was trained on."""
     known, width = (users >= 0) & (items >= 0), len(model.items.ids)
     asked, owners = np.unique(users[known], return_inverse=True)
     trained, rated = model.rated_by(asked).pairs()

@@ -1,7 +1,7 @@
-"""The commonest request: one known user's list, with no filters.
+"""A fast path for the commonest request: one known user's list, with no filters.
 
-The item table pushes everything else out of the cache, so each call into NumPy or Arrow is slow,
-and this makes as few as it can.
+Scanning the item table evicts everything else from the CPU's cache, so each call into NumPy or
+Arrow is slow. This module makes as few calls as it can.
 """
 
 from functools import lru_cache
@@ -20,7 +20,10 @@ _TAKE = pc.get_function("array_take")
 
 
 def table_for(model: Factors, user: Any, n: int, exclude_rated: bool) -> pa.Table | None:
-    """What `recommend` returns, or None if this is not such a request."""
+    """Return the table for `recommend`, or None if the fast path does not apply.
+
+    It applies to one known id, a `str` or an `int`, if the scorer can hold all the items in fp32.
+    """
     is_id = type(user) is str or (type(user) is int and abs(user) < 2**63)
     if not is_id or not model.items.host_scorer.holds_all:
         return None
@@ -33,7 +36,7 @@ def table_for(model: Factors, user: Any, n: int, exclude_rated: bool) -> pa.Tabl
 
 
 def best_for(model: Factors, user: int, n: int, exclude_rated: bool) -> tuple[Any, Any]:
-    """The items, and their scores in the user's units."""
+    """Return the positions of one user's n best items, and their scores in the ratings' units."""
     first, end = model.rated_offsets[user], model.rated_offsets[user + 1]
     rated = model.rated_items[first : end if exclude_rated else first]
     best, scores = model.items.host_scorer.top_of_one(model.users.factors.row(user), n, rated)
@@ -41,10 +44,12 @@ def best_for(model: Factors, user: int, n: int, exclude_rated: bool) -> tuple[An
 
 
 def _wrapped(values: Any, kind: pa.DataType) -> pa.Array:
+    """Wrap a contiguous NumPy array of the matching type as an Arrow array, without a copy."""
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
 
 
 def _repeated(id: str | int, count: int) -> pa.Array:
+    """Return an Arrow array that holds the id `count` times."""
     if isinstance(id, int):
         return _wrapped(np.full(count, id, np.int64), INTEGER)
     text = id.encode()
@@ -54,4 +59,5 @@ def _repeated(id: str | int, count: int) -> pa.Array:
 
 @lru_cache(maxsize=8)
 def _ranks_and_known(length: int) -> tuple[pa.Array, pa.Array]:
+    """Return the rank and known_user columns for a known user's list of this length."""
     return pa.array(np.arange(1, length + 1)), pa.array(np.ones(length, bool))

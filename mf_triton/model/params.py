@@ -20,7 +20,7 @@ from mf_triton.settings import (
     validate,
 )
 
-Callback = Callable[[dict[str, Any]], object]  # given each epoch's metrics
+Callback = Callable[[dict[str, Any]], object]  # It is called with each epoch's metrics.
 _SHARED = ("precision", "backend", "threads", "seed")
 _FROM_RECIPE = (
     "factors",
@@ -37,7 +37,10 @@ _FROM_RECIPE = (
 
 
 class Parameters:
-    """The constructor, with scikit-learn's conventions: it only stores, and `fit` validates."""
+    """The estimator's constructor and parameters.
+
+    As in scikit-learn, the constructor only stores its arguments, and `fit` validates them.
+    """
 
     def __init__(
         self,
@@ -91,13 +94,14 @@ class Parameters:
         return Tags("regressor", TargetTags(required=False), regressor_tags=RegressorTags())
 
     def _stored_params(self) -> dict[str, Any]:
-        """With a policy's class as its name."""
+        """Return the parameters as they are saved, with any `Policy` class replaced by its name."""
         if isinstance(self.method, str):
             return self.get_params()
         options = (self.method_options or {}) | {"policy": name_of(self.method)}
         return self.get_params() | {"method": MethodSettings.name, "method_options": options}
 
     def _settings(self) -> Settings:
+        """Return validated `Settings`: the recipe, overridden by the parameters that were set."""
         check_choice("recipe", self.recipe, RECIPES)
         params = _plain(self._stored_params())
         given = {name: params[name] for name in _FROM_RECIPE if params[name] is not None}
@@ -107,7 +111,7 @@ class Parameters:
                 warn(f"{name}={given[name]} takes the place of the {train[name]} in train_options.")
         check_names(MethodSettings, method, "method.")
         check_names(TrainSettings, train, "train.")
-        # The other recipes' rates and penalties mean nothing to a ranking loss.
+        # A ranking loss needs the ranking recipe: the default's rates and penalties do not suit it.
         ranks = self.recipe == "default" and train.get("loss", "squared") != "squared"
         settings = Settings(
             method=replace(MethodSettings(**method), name=params["method"]),
@@ -120,7 +124,7 @@ class Parameters:
 
 
 def _plain(values: dict[str, Any]) -> dict[str, Any]:
-    """With Python's numbers for NumPy's, which a search over an array gives."""
+    """Return the values with NumPy scalars, as a grid search gives, converted to Python's."""
     return {name: x.item() if isinstance(x, np.generic) else x for name, x in values.items()}
 
 
@@ -130,7 +134,7 @@ _DEFAULTS = {
 
 
 def params_of(settings: Settings) -> dict[str, Any]:
-    """The parameters of an estimator that would train as these settings do."""
+    """Return the parameters of an estimator that would train as these settings do."""
     method, train = asdict(settings.method), asdict(settings.train)
     params = {"method": method.pop("name")} | {name: train.pop(name) for name in _FROM_RECIPE}
     params |= {name: getattr(settings, name) for name in _SHARED}

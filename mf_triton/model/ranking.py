@@ -13,6 +13,8 @@ from mf_triton.scoring.scorer import scoring_device
 
 @dataclass(frozen=True)
 class Ranker:
+    """Makes a model's top-N lists, on the device that `backend` and the request's size choose."""
+
     model: Factors
     threads: int
     backend: str = "auto"
@@ -26,7 +28,10 @@ class Ranker:
         *,
         exclude_rated: bool = True,
     ) -> Lists:
-        """The best items for each user (-1 if unknown), ranked before scores are clipped."""
+        """Return the n best items for each user position, where -1 is an unknown user.
+
+        Items are ranked before their scores are clipped to the ratings' range.
+        """
         model, items = self.model, len(self.model.items.ids)
         is_plain = allowed is None and banned is None and len(users) == 1 and users[0] >= 0
         if is_plain and model.items.host_scorer.holds_all:
@@ -42,7 +47,7 @@ class Ranker:
         return replace(lists, scores=model.in_units(lists.scores + rest[lists.queries]))
 
     def similar(self, items: Positions, n: int) -> Lists:
-        """The other items whose factors have the highest cosine with each item's."""
+        """Return the n other items most similar to each item, by the cosine of their factors."""
         side = self.model.items
         scorer = side.scorer(scoring_device(self.backend, len(items) * len(side.ids)), cosine=True)
         filters = Filters(left_out=[ItemSets.one_each(items)])
@@ -51,7 +56,10 @@ class Ranker:
 
 
 def _filters(allowed: Filter | None, banned: Filter | None, items: int) -> Filters:
-    """What holds for every user narrows the candidates, so that the rest are never scored."""
+    """Combine the allowed and the banned items into a scorer's `Filters`.
+
+    Limits that apply to every user narrow the candidates, so the other items are never scored.
+    """
     filters = Filters()
     if isinstance(allowed, ItemSets):
         filters = Filters(np.unique(allowed.items), allowed)

@@ -1,1 +1,1 @@
-"""The top N items for each of some queries, on the host or on a GPU; and the quality of lists."""
+"""Top-N scoring on the CPU or a GPU, and the metrics that measure the resulting lists."""

@@ -14,13 +14,17 @@ from mf_triton.storage.device_matrices import DeviceMatrix
 from mf_triton.storage.matrices import Floats, Matrix
 from mf_triton.storage.transfers import upload
 
-# A batch of queries has at most so many bits for its filters, entries in its lists, and factors.
+# Limits on one batch of queries: bits in its filter mask, entries in its lists, and factor values.
 MOST_BITS, MOST_ENTRIES, MOST_FACTORS = 2**30, 2**22, 2**24
-PAGE = 32  # entries of a list that one launch finds
+PAGE = 32  # One kernel launch finds at most this many entries of each list.
 
 
 class DeviceScorer:
-    """The items stay on the device in their own formats. Only queries go up, and lists down."""
+    """A `Scorer` that runs the Triton top-N kernel.
+
+    The items stay on the device in their stored number formats. A call uploads only its queries and
+    filters, and downloads only the lists.
+    """
 
     def __init__(
         self,
@@ -63,11 +67,13 @@ class DeviceScorer:
         return replace(lists, items=filters.candidates[lists.items])
 
     def _on_device(self, matrix: Matrix | DeviceMatrix) -> DeviceMatrix:
+        """Return the matrix on the device, with rows of unit length if scores are cosines."""
         if isinstance(matrix, Matrix):
             matrix = DeviceMatrix.of_matrix(matrix, self._device)
         return matrix.at_unit_length() if self._cosine else matrix
 
     def _asked(self, queries: Matrix | DeviceMatrix, rows: Positions) -> DeviceMatrix:
+        """Return the given rows of `queries` on the device. A row of -1 becomes zeros."""
         asked = self._on_device(queries.take(np.maximum(rows, 0)))
         if rows.min() >= 0:
             return asked
@@ -76,7 +82,11 @@ class DeviceScorer:
     def _hidden(
         self, filters: Filters, column_of: Tensor | None, queries: int, columns: int
     ) -> Tensor:
-        """(words, queries) int64, with a bit for each column that a query may not have."""
+        """Return a (words, queries) int64 mask, with a bit set for each excluded column.
+
+        A column is an item's position among the candidates. `column_of` maps items to columns, and
+        is None if every item is a candidate.
+        """
         shape = triton.cdiv(columns, WORD.value), queries
         words = torch.zeros(shape, dtype=torch.int64, device=self._device)
         if filters.allowed:
@@ -87,10 +97,14 @@ class DeviceScorer:
         return words
 
     def _uploaded(self, sets: ItemSets, column_of: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The sets' columns, and (2, queries) bounds among them."""
+        """Upload the item sets, and return their int32 columns and (2, queries) int64 bounds.
+
+        Query q has `columns[bounds[0, q] : bounds[1, q]]`. An item that is not a candidate is -1.
+        """
         first, end = sets.starts.min(), sets.ends.max()
         counts = sets.ends - sets.starts
-        if end - first <= 2 * counts.sum():  # Sending what lies between beats picking them out.
+        # If the sets fill most of their range, uploading it whole is faster than gathering them.
+        if end - first <= 2 * counts.sum():
             items, ends = sets.items[first:end], sets.ends - first
         else:
             items, ends = sets.pairs()[1], counts.cumsum()
@@ -100,6 +114,7 @@ class DeviceScorer:
 
 
 def _mark(words: Tensor, columns: Tensor, bounds: Tensor) -> None:
+    """Set, in place, the bits of `words` for each query's columns, which `bounds` delimits."""
     queries = words.shape[1]
     mark_kernel[(queries,)](words, columns, bounds, queries, **launch_options(1))
 
@@ -107,7 +122,12 @@ def _mark(words: Tensor, columns: Tensor, bounds: Tensor) -> None:
 def _best_keys(
     queries: DeviceMatrix, items: DeviceMatrix, biases: Tensor, hidden: Tensor, n: int
 ) -> Tensor:
-    """(queries, n) keys, best first. A long list is found by pages, each hidden from the next."""
+    """Return the (queries, n) int64 keys of each query's best items, best first.
+
+    A key packs a score and a column, as `kernels/triton/top_n.py` describes. A list longer than
+    `PAGE` takes several launches. Each launch's results are marked in `hidden`, in place, so that
+    the next launch skips them.
+    """
     count, pages = len(queries.places), []
     launch = plan_top_n(queries, items, min(n, PAGE))
     for done in range(0, n, PAGE):
@@ -125,14 +145,19 @@ def _best_keys(
 
 
 def _decoded(keys: Tensor) -> Tensor:
-    """(2, queries, n) int32: the columns, negative in an empty slot, and the scores' bits."""
+    """Unpack (queries, n) keys into a (2, queries, n) int32 tensor of columns and scores.
+
+    The first plane has the columns, which are negative in empty slots. The second has the bits of
+    the float32 scores.
+    """
     high = (keys >> 32).int()
     return torch.stack([~keys.int(), high ^ (high >> 31 & 0x7FFFFFFF)])
 
 
 def _as_lists(decoded: np.ndarray) -> Lists:
+    """Convert the result of `_decoded` to `Lists`, dropping the empty slots."""
     columns, scores = decoded[0], decoded[1].view(np.float32)
-    if columns.min() >= 0:  # Every list is full, which spares picking out the entries.
+    if columns.min() >= 0:  # Every list is full, so there are no empty slots to filter out.
         count, n = columns.shape
         ranks = np.tile(np.arange(1, n + 1), count)
         return Lists(np.arange(count).repeat(n), columns.ravel(), scores.ravel(), ranks)

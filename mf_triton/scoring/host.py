@@ -14,17 +14,23 @@ from mf_triton.objective.losses import unit_length
 from mf_triton.scoring.lists import Filters, ItemSets, Lists, Positions
 from mf_triton.storage.matrices import Floats, Matrix
 
-BLOCK = 2**23  # scores at a time, for each thread
-MOST_QUERIES = 512  # in a block
-MOST_COLUMNS = 2**16  # items that are held in fp32 at a time
-SLICES = 32  # A row of scores is cut into so many, to bound its n-th best cheaply.
-TIED = 4  # times n: where more of a row's maxima reach its bound, they are ties
-LOWEST = float(np.finfo(np.float32).min)  # above the -inf that marks an item as left out
+BLOCK = 2**23  # Each thread computes at most this many scores at a time.
+MOST_QUERIES = 512  # A block of scores has at most this many queries.
+MOST_COLUMNS = 2**16  # At most this many items are converted to fp32 at a time.
+SLICES = 32  # A row of scores is cut into up to this many slices, to bound its n-th best cheaply.
+TIED = 4  # If over TIED * n of a row's maxima reach its bound, the row has many tied scores.
+LOWEST = float(np.finfo(np.float32).min)  # This is still above -inf, which marks excluded items.
 _BLAS_LOCK = Lock()
 
 
 class HostScorer:
-    """With a last factor of 1 for queries and the bias for items, a score is one inner product."""
+    """A `Scorer` that uses NumPy on the CPU.
+
+    Each query is extended with a 1 and each item with its bias, so a score is one inner product.
+
+    Attributes:
+        holds_all: whether the items are few enough to keep in fp32 all at once.
+    """
 
     def __init__(self, items: Matrix, biases: Floats, *, cosine: bool = False) -> None:
         self._items, self._biases, self._cosine = items, biases, cosine
@@ -46,7 +52,10 @@ class HostScorer:
         return best
 
     def top_of_one(self, query: Floats, n: int, left_out: Positions) -> tuple[Positions, Floats]:
-        """One list's items and scores in as few calls as possible, where `holds_all` is true."""
+        """Return the n best items for one (k,) query and their scores, skipping `left_out`.
+
+        This fast path makes as few NumPy calls as possible. Use it only if `holds_all` is true.
+        """
         extended = np.empty(len(query) + 1, np.float32)
         extended[:-1] = query
         extended[-1] = 1
@@ -59,15 +68,17 @@ class HostScorer:
 
     @cached_property
     def _all_columns(self) -> Floats:
+        """Return every item's factors and bias, as a cached (items, k + 1) fp32 array."""
         return self._extended(self._items[:], self._biases)
 
     def _extended(self, factors: Floats, last: Floats) -> Floats:
+        """Append `last` to the factors as a column, normalising them first for a cosine."""
         return np.column_stack([unit_length(factors) if self._cosine else factors, last])
 
     def _top_of_held(
         self, queries: Matrix, rows: Positions, n: int, filters: Filters, threads: int
     ) -> Lists:
-        """The lists among candidates that are few enough to hold in fp32."""
+        """Return the top-n lists among `filters.candidates`, which are at most `MOST_COLUMNS`."""
         held, column_of = filters.candidates, filters.columns(len(self._items))
         assert held is not None and column_of is not None
         if len(held) == len(self._items):
@@ -94,11 +105,12 @@ class HostScorer:
 
 
 def _slices(columns: int, n: int) -> int:
+    """Return how many slices to cut a row of scores into, when its n best are wanted."""
     return max(1, min(SLICES, columns // (8 * n)))
 
 
 def _padded_scores(queries: Floats, columns: Floats, n: int) -> Floats:
-    """(queries, columns), with -inf after each row so that it divides into slices."""
+    """Return the (queries, columns) scores, with rows padded by -inf to divide into slices."""
     count = len(columns)
     scores = np.empty((len(queries), count + -count % _slices(count, n)), np.float32)
     np.matmul(queries, columns.T, out=scores[:, :count])
@@ -107,7 +119,7 @@ def _padded_scores(queries: Floats, columns: Floats, n: int) -> Floats:
 
 
 def _apply_filters(scores: Floats, filters: Filters, column_of: Positions) -> None:
-    """Put -inf where a query may not have an item."""
+    """Set the scores of the items that each query may not be given to -inf, in place."""
 
     def cells(sets: ItemSets) -> tuple[Positions, Positions]:
         queries, items = sets.pairs()
@@ -124,7 +136,11 @@ def _apply_filters(scores: Floats, filters: Filters, column_of: Positions) -> No
 
 
 def _contenders(scores: Floats, columns: int, n: int) -> tuple[Positions, Positions, Floats]:
-    """As (row, column, score), at least those scores that reach their row's n-th best."""
+    """Return the rows, columns and values of the scores that could be in their row's top n.
+
+    The result includes each row's top n and may have more, so it must still be sorted and cut.
+    Surplus ties in `scores` may be overwritten with -inf.
+    """
     sliced = scores.reshape(len(scores), _slices(columns, n), -1)
     maxima, nth = sliced.max(axis=1), -min(n, columns)
     # The n-th best of the maxima over the slices is at most the row's n-th best.
@@ -141,7 +157,7 @@ def _contenders(scores: Floats, columns: int, n: int) -> tuple[Positions, Positi
 
 
 def _best(queries: Positions, items: Positions, scores: Floats, n: int) -> Lists:
-    """Each query's n best entries."""
+    """Sort (query, item, score) entries, and return each query's n best as `Lists`."""
     order = np.lexsort((items, -scores, queries))
     ranks = np.arange(len(queries)) - np.searchsorted(queries[order], queries[order])
     kept = order[ranks < n]
@@ -150,9 +166,13 @@ def _best(queries: Positions, items: Positions, scores: Floats, n: int) -> Lists
 
 @contextmanager
 def _one_blas_thread() -> Iterator[None]:
-    """The limit is the whole process's, so callers take turns, or one would restore another's."""
+    """Limit BLAS to one thread inside the `with` block.
+
+    The limit applies to the whole process, so callers take turns under a lock. Otherwise, one
+    caller could restore the limit that another had set.
+    """
     with _BLAS_LOCK, _thread_pools().limit(limits=1, user_api="blas"):
         yield
 
 
-_thread_pools = cache(ThreadpoolController)  # Making one scans every loaded library.
+_thread_pools = cache(ThreadpoolController)  # Creating a controller scans every loaded library.

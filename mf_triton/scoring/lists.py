@@ -1,4 +1,4 @@
-"""What a scorer is told about the items that each query may have, and what it gives back.
+"""A scorer's inputs and outputs: filters on the items, and top-N lists.
 
 A query is the row that a list is made for: a user's, or an item's when its neighbours are wanted.
 Queries are numbered from 0 within a call, and items by their position in the scorer.
@@ -16,12 +16,15 @@ Positions = NDArray[np.integer]
 
 @dataclass(frozen=True)
 class Lists:
-    """One entry for each listed item, sorted by query, then by falling score, then by item."""
+    """Top-N lists as parallel arrays, with one entry for each listed item.
+
+    Entries are sorted by query, then by descending score, then by item.
+    """
 
     queries: Positions
     items: Positions
     scores: NDArray[np.float32]
-    ranks: Positions  # from 1
+    ranks: Positions  # The best item has rank 1.
 
     @classmethod
     def empty(cls) -> Self:
@@ -30,12 +33,13 @@ class Lists:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
+        """Concatenate the parts in order, without sorting or renumbering their queries."""
         columns = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*map(np.concatenate, columns))
 
 
 class ItemSets(NamedTuple):
-    """Some items for each query: query q has `items[starts[q] : ends[q]]`, in any order."""
+    """A set of items for each query: query q has `items[starts[q] : ends[q]]`, in any order."""
 
     items: Positions
     starts: Positions
@@ -43,13 +47,16 @@ class ItemSets(NamedTuple):
 
     @classmethod
     def of_rows(cls, offsets: Positions, items: Positions, rows: Positions) -> Self:
-        """Some rows of a CSR matrix, with no copy of its items. A row of -1 has none."""
+        """Return the given rows of a CSR matrix, without copying `items`. Row -1 is empty."""
         starts = offsets[np.maximum(rows, 0)]
         return cls(items, starts, np.where(rows >= 0, offsets[rows + 1], starts))
 
     @classmethod
     def of_pairs(cls, owners: Positions, items: Positions, asked: Positions) -> Self:
-        """For each of the asked, the items that it owns in two columns. -1 is no item."""
+        """Group (owner, item) pairs into one set for each owner in `asked`.
+
+        `owners` and `items` are parallel arrays. Pairs whose item is -1 are dropped.
+        """
         order = np.flatnonzero(items >= 0)
         order = order[np.argsort(owners[order], kind="stable")]
         starts, ends = (np.searchsorted(owners[order], asked, side) for side in ("left", "right"))
@@ -57,14 +64,16 @@ class ItemSets(NamedTuple):
 
     @classmethod
     def one_each(cls, items: Positions) -> Self:
+        """Return sets in which query q has only `items[q]`."""
         starts = np.arange(len(items))
         return cls(items, starts, starts + 1)
 
     def take(self, queries: slice) -> "ItemSets":
+        """Return the sets of a slice of the queries, without copying `items`."""
         return ItemSets(self.items, self.starts[queries], self.ends[queries])
 
     def pairs(self) -> tuple[Positions, Positions]:
-        """Every query and item, as two columns that are sorted by query."""
+        """Return every (query, item) pair, as two parallel arrays sorted by query."""
         counts = self.ends - self.starts
         queries = np.repeat(np.arange(len(counts)), counts)
         shifts = self.ends - counts.cumsum()
@@ -72,18 +81,22 @@ class ItemSets(NamedTuple):
 
 
 class Filters(NamedTuple):
-    """An item may be in a query's list only if it passes all three."""
+    """Limits on each query's list. An item is listed only if it passes all three filters."""
 
-    candidates: Positions | None = None  # ascending: the only items for any query
-    allowed: ItemSets | None = None  # the only items for each query
-    left_out: Sequence[ItemSets] = ()  # such as the items that each user has seen
+    candidates: Positions | None = None  # the items that any query may be given, ascending
+    allowed: ItemSets | None = None  # the items that each query may be given
+    left_out: Sequence[ItemSets] = ()  # each query's excluded items, such as those already seen
 
     def take(self, queries: slice) -> "Filters":
+        """Return the filters for a slice of the queries."""
         allowed = self.allowed and self.allowed.take(queries)
         return Filters(self.candidates, allowed, [sets.take(queries) for sets in self.left_out])
 
     def columns(self, items: int) -> NDArray[np.int32] | None:
-        """Each item's position among the candidates, or -1; or None if all are candidates."""
+        """Return each item's position among the candidates, or -1 if it is not a candidate.
+
+        `items` is the number of items. The result is None if every item is a candidate.
+        """
         if self.candidates is None:
             return None
         columns = np.full(items, -1, np.int32)

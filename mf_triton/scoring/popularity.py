@@ -10,7 +10,11 @@ QUERIES_AT_ONCE = 2**13
 
 
 def most_popular(counts: Positions, seen: Sequence[ItemSets], n: int) -> Lists:
-    """Lists by falling count. All share one order of the items, so it takes one sort."""
+    """Return each query's n most popular unseen items, with their counts as scores.
+
+    `counts` has each item's number of interactions, and `seen` needs at least one `ItemSets`. All
+    queries share one order of the items, so only one sort by popularity is needed.
+    """
     order = np.argsort(-counts, kind="stable")
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
@@ -25,11 +29,15 @@ def most_popular(counts: Positions, seen: Sequence[ItemSets], n: int) -> Lists:
 
 
 def _first_unseen(places: Positions, seen: Sequence[ItemSets], n: int) -> Positions:
-    """(queries, n): the first places in the order whose items a query has not seen."""
+    """Return the (queries, n) popularity ranks of each query's n most popular unseen items.
+
+    `places` has each item's rank, or place, from 0. Where a query runs out of unseen items, its
+    results are `len(places)` or more.
+    """
     queries, items = map(np.concatenate, zip(*(sets.pairs() for sets in seen), strict=True))
     counts = np.bincount(queries, minlength=len(seen[0].starts))
     taken, width = places[items], len(places) + 1
-    is_early = taken < n + counts[queries]  # No later one can be in the way.
+    is_early = taken < n + counts[queries]  # Later places cannot affect the first n unseen.
     keys = np.unique((queries * width + taken)[is_early])
     origins = np.arange(len(counts)) * width
     starts = np.searchsorted(keys, origins)

@@ -4,20 +4,24 @@ import numpy as np
 
 from mf_triton.scoring.lists import Lists, Positions
 
-METRICS = ("recall", "ndcg")  # those that a run records
+METRICS = ("recall", "ndcg")  # the list metrics that a training run records
 
 
 def baseline_key(key: str) -> str:
-    """Where "most popular" is recorded: `baseline_ndcg` for the test, or `valid_baseline_ndcg`."""
+    """Return the key under which the popularity baseline's value of a metric is recorded.
+
+    For example, `test_ndcg` gives `baseline_ndcg`, and `valid_ndcg` gives `valid_baseline_ndcg`.
+    """
     return key.replace("_", "_baseline_").removeprefix("test_")
 
 
 def list_quality(
     lists: Lists, owners: Positions, items: Positions, n: int
 ) -> dict[str, float | None]:
-    """Precision, recall and NDCG at n of some lists, as means over the queries in `owners`.
+    """Return precision, recall and NDCG at n, averaged over the queries that are in `owners`.
 
-    Query `owners[x]` finds `items[x]` relevant. An item of -1 is a miss.
+    Item `items[x]` is relevant to query `owners[x]`. An item of -1, which the model does not know,
+    counts as a miss. If there are no relevant pairs, every metric is None.
     """
     if not len(owners):
         return dict.fromkeys(("precision", "recall", "ndcg"))

@@ -1,4 +1,4 @@
-"""The scorer, which every list comes from: in training, in evaluation and in `recommend`."""
+"""The scorer interface, which makes the top-N lists in training, evaluation and `recommend`."""
 
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,23 +10,28 @@ from mf_triton.storage.matrices import Floats
 if TYPE_CHECKING:  # A saved model is scored without PyTorch.
     import torch
 
-WORTH_A_GPU = 2**30  # scores; the CPU is done with fewer before PyTorch has started
+# The CPU computes fewer scores than this in less time than PyTorch takes to start.
+WORTH_A_GPU = 2**30
 
 
 class Scorer(Protocol):
-    """Keeps the items where they are scored. A score is query . item + the item's bias."""
+    """Finds the best items for queries, and keeps the items on the device that scores them.
+
+    A score is the inner product of the query and the item, plus the item's bias.
+    """
 
     def top(self, queries: Any, rows: Positions, n: int, filters: Filters, threads: int) -> Lists:
-        """Up to n items for each of some rows of a matrix. A row of -1 counts as zeros.
+        """Return up to n items for each of the given rows of `queries`.
 
-        Equal scores go to the earlier item. `threads` is for scoring on the CPU.
+        `queries` is a `Matrix` or, on a device, a `DeviceMatrix`. A row of -1 counts as zeros. Ties
+        go to the earlier item. `threads` applies only to scoring on the CPU.
         """
 
 
 def make_scorer(
     items: Any, biases: Floats, device: "torch.device | None", *, cosine: bool = False
 ) -> Scorer:
-    """A scorer that runs Triton kernels on a device or, without one, NumPy on the host.
+    """Return a scorer that runs Triton kernels on `device`, or NumPy if `device` is None.
 
     The items, and later the queries, are a `Matrix` or, on a device, a `DeviceMatrix`. With
     `cosine`, both are scaled to unit length.
@@ -39,7 +44,10 @@ def make_scorer(
 
 
 def scoring_device(backend: str, scores: int) -> "torch.device | None":
-    """Where a `backend` setting computes so many scores. None is NumPy on the host."""
+    """Return the device on which to compute this many scores, or None for NumPy on the CPU.
+
+    `backend` is the setting of that name. With "auto", small jobs stay on the CPU.
+    """
     if backend == "cpu" or (backend == "auto" and scores < WORTH_A_GPU):
         return None
     from mf_triton.kernels.devices import triton_device

@@ -1,6 +1,8 @@
-"""The kinds of model. Each owns what is particular to it, so that no other code asks which it has.
+"""The two tasks that a model can be trained for: rating prediction and ranking.
 
-A `Task` uses a finished model, and needs neither PyTorch nor Numba. Its `TaskTraining` makes one.
+Each task holds the behaviour that is particular to it, so no other code needs to test which kind of
+model it has. A `Task` works with a finished model, and needs neither PyTorch nor Numba. Its
+`TaskTraining` trains one.
 """
 
 from typing import TYPE_CHECKING
@@ -28,5 +30,5 @@ def task_of(model: Factors) -> Task:
 
 
 def training_for(settings: Settings) -> "TaskTraining":
-    """Return what trains a model with these settings. This imports PyTorch."""
+    """Return the `TaskTraining` for these settings. This imports PyTorch."""
     return task_for(settings.train).training(settings)

@@ -1,4 +1,4 @@
-"""The held-out parts of a data set, as a finished model knows their ids."""
+"""Preparing a data set's held-out pairs for the evaluation of a finished model."""
 
 from mf_triton.data.dataset import Dataset, HeldOut
 from mf_triton.data.ids import find
@@ -7,7 +7,10 @@ from mf_triton.storage.tables import SIDES
 
 
 def held_out_parts(model: Factors, dataset: Dataset) -> dict[str, HeldOut]:
-    """The held-out parts, by position in a model that may know more ids than training did."""
+    """Return the validation and test pairs, with their ids as positions in the finished model.
+
+    With features, the model may know ids that had no training rating, so they are looked up again.
+    """
     if not dataset.features:
         return dataset.held_out
     parts = {}

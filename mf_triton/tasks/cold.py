@@ -1,4 +1,7 @@
-"""Rows for the ids that have features and no rating, by regression from those that have both."""
+"""Cold start: predicting rows for users and items that have features but no ratings.
+
+A ridge regression from features to factors and biases is fitted on the ids that have both.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -14,12 +17,15 @@ from mf_triton.storage.formats import Format
 from mf_triton.storage.matrices import Matrix
 from mf_triton.tasks import task_of
 
-PENALTY = 3.0  # in rows with very many ratings
-BATCH = 2**13  # rows
+PENALTY = 3.0  # the ridge penalty, in units of the weight of one row with very many ratings
+BATCH = 2**13  # rows that are processed at a time
 
 
 def with_cold_rows(model: Factors, features: dict[str, Features], format: Format) -> Factors:
-    """The model with a regression for each side that has features, and new rows in a format."""
+    """Return the model with a feature regression for each side in `features`.
+
+    Ids that have features but no ratings are given predicted rows, stored in `format`.
+    """
     for side, described in features.items():
         regression, used = _regression(model, side, described)
         model = _extended(
@@ -29,10 +35,11 @@ def with_cold_rows(model: Factors, features: dict[str, Features], format: Format
 
 
 def with_described_ids(model: Factors, side: str, source: Any, encoding: str) -> Factors:
-    """The same for a table that comes after training.
+    """Return the model with rows for the unrated ids in a feature table given after training.
 
-    It may hold just the new ids, which the model's own regression then places. One that describes
-    most of the rated ids, or is the first for its side, is regressed on afresh.
+    `source` is a table or a file. If it has mainly new ids, the model's existing regression
+    predicts their rows. If it describes most of the rated ids, or is the first for its side, a new
+    regression is fitted to it.
     """
     own = model.side(side)
     rated = own.ids.filter(model.counts(side) > 0)
@@ -64,7 +71,11 @@ def with_described_ids(model: Factors, side: str, source: Any, encoding: str) ->
 
 
 def _regression(model: Factors, side: str, features: Features) -> tuple[FeatureModel, Any]:
-    """From the features that tell more than chance would; and a mask of those."""
+    """Fit a ridge regression from one side's features to its factors and biases.
+
+    Only features that predict the rows better than chance are used, and rows with more ratings
+    weigh more. Return the regression and a boolean mask of the feature columns that it uses.
+    """
     own, counts = model.side(side), model.counts(side)
     known, (tested, trusted) = features.of(own.ids), tested_rows(counts)
     used = known.telling(tested, trusted, own.factors[tested], own.biases[tested, None])
@@ -77,16 +88,18 @@ def _regression(model: Factors, side: str, features: Features) -> tuple[FeatureM
         gram += weighted @ x
         products += weighted @ np.column_stack([own.factors[rows], own.biases[rows]])
     solved = np.linalg.solve(gram, products).astype(np.float32)
-    solved *= used.any()  # With nothing to go by, an id scores as an unknown one does.
+    solved *= used.any()  # With no useful feature, a cold id scores as an unknown id does.
     return FeatureModel(known.vocabulary, solved), used
 
 
 def _extended(
     model: Factors, side: str, features: Features, wanted: Any, by: FeatureModel, format: Format
 ) -> Factors:
-    """With a row from its features for each `wanted` id that has no rating, new or not.
+    """Return the model with rows predicted by the regression `by`, which it also stores.
 
-    A ranking model's such rows have no bias, and are the shorter the less the features tell.
+    `wanted` is a boolean mask over `features.ids`. Each wanted id that has no rating gets a row: a
+    new id is appended, and a known id's row is replaced. In a ranking model these rows have no bias
+    and are not normalised, so they are shorter where the features say less.
     """
     own = model.side(side)
     model = replace(model, feature_models=(model.feature_models or {}) | {side: by})

@@ -1,4 +1,4 @@
-"""From ratings to `Factors`, through the trainer. Importing this imports PyTorch."""
+"""Training a model from ratings to `Factors`. Importing this module imports PyTorch."""
 
 import os
 from dataclasses import replace
@@ -38,7 +38,10 @@ def fit(
     features: dict[str, Any],
     encoding: str,
 ) -> tuple[Factors, list[Record]]:
-    """`features` are tables or files, by side."""
+    """Train a model from scratch, and return it with each epoch's metrics.
+
+    `features` maps "user" and "item" to a table, a file or None.
+    """
     dataset = assemble(ratings, valid=valid)
     describe(dataset, features, encoding)
     for message in dataset.metadata.warnings:
@@ -51,6 +54,7 @@ def fit(
 
 
 def prepared(dataset: Dataset, task: TaskTraining) -> tuple[Shard, Timer]:
+    """Return the data set as a shard on the chosen device, and a timer for that device."""
     if os.getpid() != _IMPORTED_BY:  # After a fork, PyTorch would wait on threads that are gone.
         torch.set_num_threads(1)
     device = choose_backend(task.settings.backend)[1]
@@ -61,6 +65,7 @@ def prepared(dataset: Dataset, task: TaskTraining) -> tuple[Shard, Timer]:
 def run(
     trainer: Trainer[TaskTraining], dataset: Dataset, callback: Callback | None
 ) -> tuple[Factors, list[Record]]:
+    """Train until the epochs end or `callback` returns False. Return the model and history."""
     history = []
     for record in trainer.epochs():
         history.append(record)
@@ -70,11 +75,12 @@ def run(
 
 
 def orders_of(sides: dict[str, Rows]) -> Arrays:
-    """For each side, the row of each id."""
+    """Return, for each side, an array that maps an id's code to its row in the training table."""
     return {side: rows.of_code.cpu().numpy() for side, rows in sides.items()}
 
 
 def _says_stop(answer: object) -> bool:
+    """Return whether a callback returned False. Other falsy results, such as None, do not stop."""
     return isinstance(answer, bool | np.bool_) and not answer
 
 
@@ -84,9 +90,10 @@ def as_factors(
     trainer: Trainer[TaskTraining],
     watch: Callback | None = None,
 ) -> Factors:
-    """A model from `Trainer.result`, in the order of the ids.
+    """Build the finished model from `Trainer.result`, whose rows must be in the order of the ids.
 
-    `watch` is given each epoch of any second model that the safeguard trains.
+    This also applies the safeguard if the data looks weak, and adds the cold-start rows. If the
+    safeguard trains a second model, `watch` is called with the metrics of each of its epochs.
     """
     task = trainer.task
     users, items = (
@@ -103,7 +110,11 @@ def as_factors(
 def _safeguarded(
     model: Factors, dataset: Dataset, trainer: Trainer[TaskTraining], watch: Callback | None
 ) -> Factors:
-    """The second model is trained as this one was, but alone, and with no policy of the user's."""
+    """Run the safeguard and return its model. If it fails, warn and return the model unchanged.
+
+    The second model is trained like the first and for as many epochs, but in one process, and
+    without any custom policy, memory budget or warm start.
+    """
     given = trainer.settings
     train = replace(given.train, epochs=len(trainer.history), safeguard=False)
     method = replace(given.method, policy=None, budget_bytes=None)
@@ -116,7 +127,7 @@ def _safeguarded(
     try:
         with trainer.timer("safeguard"):
             return safeguarded(task, model, dataset, second_model)
-    except UserError as error:  # such as a want of memory, which must not cost the finished model
+    except UserError as error:  # A lack of memory, say, must not lose the finished model.
         warn(
             f"The data looks weak, and the model could not be checked against its baseline. {error}"
         )

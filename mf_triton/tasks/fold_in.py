@@ -14,7 +14,10 @@ from mf_triton.tasks.task import Task
 
 
 def fold_in(task: Task, model: Factors, ratings: Ratings, train: TrainSettings) -> Factors:
-    """A model of these ratings' users alone, which shares the items of `model`."""
+    """Return a model of only these ratings' users, which shares the items of `model`.
+
+    Ratings of unknown items are dropped with a warning.
+    """
     task.check_batch(model, ratings)
     items = find(ratings.item_ids, model.items.ids)[ratings.items]
     known = np.flatnonzero(items >= 0)
@@ -29,7 +32,7 @@ def fold_in(task: Task, model: Factors, ratings: Ratings, train: TrainSettings) 
     offsets, items = np.concatenate([[0], counts.cumsum()]), items[known]
     solved = task.solve_users(model, offsets, items, ratings.values[known], train)
     users = Side(ratings.user_ids.take(present), Matrix.of(solved[:, :-1]), solved[:, -1])
-    # What a user had rated before is still rated.
+    # Users whom the model already knew keep their earlier items as rated.
     owners, earlier = model.rated_by(find(users.ids, model.users.ids)).pairs()
     owners = np.concatenate([np.repeat(np.arange(len(counts)), counts), owners])
     return with_rated(

@@ -1,8 +1,9 @@
-"""Keeping a model from doing worse than its baseline, where the data has little to learn from.
+"""The safeguard, which keeps a model of weak data from doing worse than its baseline.
 
 With k = 128, SGD fits noise as readily as taste. Where the data looks weak, a second model is
-trained without a tenth of the ratings, and judged on them. Unless it clearly beats the baseline,
-the real model is drawn towards that baseline by as much as would have suited the second.
+trained without a tenth of the ratings, and evaluated on them. Unless it clearly beats the baseline,
+the real model is shrunk towards that baseline by the amount that was best for the second model. The
+weight that the factors keep is called the model's trust.
 """
 
 from collections.abc import Callable
@@ -18,13 +19,17 @@ from mf_triton.tasks.training import TaskTraining
 from mf_triton.training.trainer import Record
 
 FEWEST_RATINGS, HELD_SHARE, MOST_HELD = 200, 0.1, 2**20
-FEWEST_EPOCHS = 5  # A shorter run has not had the time to fit noise.
+FEWEST_EPOCHS = 5  # A shorter run has not had time to fit noise.
 
 
 def needs_checking(
     task: TaskTraining, model: Factors, dataset: Dataset, history: list[Record]
 ) -> bool:
-    """Settings that the user has chosen for the same purpose are left to do their work."""
+    """Return whether the safeguard should train a second model to check this one.
+
+    It is skipped if the user chose early stopping, which serves the same purpose, and if there are
+    too few ratings or epochs.
+    """
     train = task.settings.train
     if not train.safeguard or train.patience:
         return False
@@ -36,7 +41,10 @@ def needs_checking(
 def safeguarded(
     task: TaskTraining, model: Factors, dataset: Dataset, train: Callable[[Dataset], Factors]
 ) -> Factors:
-    """Return the model, trusted as far as one that `train` makes from most of the data deserves."""
+    """Return the model, shrunk towards its baseline as far as a held-out check calls for.
+
+    `train` fits the second model to the data set without a random share of its ratings.
+    """
     ids = dataset.user_ids, dataset.item_ids
     ratings = Ratings(*dataset.triples(), *ids, implicit=task.task.implicit)
     share = min(HELD_SHARE, MOST_HELD / len(ratings))

@@ -1,4 +1,4 @@
-"""What each kind of model does once it is trained: read later input, be judged, add users."""
+"""The interface for using a trained model: reading new data, evaluating, and folding in users."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,19 +16,21 @@ if TYPE_CHECKING:
     from mf_triton.tasks.training import TaskTraining
 
 Metrics = dict[str, Any]
-NEXT_TO_NOTHING = 0.1  # of trust
+NEXT_TO_NOTHING = 0.1  # Below this trust, the user is told that nothing was learnt.
 
 
 class Task(ABC):
-    """
+    """The behaviour that differs between trained rating models and trained ranking models.
+
     Attributes:
         recipe: the value of `train=`, or of the estimator's `recipe`, that chooses this task.
-        implicit: whether its data is read as events, as opposed to ratings.
-        learns_biases: whether biases are trained, as opposed to following from popularity.
-        sign: the metric times this is lower for a better model.
-        rows, loss, baseline: what messages call its rows of data, its loss and its baseline.
-        overlap_effect: what it does to the metrics to judge a model on its own training pairs.
-        speed_digits: the decimals of its millions of updates a second.
+        implicit: whether the data is read as events, as opposed to ratings.
+        learns_biases: whether biases are trained, as opposed to derived from popularity.
+        sign: 1 if a lower metric is better, and -1 if a higher one is.
+        rows, loss, baseline: the words that messages use for the data's rows, the loss and the
+            baseline.
+        overlap_effect: the words for what evaluating on training pairs does to the metrics.
+        speed_digits: the decimal places shown for the speed, in millions of updates a second.
     """
 
     recipe: ClassVar[str]
@@ -43,7 +45,7 @@ class Task(ABC):
 
     @abstractmethod
     def training(self, settings: Settings) -> "TaskTraining":
-        """Return what trains such a model."""
+        """Return the `TaskTraining` that trains this kind of model."""
 
     @abstractmethod
     def read_later(self, model: Factors, *given: Any, **options: Any) -> Ratings:
@@ -57,45 +59,49 @@ class Task(ABC):
 
     @abstractmethod
     def check_batch(self, model: Factors, batch: Ratings) -> None:
-        """Refuse a batch that would damage the model if it were trained on or folded in."""
+        """Raise if training on this batch, or folding it in, would damage the model."""
 
     @abstractmethod
     def list_defaults(self, model: Factors, train: TrainSettings) -> tuple[int, float | None]:
-        """Return the length of the lists that are judged, and the least relevant rating."""
+        """Return `evaluate`'s default list length, and its default lowest relevant rating."""
 
     @abstractmethod
     def errors(self, model: Factors, users: Positions, items: Positions, values: Any) -> Metrics:
-        """Measure any errors of prediction, beside those of the baseline."""
+        """Return the prediction errors of the model and its baseline, if the task has any.
+
+        `users`, `items` and the ratings in `values` are parallel arrays.
+        """
 
     @abstractmethod
     def score(
         self, model: Factors, given: Ratings, evaluate: Callable[[Ratings], Metrics]
     ) -> float:
-        """Return one figure that is higher for a better model, as scikit-learn wants."""
+        """Return one score that is higher for a better model, as scikit-learn expects."""
 
     @abstractmethod
     def solve_users(
         self, model: Factors, offsets: Any, items: Any, values: Any, train: TrainSettings
     ) -> NDArray[np.float32]:
-        """Return (users, k + 1) factors and biases, with the model's items held fixed.
+        """Return (users, k + 1) factors and biases, solved with the model's items held fixed.
 
-        User u has the entries of `items` and `values` from `offsets[u]` to `offsets[u + 1]`.
+        The arrays are a CSR matrix: user u has the item positions in `items`, and the ratings or
+        counts in `values`, from `offsets[u]` to `offsets[u + 1]`.
         """
 
     @abstractmethod
     def describe_epoch(self, record: Metrics, train: TrainSettings) -> list[str]:
-        """Put an epoch's metrics in words, as the parts of one line."""
+        """Return an epoch's metrics as phrases, to be joined into one line."""
 
     @abstractmethod
     def describe_accuracy(self, metrics: Metrics) -> str:
-        """Put a finished run's accuracy in words, beside its baseline's."""
+        """Return a summary of a finished run's accuracy, compared with its baseline's."""
 
     def describe_loss(self, metrics: Metrics, train: TrainSettings) -> str:
-        """Return anything that a run's summary adds to the name of its method."""
+        """Return the text about the loss that follows the method's name in a run's summary."""
         return ""
 
     def verdict(self, trust: float) -> str:
-        """Say what it means that the safeguard has lowered a model's trust."""
+        """Return the warning for a model whose trust the safeguard has lowered."""
         if trust < NEXT_TO_NOTHING:
             return f"Nothing was learnt beyond {self.baseline}, so the model goes by that."
         return (

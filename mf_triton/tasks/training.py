@@ -1,4 +1,4 @@
-"""What each kind of model supplies around the epoch loop: to start, to finish and to train on."""
+"""The interface for a task's work around the epoch loop: warm starts, finishing and updates."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -16,13 +16,14 @@ from mf_triton.tasks.task import Metrics, Task
 from mf_triton.training.task import LoopTask
 from mf_triton.training.trainer import Record, Trainer
 
-Progress = Callable[[int, int], None]  # so many users of so many have their lists
+Progress = Callable[[int, int], None]  # It is called with the users scored so far, and the total.
 
 
 class TaskTraining(LoopTask):
-    """
+    """The behaviour that differs between training a rating model and training a ranking model.
+
     Attributes:
-        task: the same kind of model, as it is used after training.
+        task: the `Task` that works with the model after training.
     """
 
     task: ClassVar[Task]
@@ -34,33 +35,37 @@ class TaskTraining(LoopTask):
     def warm_rows(
         self, model: Factors, dataset: Dataset, loss: Loss, orders: Arrays
     ) -> Iterator[Piece]:
-        """Yield an earlier model's rows, to train on all the data again.
+        """Yield an earlier model's rows in batches, as starting values for a run on `dataset`.
 
-        `orders` has the row of each id, by side.
+        `orders` maps each id's code to its row in the training table, for each side.
         """
 
     @abstractmethod
     def as_model(
         self, dataset: Dataset, users: Side, items: Side, trainer: "Trainer[Any]"
     ) -> Factors:
-        """Make a model of trained rows, whose `biases` are still the tables' first column."""
+        """Build a model from the trained rows.
+
+        On entry, each side's `biases` holds its table's first extra column, whatever that is.
+        """
 
     @abstractmethod
     def looks_weak(self, model: Factors, dataset: Dataset, history: list[Record]) -> bool:
-        """Tell whether the data may hold too little for the model to beat its baseline."""
+        """Return whether the data may have too little signal for the model to beat its baseline."""
 
     @abstractmethod
     def trusted(self, model: Factors, dataset: Dataset, probe: Factors, most: Dataset) -> Factors:
-        """Draw the model towards its baseline by as much as suits `probe`.
+        """Return the model, shrunk towards its baseline by the amount that is best for `probe`.
 
-        `probe` was trained on `most` of the data set, whose test part has the rest.
+        `probe` is the safeguard's second model. It was trained on `most`, which is `dataset` with
+        some of its ratings moved to the test part.
         """
 
     @abstractmethod
     def closing_metrics(
         self, model: Factors, dataset: Dataset, trainer: "Trainer[Any]", progress: Progress
     ) -> Metrics:
-        """Measure a finished model, wherever it differs from its last epoch."""
+        """Return those metrics of the finished model that may differ from its last epoch's."""
 
     @abstractmethod
     def train_on(

@@ -1,4 +1,4 @@
-"""Training a model on, with more ratings or more pairs."""
+"""Continuing to train a fitted model on more ratings or pairs, for `partial_fit`."""
 
 from dataclasses import replace
 from typing import Any
@@ -24,7 +24,10 @@ from mf_triton.training.trainer import Record, Trainer
 def update(
     model: Factors, ratings: Ratings, task: TaskTraining, callback: Callback | None
 ) -> tuple[Factors, list[Record]]:
-    """The model with the rows of these ratings' users and items trained on, or added."""
+    """Return the model after further training on these ratings, and each epoch's metrics.
+
+    The rows of the ratings' users and items are trained, and are added if they are new.
+    """
     settings = task.settings
     if model.k != settings.train.factors:
         raise UserError(f"The model has {model.k} factors; to change that, call fit.")
@@ -32,7 +35,7 @@ def update(
     task.task.check_batch(model, ratings)
     settings = replace(settings, train=replace(settings.train, safeguard=False))
     is_fixed = settings.method.budget_bytes or settings.precision == "int8" or Format.INT8 in stored
-    if is_fixed:  # A budget is the whole model's, and these are only some of its rows.
+    if is_fixed:  # A budget covers the whole model, but only some of its rows are trained here.
         method = replace(settings.method, budget_bytes=None)
         settings = replace(
             settings, method=method, precision=settings.precision.replace("int8", "fp16_sr")
@@ -46,7 +49,12 @@ def update(
 
 
 def _stored_as(old: Side, new: Side, narrowest: Format | None, unit: bool) -> Side:
-    """No row loses its precision. Given a format for the added rows, none gains any either."""
+    """Return the updated side, with its rows converted to the formats they should be stored in.
+
+    If `narrowest` is None, rows that were fp32 stay fp32, and the rest stay as they were just
+    trained. Otherwise every old row returns to its old format, and added rows take `narrowest`.
+    With `unit`, the converted rows are scaled to unit length again.
+    """
     formats, known = new.factors.formats.copy(), slice(len(old.ids))
     if narrowest is None:
         formats[known][old.factors.formats == Format.FP32] = Format.FP32
@@ -65,7 +73,11 @@ def _stored_as(old: Side, new: Side, narrowest: Format | None, unit: bool) -> Si
 def copy_known_rows(
     trainer: Trainer[TaskTraining], dataset: Dataset, model: Factors, columns: Any
 ) -> None:
-    """Start the model's rows from its factors, and from a column for each side of it."""
+    """Initialise the trainer's rows from the model, for the ids that the model knows.
+
+    `columns` maps each side to an array with a value for each of the model's ids. It fills the
+    table's extra column: the bias, or the Adagrad accumulator.
+    """
     trainer.start_from(
         Piece(side, rows, Snapshot(known.factors, known.biases[:, None]))
         for side, order in orders_of(trainer.rows).items()
@@ -74,7 +86,10 @@ def copy_known_rows(
 
 
 def merged_with(old: Factors, new: Factors) -> Factors:
-    """`old` with the rows of `new` in place of its own, or after them."""
+    """Return `old` with the rows of `new` replacing those of the same ids, and the rest appended.
+
+    The rated pairs are the union of both models', and the clipping range is that of `new`.
+    """
     (users, user_at), (items, item_at) = (
         _merge_side(old.users, new.users),
         _merge_side(old.items, new.items),
@@ -86,6 +101,7 @@ def merged_with(old: Factors, new: Factors) -> Factors:
 
 
 def _merge_side(old: Side, new: Side) -> tuple[Side, Any]:
+    """Return the merged side, and an int64 array of the positions of `new`'s ids in it."""
     positions = find(new.ids, old.ids).astype(np.int64)
     added = positions < 0
     positions[added] = len(old.ids) + np.arange(added.sum())

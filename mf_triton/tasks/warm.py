@@ -18,18 +18,20 @@ from mf_triton.settings import TrainSettings
 from mf_triton.storage.matrices import BATCH
 from mf_triton.tasks import task_for, task_of
 
-# The model keeps no Adagrad sums. This is about what training leaves in one, for each of its pairs.
+# A model does not store Adagrad's accumulators. Training adds about this much for each pair.
 SQUARES_PER_PAIR = 4.0
-# Stopping after some epochs is what keeps a row with few ratings from fitting them too closely, so
-# such a row is taken part of the way back to the start. With so many ratings it keeps half.
+# Only the limited number of epochs keeps a row with few ratings from overfitting, so a warm start
+# shrinks such a row. With these numbers of ratings, it keeps half of its factors or of its bias.
 HALF_OF_FACTORS, HALF_OF_BIAS = 35.0, 2.0
 
 
 def kept_of_factors(counts: Any) -> Any:
+    """Return the share of its factors that each row keeps, from an array of rating counts."""
     return counts / (counts + HALF_OF_FACTORS)
 
 
 def load_earlier(path: str, train: TrainSettings) -> Factors:
+    """Load the `warm_start` model, and raise if its task or its number of factors differs."""
     model = load_model(path)[0]
     if (own := task_of(model)) is not (asked := task_for(train)):
         is_default = own.recipe == "default"
@@ -41,6 +43,7 @@ def load_earlier(path: str, train: TrainSettings) -> Factors:
 
 
 def warnings_about_earlier(model: Factors, dataset: Dataset) -> list[str]:
+    """Return warnings if the warm-start model knows none of the ids, or saw held-out pairs."""
     users, items = (np.append(find(ids, model.side(x).ids), -1) for x, ids in dataset.ids.items())
     if users.max() < 0 or items.max() < 0:
         return ["The model of warm_start knows none of these users, or none of these items."]
@@ -58,9 +61,11 @@ def warnings_about_earlier(model: Factors, dataset: Dataset) -> list[str]:
 def known_rows(
     earlier: Side, ids: pa.Array, order: Any, column: Any = None
 ) -> Iterator[tuple[Any, Any, Side]]:
-    """In pieces: the codes of the ids that a side has, their rows, and that part of the side.
+    """Yield (codes, rows, side) in batches, for those of `ids` that the earlier model knows.
 
-    Any `column` takes the place of its biases.
+    Codes are positions in `ids`, and `order` maps them to rows of the training table. The side has
+    the earlier values for those ids. If `column` is given, with a value for each of `earlier`'s
+    ids, it replaces the biases.
     """
     positions, column = find(ids, earlier.ids), earlier.biases if column is None else column
     known = np.flatnonzero(positions >= 0)
@@ -71,7 +76,10 @@ def known_rows(
 
 
 def rescaled(side: Side, model: Factors, offset: float, unit: float) -> Side:
-    """One side of a model, for ratings that are trained on another scale."""
+    """Convert one side of a model to a training scale with another offset and unit.
+
+    Converting both sides leaves the scores of known pairs unchanged in the ratings' units.
+    """
     ratio, shift = model.unit / unit, (model.offset - offset) / unit
     factors = side.factors.scaled(ratio**0.5)
     return replace(side, factors=factors, biases=side.biases * ratio + shift / 2)

@@ -1,4 +1,4 @@
-"""Judging a ranking model's lists during a run, for a fixed sample of users."""
+"""Evaluating a ranking model's top-N lists during a run, on a fixed sample of users."""
 
 from typing import Any
 
@@ -24,7 +24,10 @@ SAMPLED_USERS = 2000  # for each held-out part; scoring everyone would take long
 
 
 def sample_users(dataset: Dataset, rows: dict[str, Rows]) -> Sample:
-    """The same users for every seed, so that runs on one split can be compared."""
+    """Choose the users to evaluate after each epoch, and return them with their pairs.
+
+    The choice does not depend on the seed, so runs on the same split can be compared.
+    """
     chosen = np.zeros(len(dataset.user_ids) + 1, bool)  # The last is for unknown users.
     for part in dataset.held_out.values():
         present = np.zeros_like(chosen)
@@ -46,7 +49,10 @@ def sample_users(dataset: Dataset, rows: dict[str, Rows]) -> Sample:
 
 
 class RankingEvaluator:
-    """The first worker, which alone has the sample, scores it for all."""
+    """Measures recall and NDCG on the sampled users after each epoch.
+
+    Only the first worker has the sample. It computes the metrics, and broadcasts them to the rest.
+    """
 
     measures_objective = False
 
@@ -59,10 +65,10 @@ class RankingEvaluator:
         self._n, self._threads = settings.train.top_n, settings.threads or usable_cores()
         self._user_rows = exchange.broadcast(shard.sample and np.sort(shard.sample.user_rows))
         self._device = triton_device(settings.backend)[0]
-        self._baselines: dict[str, dict[str, float | None]] = {}  # by part
+        self._baselines: dict[str, dict[str, float | None]] = {}  # cached for each held-out part
 
     def measure(self) -> dict[str, float | None]:
-        """Each part's recall and NDCG, and those of recommending the most popular items."""
+        """Return each held-out part's recall and NDCG, and those of the popularity baseline."""
         metrics = dict.fromkeys(f"test_{name}" for name in ("rmse", *METRICS))
         if len(self._user_rows):
             users, items = self._factors("user", self._user_rows), self._factors("item")
@@ -70,13 +76,14 @@ class RankingEvaluator:
         return metrics
 
     def closing(self) -> dict[str, float | None]:
-        """Nothing: the finished model is judged for every user."""
+        """Return no metrics, since `RankingTraining.closing_metrics` evaluates the final model."""
         return {}
 
     def _factors(self, side: str, rows: Positions | None = None) -> Matrix | DeviceMatrix | None:
-        """On the first worker, some rows or all, at the unit length that the model gives them.
+        """Return the given rows of one side, or all of them, scaled to unit length.
 
-        A lone GPU scores them where it trains them.
+        The rows are gathered on the first worker, and the others get None. With a single GPU, they
+        stay on the device.
         """
         if self._device is not None and self._exchange.workers == 1:
             matrix = DeviceMatrix.of_table(self._tables[side]).at_unit_length()
@@ -85,12 +92,16 @@ class RankingEvaluator:
         return snapshot and snapshot.factors.mapped(unit_length)
 
     def _judge(self, users: Any, items: Any) -> dict[str, float | None]:
+        """Return the model's and the baseline's metrics on each held-out part of the sample.
+
+        `users` and `items` are the matrices that `_factors` returns.
+        """
         assert self._sample
         ratings, user_rows, item_rows, counts = self._sample
         scorer = make_scorer(items.take(item_rows), self._loss.biases(counts), self._device)
         asked = np.searchsorted(self._user_rows, user_rows)
         metrics: dict[str, float | None] = {}
-        # A list leaves out the items of the earlier parts: the test's, those of the validation.
+        # Every list leaves out the user's training items, and test lists their validation ones too.
         seen = [ItemSets(ratings.items, ratings.offsets[:-1], ratings.offsets[1:])]
         for name in sorted(ratings.held_out, key=lambda name: name == "test"):
             part = ratings.held_out[name]

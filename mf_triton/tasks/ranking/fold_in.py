@@ -8,17 +8,21 @@ from mf_triton.model.factors import Factors
 from mf_triton.objective.losses import TILT, RankingLoss, unit_length
 from mf_triton.settings import TrainSettings
 
-DRAWS, STEPS, RATE = 4096, 10, 0.5  # negatives, and the descent
+DRAWS, STEPS, RATE = 4096, 10, 0.5  # negatives drawn, Adagrad steps, and their learning rate
 USERS_AT_ONCE = 1024
 
 
 def solve_by_softmax(
     model: Factors, offsets: Any, items: Any, counts: Any, train: TrainSettings
 ) -> Any:
-    """Return each user's factors and a bias of 0, starting from the mean of their own items."""
+    """Return a (users, k + 1) float32 array of each user's unit-length factors and a bias of 0.
+
+    Each user starts from the weighted mean of their items' factors, and all users share the same
+    negatives. The arguments are those of `Task.solve_users`.
+    """
     assert model.temperature
     loss, factors = RankingLoss.at(model.temperature, train), model.items.factors
-    # The biases tell how popular the items are, even in a model that was itself folded in.
+    # Popularity is recovered from the biases, since a folded-in model lacks the training pairs.
     logits = model.items.biases * np.float32(model.trust) / np.float32(loss.temperature)
     if loss.popularity:
         logits *= TILT / loss.popularity

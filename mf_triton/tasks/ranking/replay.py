@@ -1,8 +1,8 @@
-"""What a ranking model trains on when it is given more pairs.
+"""Building the training data for an update of a ranking model.
 
-New pairs alone would pull their rows away from all that those had learnt, and have only each other
-for negatives. So the model's own pairs are replayed with them: all those of the new pairs' users,
-and a sample of the rest, weighted to stand for the whole.
+Training on the new pairs alone would make their rows forget what they had learnt, and would draw
+negatives only from the new pairs' items. So the model's earlier pairs are replayed with them: all
+the pairs of the users who have new ones, and a sample of the rest, weighted to stand for the whole.
 """
 
 from dataclasses import replace
@@ -17,17 +17,20 @@ from mf_triton.data.ratings import Ratings, select
 from mf_triton.model.factors import Factors
 from mf_triton.objective.losses import RankingLoss
 
-FEWEST_SAMPLED, SAMPLED_PER_OWN = 2**16, 4  # of the other users' pairs
-FEWEST_OF_AN_ITEM = 64  # that has a new pair
+# The sample of the other users' pairs aims at this minimum size, or at this multiple of the updated
+# users' pairs if that is more.
+FEWEST_SAMPLED, SAMPLED_PER_OWN = 2**16, 4
+FEWEST_OF_AN_ITEM = 64  # The sample aims at this many pairs or more of each item with a new pair.
 
 
 class Replay(NamedTuple):
-    ratings: Ratings  # whose values are weights
-    item_counts: Any  # by the item codes of `ratings`: among all pairs, old and new
-    estimates: Any  # the same, as the weighted sample has them
+    ratings: Ratings  # the pairs to train on, with their weights as values
+    item_counts: Any  # (items,) each item's count among all old and new pairs, by its code
+    estimates: Any  # (items,) those counts as estimated from the weighted sample
 
 
 def replay(model: Factors, new: Ratings, loss: RankingLoss, seed: int) -> Replay:
+    """Return the new pairs together with a weighted sample of the model's earlier pairs."""
     pairs = _with_history(model, new)
     own, fresh_items = np.zeros(len(pairs.user_ids), bool), np.zeros(len(pairs.item_ids), bool)
     own[_codes(model.users.ids, new.user_ids)[0][new.users]] = True
@@ -44,7 +47,10 @@ def replay(model: Factors, new: Ratings, loss: RankingLoss, seed: int) -> Replay
 
 
 def _with_history(model: Factors, new: Ratings) -> Ratings:
-    """The model keeps no counts, so each of its pairs is one event."""
+    """Return the model's pairs and the new ones together; a pair in both takes its new count.
+
+    The model does not store event counts, so each of its pairs counts as one event.
+    """
     user_codes, user_ids = _codes(model.users.ids, new.user_ids)
     item_codes, item_ids = _codes(model.items.ids, new.item_ids)
     old_users = np.arange(len(model.users.ids), dtype=np.int32).repeat(np.diff(model.rated_offsets))
@@ -60,6 +66,6 @@ def _with_history(model: Factors, new: Ratings) -> Ratings:
 
 
 def _codes(old: pa.Array, new: pa.Array) -> tuple[Any, pa.Array]:
-    """The new ids' codes, and all the ids, of which the old come first."""
+    """Return the codes of the `new` ids, and the distinct ids of both with the `old` ones first."""
     codes, ids = encode(appended(old, new))
     return codes[len(old) :], ids

@@ -1,4 +1,4 @@
-"""Leaning a model of weak events on the items' popularity."""
+"""The safeguard for ranking: giving popularity more weight in a model of weak data."""
 
 from dataclasses import replace
 
@@ -11,18 +11,26 @@ from mf_triton.model.metrics import BASELINE, evaluate, judged_part
 from mf_triton.model.ranking import Ranker
 from mf_triton.settings import Settings
 
-WEAK_GAIN = 0.02  # nats, of the random walk over popularity
+# The data is weak if a random walk predicts pairs at most this many nats better than popularity.
+WEAK_GAIN = 0.02
+# The trusts that are tried, and the one that is used if none clearly beats popularity.
 RANKING_TRUSTS, ONLY_POPULARITY = (1, 1 / 2, 1 / 4, 1 / 8), 0.001
 
 
 def with_more_popularity(model: Factors, trust: float) -> Factors:
-    """A ranking model's rows keep their unit length, so its biases grow instead."""
+    """Return the model with its factors weighted by `trust` relative to popularity.
+
+    A ranking model's rows must keep their unit length, so the item biases are scaled up instead.
+    """
     items = replace(model.items, biases=model.items.biases / np.float32(trust))
     return replace(model, items=items, trust=trust)
 
 
 def trust_of_lists(probe: Factors, data: Dataset, settings: Settings) -> float:
-    """Return the trust with the highest NDCG, if that clearly beats popularity."""
+    """Return the trust that gives `probe` the highest NDCG on the test part of `data`.
+
+    If that NDCG does not clearly beat the popularity baseline's, return `ONLY_POPULARITY`.
+    """
     part = judged_part(probe, data.held_out["test"], len(RANKING_TRUSTS))
     n, found = settings.train.top_n, {}
     for trust in RANKING_TRUSTS:

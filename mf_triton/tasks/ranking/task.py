@@ -38,13 +38,13 @@ class RankingTask(Task):
         return RankingTraining(settings)
 
     def read_later(self, model: Factors, *given: Any, **options: Any) -> Ratings:
-        """Events are defined as the model's own were."""
+        """Read events, using the definition of an event that the model was trained with."""
         return as_ratings(*given, implicit=True, definition=model.definition, **options)
 
     def read_judged(
         self, model: Factors, *given: Any, relevant_from: float | None, **options: Any
     ) -> Ratings:
-        """Ratings, if there is a threshold for them; or else events, each of which counts once."""
+        """Read ratings if `relevant_from` is given, or else events without duplicate pairs."""
         if relevant_from is not None:
             try:
                 return as_ratings(*given, **options)
@@ -59,7 +59,7 @@ class RankingTask(Task):
         return select(events, np.sort(np.unique(pairs, return_index=True)[1]))
 
     def check_batch(self, model: Factors, batch: Ratings) -> None:
-        """Any counts will do, since rows keep their unit length."""
+        """Accept any batch: rows keep their unit length, so no count can damage them."""
 
     def list_defaults(self, model: Factors, train: TrainSettings) -> tuple[int, float | None]:
         return train.top_n, None
@@ -70,7 +70,7 @@ class RankingTask(Task):
     def score(
         self, model: Factors, given: Ratings, evaluate: Callable[[Ratings], Metrics]
     ) -> float:
-        """The NDCG."""
+        """Return the NDCG, or raise if the model knows almost none of the users."""
         found, users = evaluate(given), len(np.unique(given.users))
         # A fold of a log that is sorted by user shares at most two users with the others.
         if found["ranked_users"] <= min(2, users // 10):
@@ -116,6 +116,7 @@ class RankingTask(Task):
 
 
 def _lists(metrics: Metrics, part: str, n: int) -> str:
+    """Format a held-out part's recall and NDCG at n, with the popularity baseline's."""
     keys = [f"{part}_{name}" for name in METRICS]
     own, popular = [metrics[key] for key in keys], [metrics[baseline_key(key)] for key in keys]
     return (

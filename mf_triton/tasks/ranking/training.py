@@ -94,7 +94,7 @@ class RankingTraining(TaskTraining):
     def warm_rows(
         self, model: Factors, dataset: Dataset, loss: Loss, orders: Arrays
     ) -> Iterator[Piece]:
-        """Each row is given the Adagrad sum that training would have left it with."""
+        """Yield the earlier rows, each with an estimate of its final Adagrad accumulator."""
         for side, ids in dataset.ids.items():
             squares = SQUARES_PER_PAIR * model.counts(side)
             for _, rows, known in known_rows(model.side(side), ids, orders[side], squares):
@@ -119,7 +119,11 @@ class RankingTraining(TaskTraining):
         )
 
     def looks_weak(self, model: Factors, dataset: Dataset, history: list[Record]) -> bool:
-        """A temperature that was derived from the data is high where there is little to learn."""
+        """Return whether the temperature that was derived from the data shows little to learn.
+
+        Weak data gives a high temperature. The result is False if the user set the temperature or
+        changed `train.popularity`.
+        """
         train = self.settings.train
         assert model.temperature
         is_derived = train.temperature is None and train.popularity == TILT
@@ -131,7 +135,10 @@ class RankingTraining(TaskTraining):
     def closing_metrics(
         self, model: Factors, dataset: Dataset, trainer: Trainer[Any], progress: Progress
     ) -> Metrics:
-        """The epochs judged a sample of the users, and this judges them all."""
+        """Return the list metrics over all held-out users; each epoch used only a sample.
+
+        If scoring them all would take too long, `judged_part` samples them here too.
+        """
         return _list_metrics(model, held_out_parts(model, dataset), trainer, progress)
 
     def train_on(
@@ -143,7 +150,10 @@ class RankingTraining(TaskTraining):
 def _list_metrics(
     model: Factors, parts: dict[str, HeldOut], trainer: Trainer[Any], progress: Progress
 ) -> dict[str, Any]:
-    """As `evaluate` gives them. The test's lists leave out validation items, as seen before."""
+    """Return `evaluate`'s test and validation metrics, under the keys that a run records.
+
+    The test lists leave out each user's validation items, which count as already seen.
+    """
     settings = trainer.settings
     n = settings.train.top_n
     ranker = Ranker(model, settings.threads or usable_cores(), trainer.backend.name)

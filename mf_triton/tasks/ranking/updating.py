@@ -1,4 +1,4 @@
-"""Training a ranking model on with more pairs, among a replay of its own."""
+"""Continuing to train a ranking model on new pairs, mixed with a replay of its earlier ones."""
 
 from dataclasses import replace
 
@@ -19,12 +19,17 @@ from mf_triton.tasks.updating import copy_known_rows, merged_with
 from mf_triton.tasks.warm import SQUARES_PER_PAIR
 from mf_triton.training.trainer import Record, Trainer
 
-HELD_STILL = 1e20  # an Adagrad sum that is large enough to freeze a row
+HELD_STILL = 1e20  # an Adagrad accumulator large enough to freeze a row
 
 
 def with_pairs(
     model: Factors, pairs: Ratings, task: TaskTraining, callback: Callback | None
 ) -> tuple[Factors, list[Record]]:
+    """Train the rows of these pairs' ids, and return the merged model and the history.
+
+    Rows that appear only in the replay are frozen. Afterwards, all the item biases are recomputed
+    from the new popularity counts.
+    """
     settings = task.settings
     assert model.temperature
     if settings.train.temperature not in (None, model.temperature):
@@ -65,5 +70,6 @@ def with_pairs(
 
 
 def _only(side: Side, ids: pa.Array) -> Side:
+    """Return the side with only these ids, in this order. It must have them all."""
     positions = find(ids, side.ids)
     return Side(ids, side.factors.take(positions), side.biases[positions])

@@ -1,4 +1,4 @@
-"""Scoring the held-out ratings, and the training objective, during a run."""
+"""Measuring the error on held-out ratings, and the training objective, during a run."""
 
 from collections.abc import Iterable, Sequence
 
@@ -17,6 +17,8 @@ from mf_triton.training.exchange import Exchange
 
 
 class Evaluator:
+    """Measures a rating model's training tables after each epoch, summing over all workers."""
+
     def __init__(
         self,
         shard: Shard,
@@ -32,13 +34,13 @@ class Evaluator:
         self._mean = shard.loss.as_trained(shard.loss.mean)
         self._skips, self._sources = train.unseen == "skip", shard.ratings.held_out
         self._parts: dict[str, list[tuple[Pairs, Pairs]]] = {}
-        if shard.sections == 1:  # Otherwise they are read again for each epoch.
+        if shard.sections == 1:  # When streaming, held-out ratings are reread in each epoch.
             self._parts = {name: self._kept(name) for name in self._sources}
             self._sources = {}
         self.measures_objective = Schedule(train).needs_objective or exchange.reports_objective
 
     def measure(self) -> dict[str, float | None]:
-        """Each part's metric and, if it is wanted, the objective with its terms."""
+        """Return each held-out part's RMSE and, if it is needed, the objective and its terms."""
         loss = self._loss
         metrics: dict[str, float | None] = {f"test_{loss.metric}": None}
         for name in self._parts or self._sources:
@@ -62,7 +64,7 @@ class Evaluator:
         return metrics
 
     def closing(self) -> dict[str, float | None]:
-        """The test metric of always predicting the training mean."""
+        """Return the test RMSE of always predicting the training mean."""
         key, sums = f"baseline_{self._loss.metric}", np.zeros(2)
         if "test" not in (self._parts or self._sources):
             return {key: None}
@@ -72,13 +74,16 @@ class Evaluator:
         return {key: self._loss.measure(*self._sum(*sums))}
 
     def _batches(self, name: str) -> Iterable[tuple[Pairs, Pairs]]:
-        """Of a held-out part: the pairs of known ids, and those with an unknown one."""
+        """Return a held-out part's batches, each split as `_by_knowledge` does."""
         if name in self._parts:
             return self._parts[name]
         return map(self._by_knowledge, self._sources[name].batches())
 
     def _kept(self, name: str) -> list[tuple[Pairs, Pairs]]:
-        """A part's batches. A GPU's are joined, since the host waits for the score of each."""
+        """Return a held-out part's batches as a list, to keep for all epochs.
+
+        On a GPU they are joined into one, since the host waits for the result of each batch.
+        """
         batches = list(self._batches(name))
         if len(batches) < 2 or batches[0][0].ratings.is_cpu:
             return batches
@@ -86,20 +91,27 @@ class Evaluator:
         return [(_joined(known), _joined(unknown))]
 
     def _by_knowledge(self, part: HeldOut) -> tuple[Pairs, Pairs]:
+        """Split a batch into the pairs of known ids, and those that have an unknown id.
+
+        With `train.unseen=skip`, the second group is empty.
+        """
         pairs, seen = self._pairs(part), part.seen
         known = pairs if seen.all() else _selected(pairs, seen)
         return known, _selected(pairs, ~seen & (not self._skips))
 
     def _loss_of_unknown(self, pairs: Pairs) -> float:
+        """Return the summed squared error of predicting the mean plus whichever bias is known."""
         if not len(pairs.ratings):
             return 0.0
         scores = add_biases(torch.full_like(pairs.ratings, self._mean), pairs[:2], self._biases)
         return float((pairs.ratings - scores.clamp(pairs.low, pairs.high)).double().square().sum())
 
     def _sum(self, *own: float) -> list[float]:
+        """Return the sum of each of these numbers over all workers."""
         return self._exchange.all_reduce(np.array(own, float)).tolist()
 
     def _pairs(self, part: HeldOut) -> Pairs:
+        """Upload a batch, with id codes as table rows and ratings on the training scale."""
         device = self._rows["user"].of_code.device
         *codes, values = (upload(column, device) for column in part)
         users, items = (
@@ -111,7 +123,10 @@ class Evaluator:
 
 
 def _selected(pairs: Pairs, chosen: NDArray[np.bool_]) -> Pairs:
-    """The host counts the chosen pairs, so that it need not wait for a GPU to."""
+    """Return the pairs where `chosen` is true.
+
+    The host counts them itself, so that it need not wait for the GPU to report the size.
+    """
     mask = upload(chosen, pairs.ratings.device)
     at = mask.nonzero_static(size=int(np.count_nonzero(chosen)))[:, 0]
     return Pairs(pairs.users[at], pairs.items[at], pairs.ratings[at], pairs.low, pairs.high)

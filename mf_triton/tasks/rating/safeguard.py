@@ -1,4 +1,4 @@
-"""Blending a model of weak ratings with one of biases alone."""
+"""The safeguard for ratings: blending a model of weak data with a model of biases alone."""
 
 from dataclasses import replace
 
@@ -9,16 +9,21 @@ from mf_triton.data.dataset import Dataset
 from mf_triton.model.factors import Factors
 from mf_triton.objective.losses import add_biases
 
-# The first epoch meets each rating unseen. On public ratings its RMSE is under 0.89 of their
-# deviation; with noise added, the finished model loses to the mean from about 0.97.
+# The first epoch predicts each rating before training on it, so its RMSE acts as a held-out one. On
+# public data sets it is under 0.89 of the ratings' standard deviation. With noise added, the
+# finished model does worse than the mean once that ratio reaches about 0.97.
 WEAK_FIRST_EPOCH = 0.92
-LEAST_TRUST = 0.05  # Factors of zero could never be trained on, nor compared.
+LEAST_TRUST = 0.05  # Factors of zero could not be trained further, or compared by cosine.
 BIAS_ROUNDS = 4
 Biases = tuple[NDArray[np.float64], NDArray[np.float64]]  # the users' and the items'
 
 
 def fit_biases(dataset: Dataset) -> Biases:
-    """Biases alone, around the mean. Each side's penalty is its noise over its biases' variance."""
+    """Fit a model of only user and item biases around the mean, in the ratings' units.
+
+    The sides are solved in turn. Each one's ridge penalty is the estimated variance of the noise
+    divided by that of its biases.
+    """
     users, items, values = dataset.triples()
     residuals = values - np.float64(dataset.metadata.mean)
     biases = np.zeros(len(dataset.user_ids)), np.zeros(len(dataset.item_ids))
@@ -36,7 +41,11 @@ def fit_biases(dataset: Dataset) -> Biases:
 
 
 def trust_of_ratings(probe: Factors, data: Dataset) -> float:
-    """1 if the model clearly beats biases alone; or else its weight in the best blend with them."""
+    """Return the weight that `probe` should get in a blend with a model of biases alone.
+
+    It is 1 if `probe` beats the biases on the test part of `data` by over two standard errors.
+    Otherwise it is a cautious least-squares weight, between `LEAST_TRUST` and 1.
+    """
     users, items, values = data.held_out["test"]
     plain = add_biases(np.full(len(values), data.metadata.mean), (users, items), fit_biases(data))
     plain = plain.clip(probe.low, probe.high)
@@ -52,6 +61,7 @@ def trust_of_ratings(probe: Factors, data: Dataset) -> float:
 
 
 def blended(model: Factors, biases: Biases, trust: float) -> Factors:
+    """Return a model that predicts trust * the model + (1 - trust) * the biases-only model."""
     users, items = (
         replace(
             side,

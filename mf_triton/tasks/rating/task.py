@@ -21,11 +21,11 @@ from mf_triton.tasks.task import Metrics, Task
 if TYPE_CHECKING:
     from mf_triton.tasks.training import TaskTraining
 
-SETTLED_SCALE = 100  # ratings; a model with fewer may not have met its whole range
+SETTLED_SCALE = 100  # A model with fewer ratings than this may not have seen their whole range.
 UNBOUNDED: dict[str, Any] = {"min_rating": -LARGEST_RATING, "max_rating": LARGEST_RATING}
-FAR = 10  # times the usual size of a rating
-NO_BETTER = 0.995  # of the RMSE of predicting the mean
-JUDGED_LENGTH = 10  # of the lists that `evaluate` makes
+FAR = 10  # With no known range, a rating is refused this many typical sizes away from the mean.
+NO_BETTER = 0.995  # An RMSE above this share of the mean baseline's is reported as no better.
+JUDGED_LENGTH = 10  # the default length of the lists that `evaluate` makes
 
 
 class RatingTask(Task):
@@ -45,7 +45,10 @@ class RatingTask(Task):
         return RatingTraining(settings)
 
     def read_later(self, model: Factors, *given: Any, **options: Any) -> Ratings:
-        """The model's scale tells a mark for "not rated" better than a small batch does."""
+        """Read ratings for a fitted model, and refuse values that seem to mean "not rated".
+
+        The model's rating range identifies such placeholders better than a small batch can.
+        """
         is_bounded = any(options.get(x) is not None for x in UNBOUNDED)
         if isinstance(given[0], Ratings) or is_bounded or not _has_a_scale(model):
             return as_ratings(*given, **options)
@@ -84,7 +87,7 @@ class RatingTask(Task):
     def score(
         self, model: Factors, given: Ratings, evaluate: Callable[[Ratings], Metrics]
     ) -> float:
-        """The RMSE, negated."""
+        """Return the negated RMSE."""
         users = positions(given.user_ids, model.users.ids, "users")[given.users]
         items = positions(given.item_ids, model.items.ids, "items")[given.items]
         errors = model.predict(users, items) - given.values
@@ -115,11 +118,15 @@ class RatingTask(Task):
 
 
 def _has_a_scale(model: Factors) -> bool:
+    """Return whether the model has a finite rating range, and enough ratings to rely on it."""
     return len(model.rated_items) >= SETTLED_SCALE and 0 < model.high - model.low < math.inf
 
 
 def _refuse_far_ratings(model: Factors, ratings: Ratings) -> None:
-    """A rating that misses the model's range by more than its width is a slip, or rescaled."""
+    """Raise if a rating lies outside the model's range by more than the range's width.
+
+    Such a rating is a mistake, or is on another scale.
+    """
     if len(model.rated_items) < SETTLED_SCALE or model.low == model.high:
         return
     low, high, margin = model.low, model.high, model.high - model.low

@@ -107,7 +107,7 @@ class RatingTraining(TaskTraining):
     def warm_rows(
         self, model: Factors, dataset: Dataset, loss: Loss, orders: Arrays
     ) -> Iterator[Piece]:
-        """Rows move to the new data's scale, and those with few ratings are shrunk."""
+        """Yield the earlier rows on the new data's scale, shrinking those with few ratings."""
         assert isinstance(loss, SquaredLoss)
         for side, ids in dataset.ids.items():
             counts = np.diff(dataset.offsets) if side == "user" else dataset.item_counts(len(ids))
@@ -139,7 +139,10 @@ class RatingTraining(TaskTraining):
     def closing_metrics(
         self, model: Factors, dataset: Dataset, trainer: Trainer[Any], progress: Progress
     ) -> Metrics:
-        """Only features and the safeguard change a model after its last epoch."""
+        """Return the held-out RMSEs if features or the safeguard changed the model, or else {}.
+
+        Nothing else changes a model after its last epoch.
+        """
         if not dataset.features and model.trust == 1:
             return {}
         parts = held_out_parts(model, dataset)
@@ -152,6 +155,7 @@ class RatingTraining(TaskTraining):
 
 
 def _user_prior(trainer: Trainer[Any]) -> UserPrior | None:
+    """Return the part of the users' prior that fold-in needs, or None if there is none."""
     if trainer.basis is None or not (prior := trainer.priors["user"]).rank:
         return None
     weights = prior.weights[: prior.rank, : trainer.settings.train.factors]
@@ -159,6 +163,7 @@ def _user_prior(trainer: Trainer[Any]) -> UserPrior | None:
 
 
 def _rmse(model: Factors, part: HeldOut, trainer: Trainer[Any]) -> float | None:
+    """Return the model's RMSE on a held-out part, treating unknown ids as `train.unseen` says."""
     part = part.select(part.seen | (trainer.settings.train.unseen != "skip"))
     errors = (part.values - model.predict(*part[:2]).astype(np.float64)) / model.unit
     return trainer.loss.measure(float(np.square(errors).sum()), len(errors))

@@ -1,4 +1,4 @@
-"""Training a model on with more ratings, without losing what its rows had learnt."""
+"""Continuing to train a rating model on more ratings, without losing what its rows had learnt."""
 
 from dataclasses import replace
 
@@ -19,17 +19,20 @@ from mf_triton.tasks.updating import copy_known_rows, merged_with
 from mf_triton.tasks.warm import rescaled
 from mf_triton.training.trainer import Record, Trainer
 
-MOST_DEVIATION = 2  # of all the ratings as trained; past this the usual rate is too high
-# How much a rating says of its row along an average direction, where it says 1 of the bias.
+# If the standard deviation of all ratings reaches this on the training scale, the usual learning
+# rate is too high, so the model is rescaled.
+MOST_DEVIATION = 2
+# The curvature of one rating's loss along an average direction of the factors. The bias's is 1.
 CURVATURE = 0.5
 
 
 def with_ratings(
     model: Factors, ratings: Ratings, task: TaskTraining, callback: Callback | None
 ) -> tuple[Factors, list[Record]]:
+    """Train the rows of these ratings' ids, and return the merged model and the history."""
     settings = task.settings
     dataset = assemble(ratings)
-    # The prior needs all the pairs, and the balance is for rows that start from nothing.
+    # The prior needs all the pairs, and the balanced schedule is meant for untrained rows.
     schedule = settings.train.schedule.replace("balanced", "decay")
     settings = replace(settings, train=replace(settings.train, prior=0.0, schedule=schedule))
     task = task.with_settings(settings)
@@ -51,11 +54,11 @@ def with_ratings(
 
 
 class _Anchor:
-    """Stands in for the ratings that rows had before, by pulling them back after each epoch.
+    """Stands in for one side's earlier ratings, by pulling its rows back after each epoch.
 
-    An epoch of n new ratings takes a row f = 1 - exp(-lr n) of the way to what they alone say.
-    Keeping 1 / (1 + f m / n) of its change, it settles at n / (n + m) of the way, where m is its
-    number of earlier ratings.
+    An epoch of n new ratings moves a row f = 1 - exp(-lr n) of the way to the best fit to them
+    alone. If the row keeps 1 / (1 + f m / n) of its change, where m is its number of earlier
+    ratings, it settles at n / (n + m) of the way.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class _Anchor:
         self._earlier[rows.of_code] = self._new.new_tensor(earlier)
 
     def pull(self, lr: float) -> None:
+        """Move each row part of the way back to its start, after an epoch at this learning rate."""
         table = self._table
         paces = self._new.new_tensor([CURVATURE] * table.factors + [1]) * lr
         for rows in table.batches():
@@ -80,7 +84,11 @@ class _Anchor:
 
 
 def _rescaled(model: Factors, dataset: Dataset) -> Factors:
-    """The same model on the scale of all its ratings, if they now vary far more than at first."""
+    """Return the model restandardised over its old and new ratings, if their spread has grown.
+
+    The model is returned unchanged unless their standard deviation reaches `MOST_DEVIATION` times
+    its unit.
+    """
     new, share = (
         dataset.metadata,
         len(dataset.values) / (len(dataset.values) + len(model.rated_items)),
@@ -104,7 +112,7 @@ def _rescaled(model: Factors, dataset: Dataset) -> Factors:
 
 
 def _continued(fresh: SquaredLoss, model: Factors, new: Metadata) -> SquaredLoss:
-    """The model's own scale and mean, with a range that covers the new ratings too."""
+    """Return a loss with the model's scale and mean, and a range that covers the new ratings."""
     low, high = min(fresh.low, model.low), max(fresh.high, model.high)
     rms = float(np.hypot(new.mean - model.offset, new.deviation)) / model.unit
     largest = max(new.high - model.offset, model.offset - new.low) / model.unit
