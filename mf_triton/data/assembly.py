@@ -1,4 +1,4 @@
-"""From ratings to a data set: grouping them by user, measuring them, and doubting them."""
+"""Building a data set from ratings: grouping by user, computing statistics, and warning."""
 
 import zlib
 from collections.abc import Callable
@@ -24,14 +24,18 @@ from mf_triton.errors import TRY_RANKING, UserError
 from mf_triton.machine import in_threads
 from mf_triton.pieces import pieces, release
 
-IN_CACHE = 2**17  # values
-OUTLYING = 10  # times the range of the middle 98% of the ratings, beyond its ends
+IN_CACHE = 2**17  # values converted to float64 at a time, so that they stay in the CPU's cache
+# An outlier lies beyond the middle 98% of the ratings by over this many times their range.
+OUTLYING = 10
 
 
 def assemble(
     ratings: Ratings, training: NDArray[np.bool_] | None = None, **parts: Ratings | None
 ) -> Dataset:
-    """A data set of the ratings in a mask (or all of them), and held-out parts by name."""
+    """Build a data set that trains on the ratings in the mask `training`, or on all if it is None.
+
+    `parts` gives the held-out ratings by name, such as `valid` and `test`.
+    """
     dataset = assemble_together(ratings, training, parts, ALONE, None)
     assert dataset
     return dataset
@@ -44,7 +48,11 @@ def assemble_together(
     peers: Peers,
     folder: Path | None,
 ) -> Dataset | None:
-    """The same from each share's users. The first gets the whole, on the disk of a folder."""
+    """Build a data set as `assemble` does, from ratings that may be divided into shares by user.
+
+    `given` holds the held-out parts. The first reader gets the whole data set, and the others get
+    None. Shares are joined on disk in `folder`, if it is given.
+    """
     training = np.ones(len(ratings), bool) if training is None else training
     parts = {name: x for name, x in given.items() if x is not None and peers.sum(len(x))}
     if ratings.implicit:  # An item is relevant once, however often it was picked.
@@ -92,9 +100,12 @@ def assemble_together(
 
 
 def _measure(dataset: Dataset) -> None:
+    """Store the training ratings' range, mean and standard deviation in the metadata."""
     values, metadata = dataset.values, dataset.metadata
 
     def of_batches(function: Callable[[Any], Any]) -> list[Any]:
+        """Apply a function to each batch of ratings, in threads, and return the results."""
+
         def then_release(first: int) -> Any:
             found = function(batch := values[first : first + BATCH])
             release(batch)
@@ -114,7 +125,7 @@ def _measure(dataset: Dataset) -> None:
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """Of all the parts' codes and values, by which a resumed run knows its data."""
+    """Return a checksum of all the parts' codes and values, so a resumed run can check its data."""
     checksum, held_out = 0, (x for part in dataset.held_out.values() for x in part)
     for array in (dataset.values, dataset.offsets, dataset.items, *held_out):
         for part in pieces(array, size=BATCH):
@@ -123,6 +134,7 @@ def fingerprint(dataset: Dataset) -> str:
 
 
 def _outlier(values: NDArray[np.float32], metadata: Metadata) -> str:
+    """Return a warning if the highest or lowest rating is far from the rest, and otherwise ""."""
     step = len(values) // 100_000 + 1
     parts = pieces(values, size=step * -(-BATCH // step))
     sample = np.sort(np.concatenate([values[part][::step].copy() for part in parts]))
@@ -140,7 +152,11 @@ def _outlier(values: NDArray[np.float32], metadata: Metadata) -> str:
 
 
 def _warnings_about(dataset: Dataset, name: str, is_split_off: bool, peers: Peers) -> list[str]:
-    """What suggests that a held-out part does not belong with the training set."""
+    """Return warnings if a held-out part is mostly unknown ids, or shares pairs with training.
+
+    `is_split_off` says that the part was split from the same source as the training set, and was
+    not supplied separately, which changes the advice.
+    """
     part, messages = dataset.held_out[name], []
     seen = part.seen
     counts = len(seen), *map(np.count_nonzero, (~seen, part.users < 0, part.items < 0))

@@ -24,7 +24,7 @@ KEY_LENGTH, CONTENTS = 20, "contents.json"
 
 
 def cache_key(sources: list[Path], settings: dict[str, Any]) -> str:
-    """A digest of the source files' identities, the settings, and the code that reads them."""
+    """Return a digest of the source files' paths, sizes and times, the settings, and this code."""
     files = [file for path in sources for file in parts_of(path)]
     stats = [(file.absolute(), file.stat()) for file in files]
     identities = [
@@ -37,9 +37,11 @@ def cache_key(sources: list[Path], settings: dict[str, Any]) -> str:
 
 
 def cached(entry: Path, build: Callable[[], Dataset], limit: float) -> Dataset:
-    """The data set in the folder `entry`. The first job to want it builds it; the others wait.
+    """Load the data set that is cached in the folder `entry`, or else build and cache it.
 
-    The entries beside it that were used least recently are then dropped, down to `limit` bytes.
+    The first job to want it builds it, while the others wait. After a build, the least recently
+    used entries are deleted until the cache is within `limit` bytes. If the cache cannot be
+    written, warn and return the data set uncached.
     """
     with ExitStack() as stack:
         try:
@@ -66,6 +68,7 @@ def cached(entry: Path, build: Callable[[], Dataset], limit: float) -> Dataset:
 
 
 def _trim(newest: Path, limit: float) -> None:
+    """Delete the least recently used entries, but not `newest`, down to `limit` bytes."""
     entries = []
     for contents in newest.parent.glob(f"*-{'[0-9a-f]' * KEY_LENGTH}/{CONTENTS}"):
         with suppress(OSError):  # Another job may be dropping it.
@@ -77,7 +80,7 @@ def _trim(newest: Path, limit: float) -> None:
             with (
                 suppress(OSError),
                 FileLock(f"{folder}.lock", timeout=0),
-            ):  # unless it is being read
+            ):  # An entry that another job has locked is skipped.
                 shutil.rmtree(folder)
                 excess -= size
 
@@ -87,6 +90,7 @@ def _warn(entry: Path, error: OSError) -> None:
 
 
 def _store(dataset: Dataset, folder: Path) -> None:
+    """Write a data set to a folder: a .npy file for each array, and an index with a checksum."""
     arrays: dict[str, Any] = {
         "offsets": dataset.offsets,
         "items": dataset.items,
@@ -113,12 +117,13 @@ def _store(dataset: Dataset, folder: Path) -> None:
 
 
 def _load(folder: Path) -> Dataset:
+    """Memory-map a data set that `_store` wrote. Raise `ValueError` if its checksum is wrong."""
     contents = json.loads((folder / CONTENTS).read_text())
     arrays = {name: np.asarray(np.load(folder / f"{name}.npy", "r")) for name in contents["arrays"]}
     if contents.pop("checksum") != checksum(json.dumps(contents), arrays):
         raise ValueError("damaged")
     with suppress(OSError):
-        (folder / CONTENTS).touch()  # which marks it as used
+        (folder / CONTENTS).touch()  # `_trim` takes this time as the entry's last use.
     return Dataset(
         arrays["offsets"],
         arrays["items"],

@@ -45,11 +45,16 @@ class Request:
 
     @property
     def one_by_one(self) -> bool:
-        """Events are split by time one by one, or a pair's count would tell of its future."""
+        """Return whether events must be split before the repeats of a pair are added up.
+
+        That is so in a split by time, where a pair's total count would leak its future events into
+        training.
+        """
         adds_up = self.settings.duplicates in ("first", "last")
         return self.implicit and adds_up and kind_of_split(self.settings) == "time"
 
     def origin(self, peers: Peers = ALONE) -> Origin:
+        """Locate the data. If `one_by_one` is true, its repeated pairs will be read unmerged."""
         reading = replace(self.settings, duplicates="keep") if self.one_by_one else self.settings
         return find_origin(reading, self.data_dir, implicit=self.implicit, peers=peers)
 
@@ -63,7 +68,11 @@ def load_dataset(
     peers: Peers = ALONE,
     scratch: Path | None = None,
 ) -> Dataset:
-    """Any other `peers` must be in `help_load`. What they read goes to the disk of `scratch`."""
+    """Load a data set, from the cache if it is there, and attach its features.
+
+    Any other readers in `peers` must be waiting in `Peers.help_load`. The shares that they read are
+    joined on disk in the folder `scratch`.
+    """
     request = Request(
         settings, data_dir, seed if settings.seed is None else settings.seed, implicit
     )
@@ -87,6 +96,7 @@ def load_dataset(
 
 
 def build_dataset(request: Request, peers: Peers, scratch: Path | None) -> Dataset | None:
+    """Read, split and assemble a data set. All readers call this; all but the first get None."""
     settings = request.settings
     with recorded_warnings() as messages:
         ratings, test = request.origin(peers).read()
@@ -115,6 +125,10 @@ def build_dataset(request: Request, peers: Peers, scratch: Path | None) -> Datas
 
 
 def _cached(request: Request, origin: Origin, build: Callable[[], Dataset]) -> Dataset:
+    """Return the data set from the cache, under a key made from its files and its settings.
+
+    The key leaves out the cache's size and the features, which do not affect what is cached.
+    """
     settings = request.settings
     assert settings.cache_dir is not None
     decisive = asdict(settings) | {"seed": request.seed, "implicit": request.implicit}
@@ -129,7 +143,10 @@ def _cached(request: Request, origin: Origin, build: Callable[[], Dataset]) -> D
 def find_origin(
     settings: DatasetSettings, data_dir: str, *, implicit: bool = False, peers: Peers = ALONE
 ) -> Origin:
-    """Locate a data set's files, or say what is missing. Reads nothing yet."""
+    """Locate a data set's files, or raise an error that says what is missing.
+
+    MovieLens is downloaded if need be, but no ratings are read yet.
+    """
     check_choice("dataset", settings.name, NAMES)
     name, folder, kind = settings.name, Path(data_dir).expanduser(), kind_of_split(settings)
     if settings.test_fraction + settings.valid_fraction >= 1:
@@ -187,7 +204,10 @@ def find_origin(
 
 
 def _netflix(training: list[Path], probe: Path, collector: Collector) -> tuple[Ratings, Ratings]:
-    """The probe is looked up among all the ratings, so any threshold is applied last."""
+    """Read the Netflix ratings, and return those outside the probe and those in it.
+
+    The probe's pairs must be found among all the ratings, so `positive_from` is applied last.
+    """
     settings, roles = collector.settings, tuple(dict.fromkeys(RATED + collector.roles))
     pairs = contests.read_netflix([probe], Collector(settings, PAIR))
     rated = Collector(settings, tuple(role for role in roles if role != "count"))

@@ -1,4 +1,4 @@
-"""What is judged of all the rows together, once they are read: repeats, events and odd values."""
+"""Checks and repairs that need all the rows at once: repeated pairs, events and odd values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,7 +18,8 @@ from mf_triton.settings import ReadSettings
 
 SUSPICIOUS_RATING = 1000  # whole numbers past this look more like ids or times
 SUSPICIOUS_COUNT = 1e8
-# An id such as NA stands for "missing" if it has so many rows, and so many times any other id's.
+# An id such as NA stands for "missing" if it has at least FEWEST_MISSING rows, and more than
+# TIMES_THE_BUSIEST times as many as the busiest ordinary id.
 FEWEST_MISSING, TIMES_THE_BUSIEST = 5, 3
 TOTALS = ("total", "totals", "grand total", "sum")
 # What data sets write for "not rated", below a scale of stars and above it.
@@ -27,6 +28,8 @@ FEWEST_STARS, MOST_STARS, MOST_GRADES = 4, 20, 128
 
 
 class Label(IntEnum):
+    """What a value says in a column that may record whether each row's event happened."""
+
     NO = 0
     YES = 1
     GRADE = 2  # a positive number other than 1
@@ -35,23 +38,32 @@ class Label(IntEnum):
 
 
 class Collected(NamedTuple):
-    """The rows as they were read. Their values are None if no rating was."""
+    """The rows as they were read, before cleaning.
+
+    `ratings.values` is None if no rating column was read.
+    """
 
     ratings: Ratings
-    counts: Any = None
-    labels: Any = None  # each a `Label`
+    counts: Any = None  # (rows,) float32, if the rows are events
+    labels: Any = None  # (rows,) uint8, each a `Label`, if a column may hold labels
 
 
 class TimesNeeded(Exception):
-    """Pairs repeat, and the times that tell which is the later were not read."""
+    """Raised when pairs repeat and the times, which say which is later, were not read.
+
+    `Collector.run` catches it, and reads the source again with its times.
+    """
 
 
 @dataclass(frozen=True)
 class Cleaner:
-    """
+    """Turns the rows collected from one source into finished `Ratings`.
+
     Attributes:
-        label: the name of the column of labels, if it is named as one. If not, it is the rating's.
-        has_unread_times: whether the source has times that were passed over.
+        source: what the source is called in messages.
+        label: the name of the label column, if the header has a usual name for one. If it is None,
+            any labels come from the rating column.
+        has_unread_times: whether the source has a time column that was not read.
     """
 
     settings: ReadSettings
@@ -61,7 +73,11 @@ class Cleaner:
     has_unread_times: bool = False
 
     def clean(self, collect: Callable[[], Collected]) -> Ratings:
-        """`collect` hands over the rows, so that each stage can free the one before."""
+        """Check the rows, drop those that are not data, and resolve repeated pairs.
+
+        The rows come from calling `collect`, so that the caller holds no reference to them and each
+        stage can free the arrays of the stage before.
+        """
         ratings, counts, labels = collect()
         self._check_ids(ratings.user_ids, "user")
         self._check_ids(ratings.item_ids, "item")
@@ -92,11 +108,14 @@ class Cleaner:
         return settled
 
     def _labelled(self, rows: Ratings, counts: Any, labels: Any) -> tuple[Ratings, Any]:
-        """The counts, with 0 where a column of labels says that nothing happened."""
+        """Return the rows and their counts, with 0 where a label says that nothing happened.
+
+        Both are returned unchanged if the column turns out not to hold labels.
+        """
         found = self.peers.sum(np.bincount(labels, minlength=len(Label)))
         is_binary = found[Label.NO] and found[Label.YES] and not found[Label.GRADE]
         if 2 * found[Label.OTHER] > found.sum() or not (self.label or is_binary):
-            return rows, counts  # They are ratings, or anything else.
+            return rows, counts  # The column holds ratings or something else, not labels.
         name = self.label or "rating"
         unread = found[Label.MISSING] + found[Label.OTHER]
         if unread and self.settings.bad_rows == "error":
@@ -107,12 +126,17 @@ class Cleaner:
             )
         used = rows.columns._replace(used=rows.columns.used | {"label": self.label or ""})
         happened = (labels == Label.YES) | (labels == Label.GRADE)
-        # A later batch of such ratings may be all zeros, which would not show that it has labels.
+        # Record the threshold, since a later batch of such ratings may be all zeros, and would
+        # then not be recognised as labels.
         definition = rows.definition | ({} if self.label else {"positive_from": 1})
         return replace(rows, columns=used, definition=definition), counts * happened
 
     def _events(self, rows: Ratings, ratings: Any) -> Ratings:
-        """The rows that stand for something that happened."""
+        """Return the rows that are events: their count is above 0, and they pass any threshold.
+
+        `ratings` is a (rows,) float32 array, or None if none was read. `positive_from` is tested on
+        the rating that `dataset.duplicates` keeps for each row's pair.
+        """
         from mf_triton.data.ordering import deciding_rows
 
         settings, peers, source = self.settings, self.peers, self.source
@@ -134,7 +158,11 @@ class Cleaner:
         return rows
 
     def _require_times(self, rows: Ratings) -> None:
-        """Where a pair was rated twice, the times must tell which rating is the later."""
+        """Check that the times can tell which rating of a repeated pair is the later.
+
+        Raise `TimesNeeded` if the source has times that were not read, and `UserError` if a
+        repeated pair has an unreadable time. With no times at all, the order of the rows decides.
+        """
         from mf_triton.data.ordering import pair_numbers
 
         if self.settings.duplicates == "keep":
@@ -151,7 +179,11 @@ class Cleaner:
                 )
 
     def _without_missing_ids(self, ratings: Ratings) -> Ratings:
-        """A mark for "missing" is a bad row if it has far more rows than any real id."""
+        """Drop or refuse the rows whose id is a placeholder for "missing", such as NA or -1.
+
+        Such an id could be real, so it counts as a placeholder only if it has far more rows than
+        any other id. `dataset.bad_rows` chooses between dropping the rows and raising an error.
+        """
         peers = self.peers
         for role in ("user", "item"):
             ids = getattr(ratings, f"{role}_ids")
@@ -179,10 +211,12 @@ class Cleaner:
         return ratings
 
     def _without_total(self, ratings: Ratings) -> Ratings:
-        """A spreadsheet's last row may be its sums."""
+        """Drop or refuse a last row of totals, which a spreadsheet may have added."""
         ids = ratings.user_ids
         is_total = len(ids) > 1 and str(ids[-1]).lower() in TOTALS
-        is_total = is_total and ratings.users.argmax() == len(ratings) - 1  # and so its only row
+        is_total = (
+            is_total and ratings.users.argmax() == len(ratings) - 1
+        )  # first seen in the last row
         if not self.peers.sum(is_total):
             return ratings
         if self.settings.bad_rows == "error":
@@ -193,11 +227,12 @@ class Cleaner:
         return replace(kept, skipped=ratings.skipped + 1)
 
     def _sample(self, values: Any, size: int) -> Any:
-        """About so many of all the shares' values, the same for each."""
+        """Return about `size` values, evenly spaced over all shares. Each gets the same sample."""
         step = self.peers.sum(len(values)) // size + 1
         return np.concatenate(self.peers.gather(values[::step].copy()))
 
     def _check_ids(self, ids: pa.Array, role: str) -> None:
+        """Warn if every id ends in ".0", which suggests integers that were saved as floats."""
         floats = ids.type == TEXT and pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py()
         if all(self.peers.gather(floats or not len(ids))):
             example = next(x for own in self.peers.gather(ids[:1].to_pylist()) for x in own)
@@ -207,6 +242,7 @@ class Cleaner:
             )
 
     def _check_ratings(self, values: Any) -> None:
+        """Refuse ratings that seem to mean "not rated", and warn if they look like ids or times."""
         sample = self._sample(values, 100_000)
         distinct = np.unique(sample)
         if len(distinct) > 2:
@@ -220,7 +256,11 @@ class Cleaner:
             )
 
     def _refuse_unrated(self, distinct: Any) -> None:
-        """A lone -1 below a scale of stars, or 99 above it, may be a rating or the lack of one."""
+        """Raise an error if the lowest or highest rating looks like a code for "not rated".
+
+        An isolated -1 below a scale of stars, or 99 above it, may be a rating or the lack of one,
+        so the user must decide by setting a bound. `distinct` holds the sorted distinct ratings.
+        """
         low, high, settings = distinct[0], distinct[-1], self.settings
         is_below = (
             low in UNRATED_BELOW and distinct[1] >= 0 and FEWEST_STARS < len(distinct) < MOST_GRADES

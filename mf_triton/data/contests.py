@@ -24,7 +24,10 @@ To try the same shape without them, use dataset=synthetic_{name}."""
 
 
 def _present(folder: Path, *names: str) -> list[Path]:
-    """The named files, perhaps gzipped or up to three folders down; or none, if one is missing."""
+    """Return a path for each named file, or an empty list if any is missing.
+
+    A file may be gzipped, and may be up to three folders below `folder`.
+    """
     patterns = [
         ["*/" * down + name + ending for down in range(4) for ending in ("", ".gz")]
         for name in names
@@ -34,7 +37,7 @@ def _present(folder: Path, *names: str) -> list[Path]:
 
 
 def netflix_files(folder: Path) -> tuple[list[Path], Path]:
-    """The training files, and either the probe or a Matrix Market test set."""
+    """Return the Netflix training files, and either the probe file or a Matrix Market test set."""
     combined = [f"combined_data_{part}.txt" for part in range(1, 5)]
     movies = [
         path for sets in _present(folder, "training_set") for path in sorted(sets.rglob("mv_*.txt"))
@@ -60,6 +63,7 @@ def netflix_files(folder: Path) -> tuple[list[Path], Path]:
 
 
 def yahoo_files(folder: Path) -> tuple[list[Path], Path]:
+    """Return a list of the one Yahoo! Music training file, and the validation file to test on."""
     if pair := _present(folder, "trainIdx1.txt", "validationIdx1.txt"):
         return pair[:1], pair[1]
     raise UserError(
@@ -77,9 +81,11 @@ def yahoo_files(folder: Path) -> tuple[list[Path], Path]:
 def _under_heads(
     source: Source, dialect: Dialect, encoding: str, mark: str
 ) -> Iterator[tuple[pa.Array, Any, Rows]]:
-    """Blocks of heads, each row's place among them, and the rows. A head has a mark in it.
+    """Read a file whose rows are grouped under heading lines, such as `movie:` or `user|count`.
 
-    The first head of a block is the one carried over from the block before.
+    A heading, or head, is a line of one field that contains `mark`. For each block of the file,
+    yield its heads, the index of each row's head, and the rows. A block's first head is carried
+    over from the block before, and is null in the first block.
     """
     carried = pa.nulls(1, TEXT)
     for rows in split(source, dialect, encoding, lambda rows: rows):
@@ -94,12 +100,16 @@ def _under_heads(
 
 
 def _dialect(delimiter: str, roles: tuple[str, ...], width: int, collector: Collector) -> Dialect:
+    """Return the dialect of rows with the fields `roles`, keeping those that `collector` wants."""
     columns = {role: at for at, role in enumerate(roles) if role in collector.roles}
     return Dialect(delimiter, 0, columns, 1 + max(columns.values()), width)
 
 
 def read_netflix(paths: list[Path], collector: Collector) -> Ratings:
-    """Blocks of `user,rating,date` lines, each under its `movie:`. The probe has users alone."""
+    """Read Netflix Prize files, which have `user,rating,date` lines under each `movie:` line.
+
+    The probe file has the same layout, but its lines hold only the user.
+    """
     dialect = _dialect(",", ("user", "rating", "time"), 3, collector)
     for source in map(Source, paths):
         for heads, owners, rows in _under_heads(source, dialect, collector.settings.encoding, ":"):
@@ -109,7 +119,7 @@ def read_netflix(paths: list[Path], collector: Collector) -> Ratings:
 
 
 def probe_mask(ratings: Ratings, probe: Ratings, path: Path) -> np.ndarray:
-    """Which of the ratings the probe names."""
+    """Return a mask of the ratings whose pair is in the probe. Every pair must be found."""
     users = find(probe.user_ids, ratings.user_ids)[probe.users]
     items = find(probe.item_ids, ratings.item_ids)[probe.items]
     known = (users >= 0) & (items >= 0)
@@ -128,7 +138,10 @@ def probe_mask(ratings: Ratings, probe: Ratings, path: Path) -> np.ndarray:
 
 
 def read_yahoo(path: Path, collector: Collector) -> Ratings:
-    """Blocks of `item<TAB>score` lines, perhaps with a day and a time, each under `user|count`."""
+    """Read a Yahoo! Music file, which has `item<TAB>score` lines under each `user|count` line.
+
+    A rating's line may also have a day and a time.
+    """
     source, promised = Source(path), 0
     dialect = _dialect(" ", ("item", "rating", "time"), 4, collector)
     for heads, owners, rows in _under_heads(source, dialect, collector.settings.encoding, "|"):

@@ -15,11 +15,11 @@ from mf_triton.data.ordering import copy_users, count, offsets_of
 from mf_triton.machine import usable_cores
 from mf_triton.pieces import pieces, read_only, release
 
-BATCH = 2**22  # values at a time, where a whole copy in float64 would be large
+BATCH = 2**22  # values processed at a time, where a whole copy in float64 would be large
 
 
 class HeldOut(NamedTuple):
-    """Ratings with the training set's codes; -1 marks an id that it lacks."""
+    """Validation or test ratings, in the training set's codes. An id that it lacks is -1."""
 
     users: NDArray[np.int32]
     items: NDArray[np.int32]
@@ -27,25 +27,30 @@ class HeldOut(NamedTuple):
 
     @classmethod
     def unpack(cls, name: str, arrays: dict[str, Any]) -> "HeldOut":
+        """Rebuild the part called `name` from the arrays that `pack` returned."""
         return cls(*(arrays[f"{name}.{column}"] for column in cls._fields))
 
     def pack(self, name: str) -> dict[str, Any]:
+        """Return the columns under keys such as "test.users", for storing in a file."""
         return {f"{name}.{column}": array for column, array in self._asdict().items()}
 
     def select(self, which: Any) -> "HeldOut":
+        """Return the ratings chosen by a mask, a slice or an array of positions."""
         return HeldOut(self.users[which], self.items[which], self.values[which])
 
     @property
     def seen(self) -> NDArray[np.bool_]:
+        """Return a mask of the ratings whose user and item are both in the training set."""
         return (self.users >= 0) & (self.items >= 0)
 
     def batches(self) -> Iterator["HeldOut"]:
+        """Yield the ratings in batches, releasing each one's mapped memory after use."""
         return map(self.select, pieces(*self))
 
 
 @dataclass
 class Metadata:
-    """What is known of a data set without another pass over it."""
+    """Statistics and notes about a data set, kept so that they need no further pass over it."""
 
     mean: float
     deviation: float
@@ -54,9 +59,9 @@ class Metadata:
     duplicates: int = 0
     skipped: int = 0
     implicit: bool = False  # whether the values are counts of events
-    fingerprint: str = ""  # of a data set that a run has loaded
-    outlier: str = ""  # a sentence about one, if there is one
-    # As in `Ratings`:
+    fingerprint: str = ""  # a checksum, set when a run loads the data set
+    outlier: str = ""  # a warning about an extreme rating, if there is one
+    # The next three are copied from `Ratings`, with `columns` as text.
     note: str = ""
     columns: str = ""
     definition: dict[str, Any] = field(default_factory=dict)
@@ -73,12 +78,18 @@ class Split:
     held_out: dict[str, HeldOut]  # "valid" and "test", where they have ratings
 
     def __post_init__(self) -> None:
-        """Numba would otherwise compile once for mapped arrays, and again for the others."""
+        """Make the arrays read-only, as memory-mapped ones are.
+
+        Numba would otherwise compile once for mapped arrays, and again for writable ones.
+        """
         for name in ("offsets", "items", "values"):
             setattr(self, name, read_only(getattr(self, name)))
 
     def batches(self) -> Iterator[tuple[slice, slice]]:
-        """Ranges of users, and of their ratings. Each is released once it has been used."""
+        """Yield a slice of users and the slice of their ratings, about `BATCH` ratings at a time.
+
+        Each batch's mapped memory is released once it has been used.
+        """
         cuts = self.cuts(-(-len(self.items) // BATCH))
         for first, end in pairwise(cuts):
             ratings = slice(self.offsets[first], self.offsets[end])
@@ -86,12 +97,15 @@ class Split:
             release(self.items[ratings], self.values[ratings])
 
     def cuts(self, ranges: int) -> list[int]:
-        """The bounds of so many ranges of users, with about equal numbers of ratings."""
+        """Return the bounds of `ranges` ranges of users with about equal numbers of ratings."""
         starts = np.arange(ranges) * len(self.items) // max(ranges, 1)
         return [*np.searchsorted(self.offsets, starts).tolist(), len(self.offsets) - 1]
 
     def of_users(self, users: NDArray[np.integer]) -> "Split":
-        """The training ratings of some ascending users, whose codes become their positions."""
+        """Return the training ratings of `users`, which must be ascending, as a new `Split`.
+
+        Each user's new code is its position in `users`. Items keep their codes.
+        """
         offsets = offsets_of(self.offsets[users + 1] - self.offsets[users])
         items, values = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.float32)
         for batch, _ in self.batches():
@@ -101,38 +115,42 @@ class Split:
         return Split(offsets, items, values, {})
 
     def item_counts(self, items: int) -> NDArray[np.int64]:
+        """Return each item's number of training ratings. `items` is the number of items."""
         counts = np.zeros(items, np.int64)
         for part in pieces(self.items, size=max(BATCH * usable_cores(), 8 * items)):
             counts += count(self.items[part], items)
         return counts
 
     def triples(self) -> HeldOut:
-        """The training ratings as three columns."""
+        """Return the training ratings as columns of users, items and values."""
         users = np.arange(len(self.offsets) - 1, dtype=np.int32).repeat(np.diff(self.offsets))
         return HeldOut(users, self.items, self.values)
 
 
 @dataclass(eq=False)
 class Dataset(Split):
+    """A `Split` with the ids that its codes stand for, its metadata and any features."""
+
     user_ids: pa.Array  # only those with a training rating
     item_ids: pa.Array
     metadata: Metadata
-    unknown_ids: dict[str, pa.Array]  # by "test.users" and the like: the id of each -1, in order
-    features: dict[str, Features] = field(default_factory=dict)  # of the sides that have them
+    # The original id of each held-out code of -1, in order, under keys such as "test.users".
+    unknown_ids: dict[str, pa.Array]
+    features: dict[str, Features] = field(default_factory=dict)  # under "user" or "item", if given
 
     @property
     def ids(self) -> dict[str, pa.Array]:
         return {"user": self.user_ids, "item": self.item_ids}
 
     def cold_rows(self) -> int:
-        """How many ids have features and no training rating."""
+        """Return the number of users and items that have features but no training rating."""
         cold = (
             x.described & (find(x.ids, self.ids[side]) < 0) for side, x in self.features.items()
         )
         return sum(map(np.count_nonzero, cold))
 
     def as_table(self, name: str) -> pa.Table:
-        """A held-out part with its ids as they were written."""
+        """Return a held-out part as a table, with the original ids in place of codes."""
         part, columns = self.held_out[name], {}
         sides = ("user", part.users, self.user_ids), ("item", part.items, self.item_ids)
         for side, codes, known in sides:
@@ -143,6 +161,10 @@ class Dataset(Split):
         return pa.table(columns | {"count" if self.metadata.implicit else "rating": part.values})
 
     def sizes(self) -> dict[str, int]:
+        """Return the numbers of users, items, ratings in each part, duplicates and skipped rows.
+
+        "unseen_valid" and "unseen_test" count the ratings whose user or item is not in training.
+        """
         sizes = {
             "train": len(self.values),
             "users": len(self.user_ids),

@@ -1,4 +1,9 @@
-"""From a table that describes users or items to their `Features`."""
+"""Converting a table of user or item attributes to sparse `Features`.
+
+Each column of the feature matrix is a *term*: either one category of a table's column, or one
+*knot* of a numeric column. Knots are the points between which a number is interpolated. A numeric
+column's *spelling* is the way its numbers or dates are written.
+"""
 
 import re
 import unicodedata
@@ -17,47 +22,60 @@ from mf_triton.data.readers.numbers import as_numbers, as_times
 from mf_triton.data.readers.whole import read_table
 from mf_triton.errors import UserError, warn
 
-MOST_COLUMNS, MOST_OF_A_ROW = 512, 64  # of the regression; the commonest are kept
-KNOTS = 8  # A number is shared between the two nearest of so many quantiles.
-NUMERIC_SHARE = 0.9  # of a column's values; if so many are numbers, the others count as missing
-SAMPLED = 1000  # values, from which that is told
-SPELLINGS = ["plain", "point", "comma"]  # as times are read, or else by the decimal mark
+# The most terms in the regression, and the most for one id. The commonest terms are kept.
+MOST_COLUMNS, MOST_OF_A_ROW = 512, 64
+KNOTS = 8  # A number's weight is divided between the two nearest of this many quantiles.
+# A column is numeric if over this fraction of its values are numbers. The rest count as missing.
+NUMERIC_SHARE = 0.9
+SAMPLED = 1000  # values that are examined to decide whether a column is numeric
+# "plain" is a number or an ISO date, "point" and "comma" are decimal marks, and the rest are dates.
+SPELLINGS = ["plain", "point", "comma"]
 SPELLINGS += ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y"]
 AROUND_NUMBERS = r"[\p{Sc}\p{Zs}%]"  # currency signs, spaces and per cent
 UNNAMED = re.compile(r"Unnamed: \d+|index|level_0|__index_level_\d+__")  # pandas' row labels
 
 
 class Description(NamedTuple):
-    """A table of features, with its ids found."""
+    """A table of features whose column of ids has been identified and separated from the rest."""
 
     ids: pa.Array  # distinct
-    owners: Any  # for each row, the position of its id
+    owners: Any  # (rows,) int32: the position in `ids` of each row's id
     columns: dict[str, pa.Array]
-    where: str
+    where: str  # names the column of ids and its source, for messages
 
 
 class _Entries(NamedTuple):
-    """One column of a table as a sparse matrix, which has a column for each of its terms."""
+    """One column of a table as a sparse matrix, which has a column for each of its terms.
+
+    `rows`, `terms` and `values` are (entries,) arrays of row indices, column indices and weights.
+    """
 
     rows: Any
     terms: Any
     values: Any
-    labels: pa.Array  # of the terms: the categories, or the knots' numbers as text
+    labels: pa.Array  # each term's name: a category, or a knot's index as text
 
 
 def describe(dataset: Dataset, sources: dict[str, Any], encoding: str) -> None:
-    """Give a data set the features of each side that has a source of them."""
+    """Read the features of each side that has a source, and store them in `dataset.features`."""
     for side, source in sources.items():
         if source is not None:
             dataset.features[side] = read_features(source, side, dataset.ids[side], encoding)
 
 
 def read_features(source: Any, side: str, known: pa.Array, encoding: str = "utf-8") -> Features:
-    """From a file or a table with a column of ids. `known` are those that have ratings."""
+    """Read one side's features from a file or a table that has a column of ids.
+
+    `side` is "user" or "item", and `known` holds that side's ids that have ratings.
+    """
     return learn_features(read_description(source, side, known, encoding), side, known)
 
 
 def read_description(source: Any, side: str, known: pa.Array, encoding: str) -> Description:
+    """Read a table of features and find its column of ids.
+
+    Rows without an id are dropped, and so are columns that hold pandas' row labels.
+    """
     where = str(source) if isinstance(source, str | Path) else f"{side}_features"
 
     def is_id(text: str) -> bool:
@@ -77,7 +95,11 @@ def read_description(source: Any, side: str, known: pa.Array, encoding: str) -> 
 
 
 def learn_features(table: Description, side: str, known: pa.Array) -> Features:
-    """With a term for each of the commonest categories and knots among the known ids."""
+    """Build a vocabulary from a table, and return the table's features in that vocabulary.
+
+    The terms are the `MOST_COLUMNS` categories and knots that are commonest among the `known` ids.
+    A term must belong to at least two of those ids.
+    """
     if not (is_known := find(table.ids, known) >= 0).any():
         raise UserError(f"No {side} in {table.where} has a rating. Is it the ids?")
     vocabulary = Vocabulary([], {}, {})
@@ -102,7 +124,10 @@ def learn_features(table: Description, side: str, known: pa.Array) -> Features:
 
 
 def apply_vocabulary(table: Description, vocabulary: Vocabulary) -> Features:
-    """With the terms that were learnt from an earlier table."""
+    """Return a table's features in a vocabulary that was learnt from an earlier table.
+
+    Categories that the vocabulary lacks are ignored.
+    """
     parts, terms = [], []
     for name in dict.fromkeys(name for name, _ in vocabulary.terms):
         if name not in table.columns:
@@ -120,12 +145,17 @@ def apply_vocabulary(table: Description, vocabulary: Vocabulary) -> Features:
 
 
 def _as_written_ids(column: pa.Array, side: str) -> pa.Array:
+    """Convert a column to ids, and trim the white space around text ids."""
     ids = as_ids(column, f"{side} ids")
     return pc.utf8_trim_whitespace(ids) if ids.type == TEXT else ids
 
 
 def _column_of_ids(columns: dict[str, pa.Array], side: str, known: pa.Array, where: str) -> str:
-    """The one that is named for them, or else the first; but not if it matches them badly."""
+    """Return the name of the column that holds this side's ids.
+
+    The expected column is one with a usual name for ids, or else the first. If it matches the
+    `known` ids badly, another column that holds over half of them may be chosen instead.
+    """
     named = [name for name in columns if names_ids(name, side)]
     named.sort(key=lambda name: not names_ids(name, side, plain_id=False))
     # pandas' row numbers match small integer ids by chance, so they come last.
@@ -143,7 +173,7 @@ def _column_of_ids(columns: dict[str, pa.Array], side: str, known: pa.Array, whe
             if 2 * matches[name] > min(size, len(known)):
                 return name
         elif 2 * matches[name] > len(known) and not any(map(matches.get, named)):
-            # Ages may cover small ids by chance, but they tell fewer rows apart than ids do.
+            # Ages may cover small ids by chance, but they have fewer distinct values than ids.
             rivals = [x for x in expected if x in distinct and not UNNAMED.fullmatch(x)]
             if all(size >= len(distinct[x]) and _may_be_titles(x, distinct[x]) for x in rivals):
                 return name
@@ -156,20 +186,27 @@ def _column_of_ids(columns: dict[str, pa.Array], side: str, known: pa.Array, whe
 
 
 def _may_be_titles(name: str, values: pa.Array) -> bool:
-    """Whether a column may be something other than ids that are new, as one named movie may."""
+    """Return whether a column that matches few known ids may hold something other than ids.
+
+    A column named "movie" may hold titles, for example. One that has a usual name for ids, and is
+    numeric or ends in "id", is taken to hold ids that are merely new.
+    """
     is_text = not np.isfinite(as_numbers(values)).all()
     return not names_ids(name) or (is_text and not name.lower().endswith("id"))
 
 
 def _normalised(text: pa.Array) -> pa.Array:
-    """With one spelling for an accent or a wide letter. Arrow's own leaves accents apart."""
+    """Return text in Unicode NFKC form, so that an accented or wide letter has one spelling.
+
+    Arrow's own normalisation is not used, since it leaves accents as separate characters.
+    """
     if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         return text
     return pa.array([x and unicodedata.normalize("NFKC", x) for x in text.to_pylist()], TEXT)
 
 
 def _text_of(column: pa.Array, name: str) -> pa.Array:
-    """Null where a value is missing."""
+    """Return a column as trimmed, normalised text, with null where a value is missing."""
     try:
         text = pc.utf8_trim_whitespace(_normalised(column.cast(TEXT)))
     except pa.ArrowException as error:
@@ -178,13 +215,17 @@ def _text_of(column: pa.Array, name: str) -> pa.Array:
 
 
 def _numbers(text: pa.Array, spelling: str) -> Any:
+    """Parse text in one of the `SPELLINGS` to a float64 array, with NaN where it is unreadable."""
     if spelling in ("point", "comma"):
         return as_numbers(pc.replace_substring_regex(text, AROUND_NUMBERS, ""), spelling)
     return as_times(text, None if spelling == "plain" else spelling)
 
 
 def _spelling_of(column: pa.Array, name: str) -> str | None:
-    """The first that reads the most of a column of numbers or dates, and None for any other."""
+    """Return the spelling that parses the most of a column, or None if it is not numeric.
+
+    Dates count as numeric. A tie goes to the spelling that is first in `SPELLINGS`.
+    """
     if hasattr(column, "flatten") or re.search(r":token(_seq)?$", name):  # RecBole's categories
         return None
     text = _text_of(column, name).drop_null()
@@ -199,6 +240,10 @@ def _spelling_of(column: pa.Array, name: str) -> str | None:
 
 
 def _readable_numbers(column: pa.Array, name: str, spelling: str) -> Any:
+    """Return the finite numbers in a column as a float64 array, and warn of unreadable values.
+
+    Raise `UserError` if over half of the values that are present are unreadable.
+    """
     text = _text_of(column, name).drop_null()
     numbers = _numbers(text, spelling)
     is_number = np.isfinite(numbers)
@@ -214,6 +259,7 @@ def _readable_numbers(column: pa.Array, name: str, spelling: str) -> Any:
 
 
 def _knots_of(column: pa.Array, name: str, spelling: str) -> list[float]:
+    """Return a numeric column's distinct values, or `KNOTS` quantiles if it has more than that."""
     numbers = _readable_numbers(column, name, spelling)
     knots = np.unique(numbers)
     if len(knots) > KNOTS:
@@ -222,7 +268,12 @@ def _knots_of(column: pa.Array, name: str, spelling: str) -> list[float]:
 
 
 def _entries(column: pa.Array, name: str, vocabulary: Vocabulary) -> _Entries:
-    """A number's effect is piecewise linear between the knots, whatever its scale and outliers."""
+    """Encode one column of a table as sparse entries.
+
+    A number's weight is divided between the knots on either side of it, so its effect is piecewise
+    linear whatever its scale and outliers. Any other column holds categories, each with a weight of
+    1. Text is split into categories at "|", or at spaces if the column's name ends in "_seq".
+    """
     if (knots := vocabulary.knots.get(name)) is not None:
         numbers = _numbers(_text_of(column, name), vocabulary.spellings[name])
         rows = np.flatnonzero(np.isfinite(numbers))
@@ -239,7 +290,11 @@ def _entries(column: pa.Array, name: str, vocabulary: Vocabulary) -> _Entries:
 
 
 def _joined(table: Description, parts: list[_Entries], terms: list[Any]) -> tuple[Any, Any, Any]:
-    """The ids' positions, terms and values of all the columns. Of an id's repeats, the first."""
+    """Concatenate the columns' entries into (entries,) arrays of id positions, terms and values.
+
+    `terms` has an array for each part, which gives its entries' terms in a common numbering. Zeros
+    are dropped, and where an id has the same term twice, the first is kept.
+    """
     nothing = np.zeros(0, np.int64)
     rows = table.owners[np.concatenate([nothing, *(part.rows for part in parts)])].astype(np.int64)
     columns = np.concatenate([nothing, *terms])
@@ -251,7 +306,11 @@ def _joined(table: Description, parts: list[_Entries], terms: list[Any]) -> tupl
 
 
 def _padded(ids: pa.Array, vocabulary: Vocabulary, rows: Any, terms: Any, values: Any) -> Features:
-    """Entries whose term is past the vocabulary are left out."""
+    """Pack sparse entries into `Features`, whose rows are padded with zeros to one length.
+
+    Entries whose term is past the end of the vocabulary are left out, and each id keeps only its
+    `MOST_OF_A_ROW` commonest terms.
+    """
     order = np.lexsort((terms, rows))
     order = order[terms[order] < len(vocabulary.terms)]
     rows, terms, values = rows[order], terms[order], values[order]

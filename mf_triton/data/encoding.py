@@ -7,25 +7,27 @@ import pyarrow as pa
 
 from mf_triton.data.ids import TEXT, alike, encode
 
-HASHED_TOGETHER = 2**22  # ids; the more, the fewer times each is hashed again
-LOOKED_UP_FROM = 2**12  # ids in the first piece. Fewer are not worth waiting for Numba.
+HASHED_TOGETHER = 2**22  # ids in a batch; with larger batches, an id is hashed again less often
+# The lookup table is used if the first batch has this many ids. Fewer do not repay loading Numba.
+LOOKED_UP_FROM = 2**12
 TABLE_SIZE = 2**25  # Only the pages that are written take memory.
 
 
 class Encoder:
-    """Codes follow the order of first appearance.
+    """Gives ids codes from 0, a batch at a time, in order of first appearance.
 
     While the ids are small whole numbers, written plainly, they index a table of codes. That is
-    several times faster than hashing them, as the rest must be.
+    several times faster than hashing. From the first batch that has any other id, all are hashed.
     """
 
     def __init__(self) -> None:
-        self._codes = bytearray()  # which grows without being copied
+        self._codes = bytearray()  # int32 codes; a bytearray grows without being copied
         self._table: Any = None
-        self._known = self._largest = 0  # of the distinct ids in the table
-        self._kind: pa.DataType = None  # of those
-        self._waiting: list[pa.Array] = []
-        self._pieces: list[tuple[slice, pa.Array]] = []  # hashed: which codes, and for what ids
+        self._known = self._largest = 0  # how many ids the table holds, and the largest
+        self._kind: pa.DataType = None  # the type of the first batch, and so of the table's ids
+        self._waiting: list[pa.Array] = []  # batches that are yet to be hashed
+        # For each hashed batch: its slice of `_codes`, and the ids that its local codes stand for.
+        self._pieces: list[tuple[slice, pa.Array]] = []
 
     def add(self, ids: pa.Array) -> None:
         if self._kind is None:
@@ -38,7 +40,7 @@ class Encoder:
                 self._hash()
 
     def finish(self) -> tuple[Any, pa.Array]:
-        """Every id's code, and the distinct ids."""
+        """Return the int32 code of every id that was added, and the distinct ids."""
         self._hash()
         if not self._codes:
             return np.zeros(0, np.int32), pa.array([], pa.int64())
@@ -55,6 +57,7 @@ class Encoder:
         return codes, ids
 
     def _look_up(self, ids: pa.Array) -> bool:
+        """Encode a batch through the table. Return False, and add nothing, if any id is unfit."""
         from mf_triton.data.ordering import number_in_order, plain_numbers
 
         if not len(ids):
@@ -72,6 +75,7 @@ class Encoder:
         return True
 
     def _hash(self) -> None:
+        """Encode the waiting ids with codes local to this batch, which `finish` renumbers."""
         if self._waiting:
             codes, ids = encode(pa.concat_arrays(alike(*self._waiting)))
             start = len(self._codes) // codes.itemsize

@@ -1,4 +1,4 @@
-"""What describes users or items, as the columns of a regression."""
+"""The features of users or items, as a sparse matrix for a regression."""
 
 from typing import Any, NamedTuple
 
@@ -8,17 +8,20 @@ import pyarrow as pa
 from mf_triton.data.ids import find, pack_ids
 from mf_triton.tensor_files import checksum
 
-DEVIATIONS, TESTED_ROWS = 4, 2**15  # past chance, for a feature to be used; and on how many at most
-HALF_TRUSTED = 50  # ratings
+# A feature is used if it beats chance by DEVIATIONS standard deviations, in a test on at most
+# TESTED_ROWS users or items.
+DEVIATIONS, TESTED_ROWS = 4, 2**15
+HALF_TRUSTED = 50  # the number of ratings at which `trust` is 0.5
 
 
 class Vocabulary(NamedTuple):
-    """What the columns of the regression stand for.
+    """What the columns of the feature matrix stand for.
 
     Attributes:
-        terms: for each, the name of a table's column, and a category or the number of a knot.
-        knots: by name, those of the numeric columns.
-        spellings: for the same columns, how their numbers or dates are written.
+        terms: for each column of the matrix, the name of the table's column that it came from, and
+            either a category or a knot's index.
+        knots: for each numeric column of the table, the values between which it is interpolated.
+        spellings: for each numeric column of the table, how its numbers or dates are written.
     """
 
     terms: list[tuple[str, str]]
@@ -27,11 +30,15 @@ class Vocabulary(NamedTuple):
 
 
 class Features(NamedTuple):
-    """Each id's row of a sparse matrix, padded with zeros. A last row of zeros is for other ids."""
+    """A sparse matrix with a row for each id, stored as column indices and values.
+
+    Rows are padded with zeros to one length. An extra last row of zeros stands for any unknown id,
+    so the position -1 selects it.
+    """
 
     ids: pa.Array
     columns: Any  # (ids + 1, entries) int16
-    values: Any  # likewise, float16
+    values: Any  # (ids + 1, entries) float16
     vocabulary: Vocabulary
 
     @property
@@ -40,24 +47,29 @@ class Features(NamedTuple):
 
     @property
     def described(self) -> Any:
-        """Which of the ids have any feature."""
+        """Return an (ids,) mask of the ids that have any feature."""
         return self.values[:-1].any(axis=1)
 
     def of(self, ids: pa.Array) -> "Features":
+        """Return the features of `ids`, in their order. An unknown id gets a row of zeros."""
         rows = np.append(find(ids, self.ids), -1)
         return Features(ids, self.columns[rows], self.values[rows], self.vocabulary)
 
     def dense(self, rows: Any) -> Any:
+        """Return the selected rows as a dense (rows, width) float32 matrix."""
         columns, values = self.columns[rows], self.values[rows]
         block = np.zeros((len(columns), self.width + 1), np.float32)
         np.put_along_axis(block, np.where(values != 0, columns, self.width), values, axis=1)
         return block[:, :-1]
 
     def telling(self, rows: Any, weights: Any, *targets: Any) -> Any:
-        """Which columns are from a feature that says more of any of the targets than chance would.
+        """Return a (width,) mask of the columns whose feature predicts a target beyond chance.
 
-        Each target is (rows, d). For a useless column, the squared norm of its sum of centred
-        targets is about the sum of their squared norms.
+        A feature is a column of the original table, and its terms pass or fail together. `rows`
+        selects the rows to test on, `weights` is (rows,), and each target is (rows, d).
+
+        For a useless column, the squared norm of its sum of centred targets is about the sum of
+        their squared norms. The test measures the excess over that.
         """
         x, found = self.dense(rows) * weights[:, None], np.zeros(self.width, bool)
         origins = np.unique([name for name, _ in self.vocabulary.terms], return_inverse=True)[1]
@@ -74,21 +86,29 @@ class Features(NamedTuple):
         return found
 
     def only(self, kept: Any) -> "Features":
+        """Return the features with only the columns in the (width,) mask `kept`, renumbered."""
         columns = np.maximum(np.cumsum(kept) - 1, 0).astype(np.int16)[self.columns]
         terms = [term for term, is_kept in zip(self.vocabulary.terms, kept, strict=True) if is_kept]
         vocabulary = self.vocabulary._replace(terms=terms)
         return Features(self.ids, columns, self.values * kept[self.columns], vocabulary)
 
     def fingerprint(self) -> str:
+        """Return a checksum of the ids and the matrix."""
         return checksum("", pack_ids("ids", self.ids) | {"at": self.columns, "x": self.values})
 
 
 def tested_rows(counts: Any) -> tuple[Any, Any]:
-    """For `Features.telling`: the rows with the most ratings, and their weights."""
+    """Return the rows on which `Features.telling` should test, and their weights.
+
+    They are the `TESTED_ROWS` rows with the most ratings. `counts` has each row's number.
+    """
     rows = np.argsort(-counts, kind="stable")[:TESTED_ROWS]
     return rows, trust(counts[rows])
 
 
 def trust(counts: Any) -> Any:
-    """How well so many ratings tell a row, from 0 to 1."""
+    """Return a float32 weight from 0 to 1 for each row, which grows with its number of ratings.
+
+    The more ratings a user or an item has, the better they determine its factors.
+    """
     return (counts / (counts + HALF_TRUSTED)).astype(np.float32)

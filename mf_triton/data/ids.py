@@ -1,4 +1,7 @@
-"""Users' own ids, which are either text or integers. The integer 7 and the text `7` are one id."""
+"""The original ids of users and items, which are either text or integers.
+
+The integer 7 and the text `7` are the same id.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized, ValuesView
 from itertools import chain
@@ -18,13 +21,17 @@ TEXT = pa.large_string()
 MISSING = pa.array(
     ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "\\n", "-", "?"], TEXT
 )
-FEW_IDS = 4  # Looking for each of so many is quicker than hashing all the others.
+FEW_IDS = 4  # For up to this many ids, a scan for each is quicker than building a hash table.
 HASHED_AT_ONCE = 2**16
+# By a float's width, the number of bits of an integer that it holds exactly.
 EXACT_FLOAT_BITS = {16: 11, 32: 24, 64: 53}
 
 
 def as_column(values: Any, what: str) -> pa.Array:
-    """Any sequence, array or series as one Arrow array; a lone value becomes a column of one."""
+    """Convert any sequence, array, series or tensor to one Arrow array.
+
+    A single value becomes an array of length one. `what` names the values in error messages.
+    """
     if isinstance(values, Mapping):
         raise UserError(f"The {what} must be a list or a column, and not a mapping.")
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
@@ -48,7 +55,11 @@ def as_column(values: Any, what: str) -> pa.Array:
 
 
 def _as_text(value: Any, what: str) -> str | None:
-    """A value among others of different kinds, as it would be written among its own."""
+    """Return one value from a column of mixed types as text, or None if it is missing.
+
+    A whole float loses its ".0", so that it matches the same id given as an integer. A value that
+    is not text, a number or a UUID counts as missing.
+    """
     if isinstance(value, Sized) and not isinstance(value, str | bytes):
         raise UserError(f"The {what} must be single values, but one is {value!r:.60}.")
     if isinstance(value, float | np.floating) and value.is_integer() and abs(int(value)) < 2**53:
@@ -57,13 +68,14 @@ def _as_text(value: Any, what: str) -> str | None:
 
 
 def as_ids(values: Any, what: str) -> pa.Array:
-    """Values as int64 or text ids. Missing ones stay null."""
-    if type(values) is str:  # Arrow would take longer over the type than the model over the list.
+    """Convert values to an array of int64 or text ids. Missing values stay null."""
+    # Arrow would take longer to infer the type than the model takes to make one user's list.
+    if type(values) is str:
         return pa.array([values], TEXT)
     column = as_column(values, what)
     if (kind := column.type) in (TEXT, pa.int64()):
         return column
-    if kind in (pa.uuid(), pa.binary(16)):  # Parquet's UUIDs, which are asked for by their text
+    if kind in (pa.uuid(), pa.binary(16)):  # Parquet's UUIDs; callers look them up as text.
         encoded = getattr(column, "storage", column).dictionary_encode()
         texts = [str(UUID(bytes=value)) for value in encoded.dictionary.to_pylist()]
         return pa.array(texts, TEXT).take(encoded.indices)
@@ -88,13 +100,16 @@ def as_ids(values: Any, what: str) -> pa.Array:
 
 
 def alike(*columns: pa.Array) -> list[pa.Array]:
-    """Id columns in one type: text, unless all are integers."""
+    """Cast columns of ids to one type, which is text unless all are integers."""
     same = len({column.type for column in columns}) == 1
     return [column if same else column.cast(TEXT) for column in columns]
 
 
 def typed_like(ids: pa.Array, known: pa.Array) -> pa.Array:
-    """Text ids as integers, if the known ones are integers and these are all written as such."""
+    """Cast text ids to integers if `known` holds integers and all are plainly written integers.
+
+    Otherwise return them unchanged.
+    """
     if ids.type != TEXT or known.type == TEXT:
         return ids
     is_plain = pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})$")
@@ -102,25 +117,25 @@ def typed_like(ids: pa.Array, known: pa.Array) -> pa.Array:
 
 
 def appended(known: pa.Array, more: pa.Array) -> pa.Array:
-    """A model's ids followed by others. Integers stay integers unless a new id is not one."""
+    """Return the `known` ids followed by `more`, as integers if they all are integers."""
     return pa.concat_arrays(alike(known, typed_like(more, known)))
 
 
 def is_missing(values: pa.Array) -> NDArray[np.bool_]:
-    """Which values are null, or a mark for "missing" such as NA."""
+    """Return a mask of the values that are null, or a placeholder for "missing" such as NA."""
     if values.type != TEXT:
         return values.is_null().to_numpy(zero_copy_only=False)
     return pc.is_in(pc.ascii_lower(values.fill_null("")), MISSING).to_numpy(zero_copy_only=False)
 
 
 def lengths(text: pa.Array) -> NDArray[np.int64]:
-    """In bytes; 0 where there is no text."""
+    """Return each string's length in bytes, or 0 for a null."""
     sizes = pc.binary_length(text)
     return (sizes.fill_null(0) if sizes.null_count else sizes).to_numpy()
 
 
 def find(ids: pa.Array, among: pa.Array) -> NDArray[np.int32]:
-    """Each id's position among others, or -1."""
+    """Return each id's position in `among`, or -1 if it is not there."""
     ids, among = alike(ids, among)
     if len(ids) <= FEW_IDS:
         return np.array([pc.index(among, id).as_py() for id in ids], np.int32)
@@ -128,7 +143,10 @@ def find(ids: pa.Array, among: pa.Array) -> NDArray[np.int32]:
 
 
 class IdIndex:
-    """Finds one id without a scan, in 12 bytes an id. Hashes differ between processes."""
+    """A sorted table of hashes that finds one id without a scan, and takes 12 bytes an id.
+
+    It is valid only in the process that built it, since Python's hashes differ between processes.
+    """
 
     def __init__(self, ids: pa.Array) -> None:
         parts = (ids[at : at + HASHED_AT_ONCE] for at in range(0, len(ids), HASHED_AT_ONCE))
@@ -138,19 +156,19 @@ class IdIndex:
         self._hashes = hashes[self._order]
 
     def position(self, id: str | int) -> int | None:
-        """None if the id is unknown, or shares its hash with another."""
+        """Return the id's position, or None if it is unknown or hidden by a hash collision."""
         at = self._order.item(self._hashes.searchsorted(hash(str(id)), "right") - 1)
         return at if str(self._ids[at].as_py()) == str(id) else None
 
 
 def encode(ids: pa.Array) -> tuple[NDArray[np.int32], pa.Array]:
-    """Codes from 0, and the distinct ids in order of first appearance."""
+    """Return each id's code from 0, and the distinct ids in order of first appearance."""
     encoded = ids.dictionary_encode()
     return encoded.indices.to_numpy(), encoded.dictionary
 
 
 def pack_ids(name: str, ids: pa.Array) -> dict[str, NDArray[Any]]:
-    """Ids as plain arrays, for a file."""
+    """Return ids as NumPy arrays for a file: integers as they are, text as bytes and offsets."""
     if ids.type != TEXT:
         return {name: ids.to_numpy()}
     ends = np.frombuffer(ids.buffers()[1], np.int64)[ids.offset :][: len(ids) + 1]
@@ -159,6 +177,7 @@ def pack_ids(name: str, ids: pa.Array) -> dict[str, NDArray[Any]]:
 
 
 def unpack_ids(name: str, arrays: dict[str, NDArray[Any]]) -> pa.Array:
+    """Rebuild the ids that `pack_ids` stored under `name`, and validate any text."""
     if name in arrays:
         return pa.array(arrays[name])
     buffers = [pa.py_buffer(arrays[f"{name}.{part}"]) for part in ("offsets", "utf8")]

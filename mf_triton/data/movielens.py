@@ -12,6 +12,8 @@ HOST = "https://files.grouplens.org/datasets/movielens"
 
 @dataclass(frozen=True)
 class Edition:
+    """A MovieLens release: its zip's name, the ratings' path in the zip, and the zip's checksum."""
+
     archive: str
     member: str
     sha256: str
@@ -42,7 +44,10 @@ EDITIONS = {
 
 
 def obtain(name: str, data_dir: Path) -> Source:
-    """An edition's ratings: from its folder or zip in `data_dir`, else downloaded to there."""
+    """Return an edition's ratings file, from its unpacked folder or its zip in `data_dir`.
+
+    If neither is there, download the zip to `data_dir`.
+    """
     edition = EDITIONS[name]
     archive = data_dir / edition.archive
     unpacked = archive.with_suffix("")

@@ -1,4 +1,8 @@
-"""Compiled passes over all the ratings: counting, grouping by user, finding repeats."""
+"""Compiled passes over all the ratings: counting, grouping by user, finding repeats.
+
+Throughout, `codes` is an (n,) int32 array of values below `size`, and `chosen` is an (n,) mask of
+the rows to use, or None for all. `order` and `offsets` are the arrays that `order_by` returns.
+"""
 
 from dataclasses import replace
 from itertools import product
@@ -12,17 +16,21 @@ from mf_triton.data.ratings import Ratings, select
 from mf_triton.errors import UserError
 from mf_triton.machine import in_threads, usable_cores
 
-BATCH, BUCKETS = 2**22, 128  # of `_scatter`
-FOR_A_THREAD, CODES_TO_A_COUNT = 2**20, 8  # at least
+BATCH, BUCKETS = 2**22, 128  # the most rows in a batch of `_scatter`, and its buckets
+# A thread gets at least FOR_A_THREAD codes, and at least CODES_TO_A_COUNT for each of its counters.
+FOR_A_THREAD, CODES_TO_A_COUNT = 2**20, 8
 
 
 def count(codes: Any, size: int, chosen: Any = None) -> Any:
-    """How often each code occurs, among the chosen positions if there is such a mask."""
+    """Return how often each code occurs in the chosen rows, as a (size,) int64 array."""
     return sum(_counts_by_thread(codes, size, chosen)[1])
 
 
 def _counts_by_thread(codes: Any, size: int, chosen: Any) -> tuple[list[slice], list[Any]]:
-    """Equal parts of the codes, and each one's counts, which stay small beside the codes."""
+    """Count equal slices of the codes in threads, and return the slices and each one's counts.
+
+    The number of threads is limited so that their counts take little memory beside the codes.
+    """
     threads = max(1, min(usable_cores(), len(codes) // max(FOR_A_THREAD, CODES_TO_A_COUNT * size)))
     parts = [
         slice(len(codes) * n // threads, len(codes) * (n + 1) // threads) for n in range(threads)
@@ -43,7 +51,10 @@ def _count(codes: Any, size: int, chosen: Any) -> Any:
 
 @compiled
 def plain_numbers(text: Any, ends: Any) -> Any:
-    """Each string's value, or -1 unless it is up to nine digits with no leading zero."""
+    """Parse strings to int32, giving -1 for any that is not up to nine digits with no leading zero.
+
+    `text` and `ends` are an Arrow string array's uint8 bytes and its (strings + 1,) int64 offsets.
+    """
     numbers = np.empty(len(ends) - 1, np.int32)
     for at in range(len(numbers)):
         start, size, value = np.uint64(ends[at]), ends[at + 1] - ends[at], 0
@@ -58,7 +69,11 @@ def plain_numbers(text: Any, ends: Any) -> Any:
 
 @compiled
 def number_in_order(values: Any, table: Any, known: int) -> int:
-    """Replace values by codes, which `table` keeps from 1. Returns how many it then knows."""
+    """Replace each value, in place, by a code from 0 in order of first appearance.
+
+    `table[value]` holds the value's code plus 1, or 0 if it has none yet. `known` is the number of
+    codes given out so far, and the new number is returned.
+    """
     for at, value in enumerate(values):
         if table[value] == 0:
             known += 1
@@ -68,15 +83,17 @@ def number_in_order(values: Any, table: Any, known: int) -> int:
 
 
 def offsets_of(counts: Any) -> Any:
+    """Return where each group starts, followed by the total, as (groups + 1,) int64."""
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
 
 def group_columns(
     codes: Any, size: int, columns: list[Any], chosen: Any = None
 ) -> tuple[Any, list[Any]]:
-    """Each code's count, and columns of 4-byte values in a stable order by code.
+    """Sort the chosen rows of `columns` by code, and return each code's count and the new columns.
 
-    Each thread takes a part of the rows, and writes a code's after those of the parts before.
+    The columns must have 4-byte values. The sort is stable: each thread takes a slice of the rows,
+    and writes a code's rows after those from the slices before.
     """
     parts, cursors = _counts_by_thread(codes, size, chosen)
     counts: Any = sum(cursors)
@@ -102,7 +119,7 @@ def group_columns(
 
 
 def group_by(codes: Any, offsets: Any) -> Any:
-    """The positions of each code, from its offset on."""
+    """Return the rows' positions sorted stably by code, given where each code's range starts."""
     grouped = np.empty(offsets[-1], np.int32)  # NumPy asks for huge pages, which Numba does not.
     _scatter(codes, offsets.copy(), None, None, grouped)
     return grouped
@@ -110,10 +127,14 @@ def group_by(codes: Any, offsets: Any) -> Any:
 
 @compiled
 def _scatter(codes: Any, cursors: Any, values: Any, chosen: Any, grouped: Any) -> None:
-    """Each batch is first sorted roughly, which halves the time: far writes miss the TLB."""
+    """Write each chosen row's value to `grouped` at its code's cursor, and advance that cursor.
+
+    `values` and `grouped` are int32; if `values` is None, the row's position is written. Each batch
+    is first sorted roughly into buckets, which halves the time, since far writes miss the TLB.
+    """
     shift = max(0, int(np.log2(len(cursors) / BUCKETS)) + 1)
-    size = min(BATCH, len(codes) // 4 + 1)  # Many threads together hold little beside the data.
-    rough, index = np.empty((size, 2), np.int32), np.uint64  # never negative
+    size = min(BATCH, len(codes) // 4 + 1)  # so that all the threads' buffers stay small
+    rough, index = np.empty((size, 2), np.int32), np.uint64  # Indices are never negative.
     for start in range(0, len(codes), size):
         batch, ends = codes[start : start + size], np.zeros(BUCKETS + 1, np.int64)
         for at, code in enumerate(batch):
@@ -134,7 +155,10 @@ def _scatter(codes: Any, cursors: Any, values: Any, chosen: Any, grouped: Any) -
 
 @compiled
 def copy_users(source: Any, users: Any, to: int, items: Any, values: Any) -> None:
-    """Of a `Split`'s offsets, items and values, put some users' into arrays from a place on."""
+    """Copy the ratings of `users` into `items` and `values`, starting at the position `to`.
+
+    `source` is a `Split`'s offsets, items and values.
+    """
     offsets, all_items, all_values = source
     for user in users:
         for at in range(np.uint64(offsets[user]), np.uint64(offsets[user + 1])):
@@ -143,13 +167,17 @@ def copy_users(source: Any, users: Any, to: int, items: Any, values: Any) -> Non
 
 
 def order_by(codes: Any, size: int) -> tuple[Any, Any]:
-    """A stable order that brings equal codes together, and where each code's range starts."""
+    """Return the order that sorts the codes stably, and where each code's range starts in it.
+
+    The order is (n,) int32, and the offsets are (size + 1,) int64.
+    """
     offsets = offsets_of(count(codes, size))
     return group_by(codes, offsets), offsets
 
 
 @compiled
 def _any_repeat(grouped_items: Any, offsets: Any, item_count: int) -> bool:
+    """Return whether any user has an item twice. The items must be grouped by user."""
     last_user = np.full(item_count, -1, np.int32)
     for user in range(len(offsets) - 1):
         for item in grouped_items[offsets[user] : offsets[user + 1]]:
@@ -161,6 +189,10 @@ def _any_repeat(grouped_items: Any, offsets: Any, item_count: int) -> bool:
 
 @compiled
 def _repeats(order: Any, offsets: Any, items: Any, item_count: int, backwards: bool) -> Any:
+    """Return a mask of the ratings whose pair already came earlier in `order`.
+
+    With `backwards`, mark those whose pair comes again later instead.
+    """
     repeated, last_user = np.zeros(len(items), np.bool_), np.full(item_count, -1, np.int32)
     for user in range(len(offsets) - 1):
         positions = order[offsets[user] : offsets[user + 1]]
@@ -173,6 +205,7 @@ def _repeats(order: Any, offsets: Any, items: Any, item_count: int, backwards: b
 
 @compiled
 def _pair_numbers(order: Any, offsets: Any, items: Any, item_count: int) -> Any:
+    """Number the distinct pairs from 0, and return each rating's number. `order` is by user."""
     numbers, latest, pairs = np.empty(len(items), np.int32), np.full(item_count, -1, np.int32), 0
     for user in range(len(offsets) - 1):
         first = pairs
@@ -185,13 +218,16 @@ def _pair_numbers(order: Any, offsets: Any, items: Any, item_count: int) -> Any:
 
 
 def pair_numbers(ratings: Ratings) -> Any:
-    """A number from 0 for each rating, which the repeats of its pair share."""
+    """Number the distinct (user, item) pairs from 0, and return each rating's int32 number."""
     by_user = order_by(ratings.users, len(ratings.user_ids))
     return _pair_numbers(*by_user, ratings.items, len(ratings.item_ids))
 
 
 def by_user_in_time(ratings: Ratings) -> tuple[Any, Any]:
-    """The `order_by` of the users, with each one's ratings by time, or else as they were read."""
+    """Return `order_by` for the users, with each user's ratings in order of time.
+
+    If there are no times, the ratings stay in the order in which they were read.
+    """
     if ratings.times is None:
         return order_by(ratings.users, len(ratings.user_ids))
     in_time = np.argsort(ratings.times, kind="stable").astype(np.int32)
@@ -200,7 +236,10 @@ def by_user_in_time(ratings: Ratings) -> tuple[Any, Any]:
 
 
 def deciding_rows(ratings: Ratings, keep: str) -> Any:
-    """For each rating, the position of the one of its pair that `dataset.duplicates` keeps."""
+    """Return, for each rating, the position of the rating that is kept for its pair.
+
+    `keep` is `dataset.duplicates`. Unless it is "first" or "last", each rating stands for itself.
+    """
     if keep not in ("first", "last"):
         return np.arange(len(ratings), dtype=np.int32)
     by_user = *by_user_in_time(ratings), ratings.items, len(ratings.item_ids)
@@ -211,9 +250,9 @@ def deciding_rows(ratings: Ratings, keep: str) -> Any:
 
 
 def settle_repeats(ratings: Ratings, keep: str, peers: Peers = ALONE) -> Ratings:
-    """Count the repeated pairs, and deal with them as `dataset.duplicates` says.
+    """Count the repeated pairs, and treat them as `keep`, which is `dataset.duplicates`, says.
 
-    The one that is kept of a pair's events has the sum of their counts.
+    For events, the row that is kept for a pair gets the sum of that pair's counts.
     """
     counts, (items,) = group_columns(ratings.users, len(ratings.user_ids), [ratings.items])
     offsets = offsets_of(counts)
@@ -244,9 +283,10 @@ def settle_repeats(ratings: Ratings, keep: str, peers: Peers = ALONE) -> Ratings
 
 @compiled
 def locate_pairs(offsets: Any, items: Any, item_count: int, wanted: Any, wanted_items: Any) -> Any:
-    """For ratings grouped by user, where each wanted pair is, or -1.
+    """Return each wanted pair's position among ratings that are grouped by user, or -1.
 
-    `wanted` is the `order_by` of the wanted pairs' users.
+    `offsets` and `items` are the ratings, as in a `Split`. `wanted` is what `order_by` returns for
+    the wanted pairs' users, and `wanted_items` holds their items.
     """
     order, wanted_offsets = wanted
     found, seen_at = np.full(len(order), -1, np.int64), np.full(item_count, -1, np.int64)

@@ -14,11 +14,11 @@ MOST_RATINGS = 2**31 - 1024  # positions are int32
 
 
 class Columns(NamedTuple):
-    """How a header was understood."""
+    """How a header's columns were assigned to roles, such as user, item and rating."""
 
     used: dict[str, str] = {}  # the name of each role's column
-    others: list[str] = []
-    rating: str | None = None  # which events have no use for, unless it holds labels
+    others: list[str] = []  # every name in the header, including those in `used`
+    rating: str | None = None  # the rating column, which events use only if it holds labels
 
     def __str__(self) -> str:
         used = {role: name or self.rating for role, name in self.used.items()}
@@ -32,13 +32,15 @@ class Ratings:
     """Ratings in the order they were read.
 
     Attributes:
-        duplicates: how many repeated (user, item) pairs were found.
+        duplicates: how many rows repeated a (user, item) pair.
         skipped: how many bad rows were left out.
         implicit: whether the values are counts of events, and not ratings.
-        note: how a file without a header was understood.
-        definition: the options of reading that decided which rows are events, and their counts.
-        positions, firsts: where these are one share of the ratings, by user: the place
-            among all of each rating, and of each user's first.
+        note: how a file without a header was interpreted.
+        positions: each rating's position among the rows of all shares. It is set only when these
+            ratings are one share of a data set that is divided by user.
+        firsts: the position among all those rows of each user's first rating; set with `positions`.
+        columns: which of the header's columns were used.
+        definition: the reading options that decided which rows are events, and what they count.
     """
 
     users: NDArray[np.int32]  # positions in user_ids
@@ -65,14 +67,14 @@ class Ratings:
         return f"<{len(self):,} {'pairs' if self.implicit else 'ratings'}: {sizes}{note}>"
 
     def to_arrow(self) -> pa.Table:
-        """A table of user, item and rating or count, with the ids as they were written."""
+        """Return a table of user, item and rating or count, with the original ids."""
         users, items = self.user_ids.take(self.users), self.item_ids.take(self.items)
         name = "count" if self.implicit else "rating"
         return pa.table({"user": users, "item": items, name: self.values})
 
 
 def select(ratings: Ratings, which: NDArray[Any]) -> Ratings:
-    """Some of the ratings, by mask or position, with the same codes."""
+    """Return the ratings chosen by a mask or by positions. Codes and ids do not change."""
     columns = {
         name: getattr(ratings, name) for name in ("users", "items", "values", "times", "positions")
     }
@@ -80,7 +82,7 @@ def select(ratings: Ratings, which: NDArray[Any]) -> Ratings:
 
 
 def without_unused_ids(ratings: Ratings) -> Ratings:
-    """Once rows are left out. The ids that remain keep their order."""
+    """Drop the ids that no row uses, and renumber the codes. The other ids keep their order."""
     changes = {}
     for side in ("user", "item"):
         codes, ids = getattr(ratings, f"{side}s"), getattr(ratings, f"{side}_ids")
@@ -93,7 +95,11 @@ def without_unused_ids(ratings: Ratings) -> Ratings:
 
 
 def as_events(ratings: Ratings, positive_from: float | None = None) -> Ratings:
-    """Each rating, or each from a threshold up, as one event. Ratings of 0 and 1 are labels."""
+    """Convert ratings to implicit feedback, in which each rating is one event.
+
+    With `positive_from`, only the ratings at or above it are kept. Without it, ratings that are all
+    1, 0 or -1, and include a 1 and another value, are taken as labels: only the 1s are kept.
+    """
     if ratings.implicit:
         return ratings
     values = ratings.values
@@ -108,7 +114,10 @@ def as_events(ratings: Ratings, positive_from: float | None = None) -> Ratings:
 def positives(
     ratings: Ratings, judged: NDArray[np.float32], least: float, peers: Peers = ALONE
 ) -> Ratings:
-    """Those whose value in `judged` reaches the threshold."""
+    """Return the rows whose value in `judged` is at least `least`.
+
+    Raise `NoEventsError` if no share has such a row.
+    """
     if (highest := max(peers.gather(judged.max(initial=-np.inf)))) < np.float32(least):
         raise NoEventsError(
             f"No rating reaches dataset.positive_from={least:g}: the highest is {highest:g}."

@@ -17,10 +17,13 @@ from mf_triton.errors import UserError, suggestion
 
 BLOCK = 2**22  # characters
 LONGEST_LINE = 2**20
-ALWAYS_UNPACKED, MOST_EXPANSION = 2**24, 200  # bytes; and beyond that, times the packed size
+# An archive may always unpack to ALWAYS_UNPACKED bytes. Beyond that, it may unpack to at most
+# MOST_EXPANSION times the compressed bytes that have been read.
+ALWAYS_UNPACKED, MOST_EXPANSION = 2**24, 200
 
 
 def existing(path: str | Path) -> Path:
+    """Return the path with `~` expanded, or raise `UserError` unless it is a file or a folder."""
     path = Path(path).expanduser()
     if not path.exists():
         neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
@@ -32,13 +35,16 @@ def existing(path: str | Path) -> Path:
 
 @dataclass(frozen=True)
 class Source:
+    """A file or a folder to read, which may be compressed."""
+
     path: Path
-    member: str | None = None  # of a zip file
+    member: str | None = None  # the file to read inside a zip file
 
     def __str__(self) -> str:
         return f"{self.path} ({self.member})" if self.member else str(self.path)
 
     def line(self, numbers: Any, row: int) -> str:
+        """Return "FILE, line N" for a message about a row. `numbers` has each row's line number."""
         return f"{self}, line {numbers[row]}"
 
     def is_parquet(self) -> bool:
@@ -46,7 +52,10 @@ class Source:
 
     @contextmanager
     def open(self, encoding: str) -> Iterator[TextIO]:
-        """The text, without its byte order mark, with every kind of line end read as a newline."""
+        """Open the file as text, decompressing it if need be.
+
+        A byte order mark is dropped, and every kind of line end is read as a newline.
+        """
         try:
             codec = codecs.lookup(encoding).name
         except LookupError:
@@ -63,6 +72,7 @@ class Source:
             ) from error
 
     def _magic(self) -> bytes:
+        """Return the file's first four bytes, which identify its format."""
         try:
             with self.path.open("rb") as file:
                 return file.read(4)
@@ -70,6 +80,7 @@ class Source:
             raise UserError(f"Cannot read {self}: {error.strerror}.") from error
 
     def _bytes(self, stack: ExitStack) -> Any:
+        """Open a stream of the file's decompressed bytes. `stack` closes the file."""
         magic = self._magic()
         file: IO[bytes] = stack.enter_context(self.path.open("rb"))
         if magic.startswith(b"\x1f\x8b"):
@@ -83,6 +94,7 @@ class Source:
         return file
 
     def _member_of(self, names: list[str]) -> str:
+        """Choose the file to read in a zip: `member`, the only file, or the one named "ratings"."""
         if "[Content_Types].xml" in names or "mimetype" in names:
             raise UserError(f"{self} is a spreadsheet. Save it as CSV.")
         files = [
@@ -104,6 +116,7 @@ class Source:
 
 @contextmanager
 def _archive_errors(source: Source) -> Iterator[None]:
+    """Turn any error from decompression, except a lack of memory, into a `UserError`."""
     try:
         yield
     except MemoryError:
@@ -115,7 +128,7 @@ def _archive_errors(source: Source) -> Iterator[None]:
 
 
 class _Unpacking(io.RawIOBase):
-    """An archive's bytes, for as long as they are not out of all proportion to its own."""
+    """A stream of decompressed bytes that raises `UserError` if they far outgrow the archive."""
 
     def __init__(self, unpacked: Any, packed: IO[bytes], source: Source) -> None:
         self._unpacked, self._packed, self._source = unpacked, packed, source
@@ -136,7 +149,10 @@ class _Unpacking(io.RawIOBase):
 
 
 def line_blocks(source: Source, encoding: str, skip: int = 0) -> Iterator[tuple[bytes, range]]:
-    """Blocks of whole lines in UTF-8, each with its lines' numbers."""
+    """Yield blocks of whole lines in UTF-8, each with the range of its line numbers, from 1.
+
+    The first `skip` lines are left out. A line of over `LONGEST_LINE` bytes is an error.
+    """
     with source.open(encoding) as stream:
         first = 1 + sum(1 for _ in islice(stream, skip))
         while text := stream.read(BLOCK):
@@ -156,5 +172,6 @@ def line_blocks(source: Source, encoding: str, skip: int = 0) -> Iterator[tuple[
 
 
 def first_lines(source: Source, encoding: str, count: int) -> list[str]:
+    """Return up to `count` lines from the file's first `LONGEST_LINE` characters."""
     with source.open(encoding) as stream:
         return stream.read(LONGEST_LINE).split("\n", count)[:count]

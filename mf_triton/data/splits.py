@@ -16,11 +16,15 @@ from mf_triton.errors import UserError
 from mf_triton.settings import DatasetSettings
 
 TRAIN, VALID, TEST, UNUSED = range(4)
-TICKS_PER_SECOND = (1, 1e3, 1e6, 1e9)  # in which Unix times are written
+TICKS_PER_SECOND = (1, 1e3, 1e6, 1e9)  # Unix times may be in s, ms, us or ns
 
 
 def kind_of_split(settings: DatasetSettings) -> str:
-    """`dataset.split`, except that naming a fold, or a date, is enough to choose its kind."""
+    """Return the kind of split to make, and refuse settings that contradict each other.
+
+    It is `dataset.split`, except that `dataset.fold` implies "kfold" and `dataset.test_from`
+    implies "time".
+    """
     if settings.test_from is not None:
         if settings.split not in ("random", "time") or settings.fold is not None:
             raise UserError("dataset.test_from splits by time, so it takes no other split or fold.")
@@ -40,7 +44,10 @@ def kind_of_split(settings: DatasetSettings) -> str:
 def split(
     ratings: Ratings, settings: DatasetSettings, seed: int, *, test: bool, peers: Peers = ALONE
 ) -> NDArray[np.uint8]:
-    """TRAIN, VALID or TEST for each rating. Without `test`, the test set comes from elsewhere."""
+    """Assign each rating to TRAIN, VALID or TEST.
+
+    Pass `test=False` if the test set comes from elsewhere, so that no rating is assigned to it.
+    """
     kind, total = kind_of_split(settings), peers.sum(len(ratings))
     tested, validated = (
         int(total * settings.test_fraction) * test,
@@ -49,6 +56,7 @@ def split(
     parts = np.full(len(ratings), TRAIN, np.uint8)
 
     def choose(wanted: int, label: int, state: Any) -> None:
+        """Give `label` to `wanted` ratings, drawn from all the shares' training ratings."""
         if wanted:
             left, positions = parts == TRAIN, ratings.positions
             ranks = None if positions is None else peers.ranks(positions[left])
@@ -72,7 +80,8 @@ def split(
     if kind == "last" and test and settings.test_fraction:
         parts[_last_of_each_user(ratings, settings.last)] = TEST
     elif kind == "kfold" and test:
-        # Draw the folds in turn, from the same state whichever is wanted, so that they partition.
+        # Draw the folds in turn up to the wanted one, always from the same initial state, so that
+        # they partition the ratings. VALID marks the earlier folds meanwhile.
         for fold in range((settings.fold or 0) + 1):
             parts[parts == TEST] = VALID
             choose((total + fold) // settings.folds, TEST, test_state)
@@ -84,9 +93,11 @@ def split(
 
 
 def _latest(times: Any, ranks: Any, left: Any, wanted: int, peers: Peers) -> Any:
-    """A mask of about so many of the ratings that are left, such that no time is cut in two.
+    """Return a mask of about the `wanted` latest ratings among those in the mask `left`.
 
-    It takes all that share its first time, unless that would leave nothing before it.
+    Ratings with equal times stay together: all those at the boundary's time are taken, unless that
+    would leave no earlier rating, in which case none of them is. `times`, `ranks` and `left` are
+    (ratings,) arrays, and `ranks` gives the order in time over all shares.
     """
 
     def earliest(among: Any) -> float:
@@ -104,7 +115,11 @@ def _latest(times: Any, ranks: Any, left: Any, wanted: int, peers: Peers) -> Any
 
 
 def _count_from(times: Any, start: str, peers: Peers) -> int:
-    """How many of the times are at or after a date, or a number like themselves."""
+    """Count the times, over all shares, that are at or after `start`.
+
+    `start` is a date, or a number in the times' own unit. For a date, the times are taken as Unix
+    times in the first unit that puts the date within their range.
+    """
     (moment,) = as_times(pa.array([start]))
     first = min(peers.gather(times.min(initial=np.inf)))
     last = max(peers.gather(times.max(initial=-np.inf)))
@@ -123,7 +138,7 @@ def _count_from(times: Any, start: str, peers: Peers) -> int:
 
 
 def without_later_repeats(events: Ratings, parts: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """The parts of a time split, less the events whose pair is already in an earlier part."""
+    """Return a time split's parts, with UNUSED for each event whose pair is in an earlier part."""
     pairs = pair_numbers(events)
     earliest = np.full(pairs.max(initial=0) + 1, TEST, np.uint8)
     np.minimum.at(earliest, pairs, parts)
@@ -132,9 +147,11 @@ def without_later_repeats(events: Ratings, parts: NDArray[np.uint8]) -> NDArray[
 
 @compiled
 def _draw(parts: Any, ranks: Any, left: int, wanted: int, label: int, state: Any) -> None:
-    """Give a label to exactly so many of the `left` training ratings, all choices equally likely.
+    """Give `label` to exactly `wanted` of the `left` training ratings, chosen uniformly.
 
-    Each share makes all the draws, and uses those at the `ranks` of its own training ratings.
+    `parts` is this share's (ratings,) uint8 array, and is changed in place. `left` counts the
+    training ratings of all shares. Every share makes all the draws, and uses those at `ranks`, the
+    ascending positions of its own training ratings among them. A lone reader passes None.
     """
     at = own = 0
     for rank in range(left):
@@ -151,7 +168,7 @@ def _draw(parts: Any, ranks: Any, left: int, wanted: int, label: int, state: Any
 
 
 def _last_of_each_user(ratings: Ratings, last: int) -> Any:
-    """The positions of each user's latest ratings. Every user keeps one to train on."""
+    """Return the positions of each user's `last` latest ratings, but leave each one to train on."""
     order, offsets = by_user_in_time(ratings)
     counts = np.diff(offsets)
     taken = [

@@ -15,18 +15,21 @@ from mf_triton.data.shuffle import draw, draw_below
 from mf_triton.machine import require_memory, usable_cores
 
 RANK = 15  # with its bias, an item fills one cache line
-# Deviations in stars, near what fitted MovieLens models show.
+# The mean and four standard deviations, in stars, near what fitted MovieLens models show.
 MEAN, USER_BIAS, ITEM_BIAS, TASTE, NOISE = 3.55, 0.4, 0.45, 0.55, 0.75
-USER_SPREAD = 1.1  # of the logarithm of a user's number of ratings
+USER_SPREAD = 1.1  # the standard deviation of the logarithm of a user's number of ratings
 HEAD, TAIL = 0.015, 1.5  # popularity is (rank + HEAD * items) ^ -TAIL
-PATIENT_DRAWS = 8  # after so many repeats in a row, a heavy user picks among all items evenly
-TICKETS_PER_ITEM = 64
-PIECES = 64
-BYTES_TO_SPLIT = 24  # a rating, for the ratings and the data set that is made from them
+# After this many draws in a row of items that a user already has, items are drawn uniformly.
+PATIENT_DRAWS = 8
+TICKETS_PER_ITEM = 64  # mean entries for an item in the table from which items are drawn
+PIECES = 64  # ranges of users, each with its own seed, so the number of threads changes nothing
+BYTES_TO_SPLIT = 24  # bytes per rating, for the ratings and the data set made from them
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The size and the rating scale of a synthetic data set."""
+
     users: int
     items: int
     ratings: int
@@ -44,7 +47,7 @@ SHAPES = {
 
 
 def generate(shape: Shape) -> Ratings:
-    """The same ratings at every call, with no repeated pair. Ids are integers from 0."""
+    """Generate ratings with no repeated pair, the same at every call. Ids are integers from 0."""
     what = f"{shape.ratings:,} synthetic ratings"
     require_memory(shape.ratings * BYTES_TO_SPLIT, what, "Choose a smaller data set.")
     random = np.random.default_rng(2021)
@@ -71,7 +74,10 @@ def generate(shape: Shape) -> Ratings:
 
 
 def _user_counts(shape: Shape, random: np.random.Generator) -> Any:
-    """Long-tailed counts of at least 1 and at most half the items, with the exact total."""
+    """Draw each user's number of ratings from a long-tailed distribution, as (users,) int64.
+
+    Each count is at least 1 and at most half the items, and they add up to `shape.ratings`.
+    """
     weights, most = random.lognormal(0, USER_SPREAD, shape.users), shape.items // 2
     counts = np.ones(shape.users, np.int64)
     while missing := shape.ratings - counts.sum():
@@ -83,7 +89,11 @@ def _user_counts(shape: Shape, random: np.random.Generator) -> Any:
 
 
 def _planted(rows: int, bias: float, random: np.random.Generator) -> Any:
-    """Factors of falling strength whose products have the deviation TASTE, then a bias."""
+    """Draw one side's true factors and biases, as a (rows, RANK + 1) float32 array.
+
+    The factors fall in strength, and are scaled so that the dot product of a user and an item has
+    the standard deviation `TASTE`. The last column is the bias, with the standard deviation `bias`.
+    """
     strength = 1 / np.arange(1, RANK + 1) ** 0.5
     deviations = np.append(np.sqrt(strength / np.linalg.norm(strength) * TASTE), bias)
     return (random.standard_normal((rows, RANK + 1)) * deviations).astype(np.float32)
@@ -101,6 +111,16 @@ def _rate(
     items: Any,
     values: Any,
 ) -> None:
+    """Fill in `items` and `values` for the users from `first` to `end` - 1.
+
+    Args:
+        offsets: (users + 1,) int64, where each user's ratings start.
+        tickets: int32 items, each repeated in proportion to its popularity.
+        planted: the users' and the items' arrays from `_planted`.
+        scale: the `low`, `step` and `percent` of the `Shape`.
+        state: (1,) uint64, the random state.
+        items, values: (ratings,) int32 and float32, the output.
+    """
     (p, q), (low, step, percent) = planted, scale
     last_user = np.full(len(q), -1, np.int32)
     for user in range(first, end):
@@ -125,7 +145,10 @@ def _rate(
 
 @compiled
 def _bell(bits: Any) -> float:
-    """Nearly normal noise: the sum of four uniform numbers, with deviation 1."""
+    """Turn 64 random bits into nearly normal noise, with mean 0 and standard deviation 1.
+
+    The noise is the sum of four uniform 16-bit numbers, centred and scaled.
+    """
     total = 0.0
     for shift in range(0, 64, 16):
         total += (bits >> np.uint64(shift)) & np.uint64(0xFFFF)

@@ -39,6 +39,7 @@ def read_ratings(source: Any, *, implicit: bool = False, **options: Any) -> Rati
 
 
 def read_roles(source: Any, roles: tuple[str, ...], **options: Any) -> Ratings:
+    """Read only the columns with the given roles, such as user and item for pairs to predict."""
     return _read(source, Collector(_settings(options), roles))
 
 
@@ -56,11 +57,12 @@ def _read(source: Any, collector: Collector) -> Ratings:
 
 
 def read_file(source: Source, collector: Collector) -> Ratings:
-    """Read a file, or those of a folder's parts that are read here."""
+    """Read ratings from a file, or from this reader's share of a folder's parts."""
     return collector.run(partial(_read_parts, source))
 
 
 def _read_parts(source: Source, collector: Collector) -> Ratings:
+    """Read this reader's parts, check that all parts are of one kind, and return the ratings."""
     peers, kinds, firsts = collector.peers, dict[str, Source](), dict[str, Source]()
     with peers.together():
         for path in own_parts(source.path, peers):
@@ -79,7 +81,10 @@ def _read_parts(source: Source, collector: Collector) -> Ratings:
 
 
 def _read_part(source: Source, collector: Collector) -> str:
-    """Read a file in the format that its opening shows. Returns what kind it is."""
+    """Detect a file's format from its start, and read its rows into the collector.
+
+    Return its kind: "Parquet", "text" or "text without a header".
+    """
     if source.is_parquet():
         read_parquet(source.path, collector)
         return "Parquet"

@@ -1,4 +1,4 @@
-"""Where every reader's rows end up: checked, encoded, and joined into `Ratings`."""
+"""Collecting the rows of any source: checking them, encoding ids, and building `Ratings`."""
 
 import re
 from collections.abc import Callable
@@ -23,27 +23,34 @@ from mf_triton.settings import ReadSettings
 
 LONGEST_ID = 1024  # bytes
 LARGEST_RATING = 1e18  # its square still fits fp32
-LARGEST_COUNT = 1e15  # likewise, once repeats are added up
+LARGEST_COUNT = 1e15  # its square still fits fp32 once repeats are added up
 MEMORY_CHECKED_EVERY = 2**22  # ratings
-BYTES_TO_FINISH = 16  # a rating, on top of what is collected
+BYTES_TO_FINISH = 16  # bytes per rating that finishing needs, on top of what is collected
 
 KINDS = {"rating": np.float32, "time": np.float64, "count": np.float32, "label": np.uint8}
-FEW_BAD_ROWS = 0.1  # as a share; skipping more would hide that a whole column is misread
+# Skipping is advised up to this fraction of bad rows. More may mean that a column is misread.
+FEW_BAD_ROWS = 0.1
 # The options that decide which rows are events, and their counts.
 DEFINING = ("positive_from", "min_rating", "max_rating", "rating_column", "count_column")
 
-Checked = tuple[dict[str, pa.Array], dict[str, Any], int]  # ids, numbers, and rows good or bad
+# A batch's good rows, as ids by role and numeric arrays by role, and its size with the bad rows.
+Checked = tuple[dict[str, pa.Array], dict[str, Any], int]
 Place = Callable[[int], str]  # says where the row at a position came from
 Fault = tuple[Any, Callable[[int], str]]  # a mask of rows, and what is wrong with one of them
 
 
 class Collector:
-    """Gathers the columns with the given roles. Those in `optional` may be absent.
+    """Gathers batches of the columns with the given roles. Those in `optional` may be absent.
 
-    With the role "count" the rows are events, and any ratings only say which of them to keep.
+    The code for each format passes every batch through `check` and `add`, and `finish` returns the
+    ratings. With the role "count" the rows are events, and any ratings only say which to keep.
 
-    Attributes:
-        semicolons, note, columns, label, offers_times: what a reader has found of its source.
+    These attributes are set by the code that reads the source:
+        semicolons: whether the delimiter is a semicolon, which suggests a decimal comma.
+        note: how a file without a header was interpreted.
+        columns: which of the header's columns were used.
+        label: the name of the label column, if the header has one.
+        offers_times: whether the source has a time column, wanted or not.
     """
 
     def __init__(
@@ -58,13 +65,17 @@ class Collector:
         self.semicolons, self.offers_times = False, False
         self.note, self.columns = "", Columns()
         self.label: str | None = None
-        self._times_settle_repeats = False  # and have no other use, so most need not be readable
+        # Whether times are read only to order repeated pairs, so that most need not be readable.
+        self._times_settle_repeats = False
         self._ids = {role: Encoder() for role in PAIR}
         self._numbers = {role: bytearray() for role in KINDS}
-        self.rows = self._count = 0  # with the bad ones, and without
+        self.rows = self._count = 0  # rows read, with and without the bad ones
 
     def run(self, read: Callable[["Collector"], Ratings]) -> Ratings:
-        """Read a source. Its times take long to read, so they wait until a repeat needs them."""
+        """Return `read(self)`, but read again with the times if repeated pairs need them.
+
+        Times are slow to parse, so they are not read unless they are wanted or a pair repeats.
+        """
         try:
             return read(self)
         except TimesNeeded:
@@ -75,7 +86,11 @@ class Collector:
         return replace(read(timed), times=None)
 
     def check(self, columns: dict[str, pa.Array], place: Place, *known_faults: Fault) -> Checked:
-        """Convert a column for each role. This changes nothing, so any thread may do it."""
+        """Convert and validate a batch that has a column for each role.
+
+        Bad rows, including those in `known_faults`, are dropped or refused as `dataset.bad_rows`
+        says. This does not change the collector, so any thread may call it.
+        """
         ids = {role: as_ids(columns[role], f"{role} ids") for role in PAIR}
         faults = [*known_faults, *(fault for role in PAIR for fault in _id_faults(role, ids[role]))]
         numbers = {}
@@ -108,6 +123,7 @@ class Collector:
         return ids, {role: x.astype(KINDS[role]) for role, x in numbers.items()}, len(bad)
 
     def add(self, checked: Checked) -> None:
+        """Append a batch that `check` returned. Batches must be added in the source's order."""
         ids, numbers, rows = checked
         before = self._count
         self.rows += rows
@@ -123,12 +139,14 @@ class Collector:
             self._numbers[role] += column.data
 
     def finish(self, source: object) -> Ratings:
+        """Join and clean the batches, and return the ratings. `source` is named in messages."""
         unread = "time" not in self.roles and any(self.peers.gather(self.offers_times))
         label = next(filter(None, self.peers.gather(self.label)), None)
         cleaner = Cleaner(self.settings, self.peers, source, label, unread)
         return cleaner.clean(partial(self._joined, source))
 
     def _as_numbers(self, role: str, column: pa.Array, place: Place) -> Any:
+        """Parse ratings or counts to float64, and refuse a point that may separate thousands."""
         decimal, semicolons = self.settings.decimal, self.semicolons
         numbers = as_numbers(column, decimal, semicolons=semicolons)
         if decimal is None and semicolons and column.type == TEXT:
@@ -142,6 +160,7 @@ class Collector:
         return numbers
 
     def _joined(self, source: object) -> Collected:
+        """Return the collected rows as whole columns, and drop this collector's hold on them."""
         peers = self.peers
         skipped, count = peers.sum(np.array([self.rows - self._count, self._count])).tolist()
         if not count:
@@ -161,11 +180,16 @@ class Collector:
         return Collected(replace(ratings, columns=columns, definition=definition), counts, labels)
 
     def _definition(self) -> dict[str, Any]:
+        """Return the options that the user set which decide what counts as an event."""
         given = {name: x for name in DEFINING if (x := getattr(self.settings, name)) is not None}
         has_bounds = given.keys() & {"min_rating", "max_rating"}
         return given | ({"bad_rows": self.settings.bad_rows} if has_bounds else {})
 
     def _column(self, role: str, count: int, source: object) -> Any:
+        """Return the values collected for a role, or None if no share has any.
+
+        `count` is the number of good rows in all shares, and each of them must have a value.
+        """
         column = np.frombuffer(self._numbers[role], KINDS[role])
         if (found := self.peers.sum(len(column))) not in (0, count):
             if role == "time" and self._times_settle_repeats:
@@ -174,6 +198,7 @@ class Collector:
         return column if found else None
 
     def _rating_faults(self, values: Any, written: pa.Array) -> list[Fault]:
+        """Return the faults for ratings that are not finite, and for those outside the bounds."""
         low = -LARGEST_RATING if self.settings.min_rating is None else self.settings.min_rating
         high = LARGEST_RATING if self.settings.max_rating is None else self.settings.max_rating
         if pa.types.is_float32(written.type):  # so that 0.1 in fp32 is within a bound of 0.1
@@ -193,7 +218,7 @@ def collector_for(
     time_optional: bool = False,
     peers: Peers = ALONE,
 ) -> Collector:
-    """One for ratings or else for events, with their times if `timed`."""
+    """Return a collector for ratings, or for events if `implicit`, with their times if `timed`."""
     roles: tuple[str, ...] = RATED
     optional = ("time",) * time_optional
     if implicit:
@@ -212,7 +237,7 @@ def collector_for(
 
 
 def _remedy(bad: Any, numbers: dict[str, Any]) -> str:
-    """Skipping is advised only where few rows are bad."""
+    """Return advice on a batch's bad rows. Skipping is advised only where few rows are bad."""
     count = np.count_nonzero(bad)
     unread = {role for role, column in numbers.items() if 2 * np.isnan(column).sum() > count > 1}
     if "rating" in unread and np.isnan(numbers["rating"]).all():
@@ -227,6 +252,7 @@ def _remedy(bad: Any, numbers: dict[str, Any]) -> str:
 
 
 def _id_faults(role: str, ids: pa.Array) -> list[Fault]:
+    """Return the faults for ids that are empty, and for those that are too long."""
     sizes = lengths(ids) if ids.type == TEXT else ids.is_valid().to_numpy(zero_copy_only=False)
     limit = f"past the limit of {LONGEST_ID:,}"
     return [
@@ -236,6 +262,8 @@ def _id_faults(role: str, ids: pa.Array) -> list[Fault]:
 
 
 def _unreadable(role: str, written: pa.Array, wanted: str) -> Callable[[int], str]:
+    """Return a function that says of a row that its field is empty, or is not as `wanted`."""
+
     def describe(row: int) -> str:
         value = written[row].as_py()
         if value is None or value == "":

@@ -1,4 +1,4 @@
-"""Telling which column is which."""
+"""Deciding which column has each role: user, item, rating, time, count or label."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ NO_COLUMN = "none"  # as a time_column or a count_column
 
 
 class Reading(Protocol):
-    """The roles that a `Collector` wants, and what it is told of the columns."""
+    """The part of a `Collector` used here: the roles it wants, and its record of the header."""
 
     settings: ReadSettings
     roles: tuple[str, ...]
@@ -32,6 +32,7 @@ class Reading(Protocol):
 
 
 def _usual(nouns: str, others: str) -> list[str]:
+    """Return each of the `nouns` with the usual endings of a column of ids, and then `others`."""
     return [x + end for x in nouns.split() for end in ("id", "", "idx", "s")] + others.split()
 
 
@@ -49,31 +50,37 @@ USUAL_NAMES = {
     + ["quantity", "qty", "weight"],
 }
 
-# Of a column that says whether a row's event happened.
+# Names for a label column, which says whether a row's event happened.
 _OUTCOMES = "click clicked purchase purchased bought like liked watched converted conversion"
 LABEL_NAMES = ["label", "target", "y"]
 LABEL_NAMES += [start + x for x in _OUTCOMES.split() for start in ("", "is", "has", "was")]
 
 
 def names_ids(name: str, side: str | None = None, *, plain_id: bool = True) -> bool:
-    """Whether a name is a usual one for the ids of a side, or of either; or is simply `id`."""
+    """Return whether a name is a usual one for the ids of `side`, or of either side if it is None.
+
+    The names "u" and "i" count only if `side` is given, and "id" only with `plain_id`.
+    """
     usual = [x for role in ([side] if side else PAIR) for x in USUAL_NAMES[role] if x[1:] or side]
     return _plain(name) in usual + ["id"] * plain_id
 
 
 def _plain(name: str) -> str:
-    """A name without its case, its punctuation, or a type that RecBole has put after it."""
+    """Return a name in lower case, without punctuation, spaces or RecBole's type suffix."""
     return re.sub(r":(token|float)\w*$|[\W_]", "", name.strip().lower())
 
 
 def chosen_column(settings: ReadSettings, role: str) -> str | None:
-    """The name, or the number from 1, that the user gave for a role's column."""
+    """Return the name, or the number from 1, that the user gave for a role's column, or None."""
     choice = getattr(settings, f"{role}_column")
     return None if choice is None else str(choice)
 
 
 def by_name(names: Sequence[str], settings: ReadSettings) -> dict[str, int]:
-    """The columns of those roles that the names reveal."""
+    """Return the position of each role's column that can be found by name.
+
+    The name is the one that the user chose for the role, or else one of `USUAL_NAMES`.
+    """
     plain, found = [_plain(name) for name in names], {}
     for role in ROLES:
         if (choice := chosen_column(settings, role)) is not None:
@@ -88,6 +95,7 @@ def by_name(names: Sequence[str], settings: ReadSettings) -> dict[str, int]:
 
 
 def by_number(settings: ReadSettings) -> dict[str, int]:
+    """Return the position from 0 of each role's column that the user chose by number."""
     choices = {role: chosen_column(settings, role) or "" for role in ROLES}
     return {role: int(choice) - 1 for role, choice in choices.items() if choice.isdecimal()}
 
@@ -95,15 +103,21 @@ def by_number(settings: ReadSettings) -> dict[str, int]:
 def by_position(
     collector: Reading, width: int = 0, where: object = "", *, counted: bool = False
 ) -> dict[str, int]:
-    """Unnamed columns: as the user numbered them, the rest in order, as far as any `width`.
+    """Return the position of each wanted role's column, in data that has no header.
 
-    With `counted`, the third is the count wherever it is not wanted as the rating.
+    The numbers that the user gave come first, and the other roles take the free columns in the
+    order user, item, rating, time. If `width` is given, an optional role past it is left out, and a
+    required one is an error.
+
+    With `counted`, the rating's column holds the count whenever no rating is wanted. This also
+    records in the collector whether there is a time column.
     """
     columns = by_number(collector.settings)
     if -1 in columns.values() or len(set(columns.values())) < len(columns):
         raise UserError("The dataset.*_column numbers must be different, and count from 1.")
     free = (column for column in range(2 * len(ROLES)) if column not in columns.values())
-    # A count is never assumed. One that is given in the rating's place leaves the time in its own.
+    # A count has no default column. If the user puts it third, where the rating would be, the time
+    # stays fourth.
     order = (*PAIR, "time", "rating") if columns.get("count") == len(PAIR) else (*RATED, "time")
     columns |= {role: next(free) for role in order if role not in columns}
     if counted and "rating" not in collector.roles:
@@ -124,7 +138,11 @@ def by_position(
 
 
 def from_header(names: Sequence[str], collector: Reading, where: object) -> dict[str, int]:
-    """The columns under a header, which must reveal every required role once."""
+    """Return the position of each wanted role's column, given a header's names.
+
+    Raise an error unless every required role has exactly one column of its own. This also records
+    in the collector the columns used, any label's name, and whether there is a time column.
+    """
     settings, required = collector.settings, collector.required
     labels = [name for name in names if _plain(name) in LABEL_NAMES]
     counts = [name for name in names if _plain(name) in USUAL_NAMES["count"]]

@@ -24,19 +24,24 @@ from mf_triton.data.readers.quotes import open_quote, row_starts, strict_blocks
 from mf_triton.data.sources import Source, line_blocks
 from mf_triton.machine import usable_cores
 
-MOST_THREADS = 4  # which is as many as the one thread that collects the rows keeps up with
+MOST_THREADS = 4  # The one thread that collects the rows cannot keep up with more.
 
 
 class Rows(NamedTuple):
+    """A block of rows, split into columns of text."""
+
     columns: dict[str, pa.Array]  # by role; null where a row is too short
-    sizes: Any  # each row's number of fields, less any empty ones past the dialect's width
-    lines: Any
+    sizes: Any  # (rows,): the number of fields, less any empty ones past the dialect's width
+    lines: Any  # (rows,): the line of the file on which each row starts
 
     def only(self, kept: Any) -> "Rows":
+        """Return the rows in the mask `kept`."""
         columns = {role: column.filter(kept) for role, column in self.columns.items()}
         return Rows(columns, self.sizes[kept], self.lines[kept])
 
     def misshapen(self, dialect: Dialect) -> Fault:
+        """Return a mask of the rows with too few or too many fields, and a function to say so."""
+
         def describe(row: int) -> str:
             lost = [role for role, column in self.columns.items() if not column[row].is_valid]
             missing = f", so the {lost[0]} field is missing" if lost else ""
@@ -45,6 +50,7 @@ class Rows(NamedTuple):
         return (self.sizes < dialect.least) | (self.sizes > dialect.width), describe
 
     def check(self, collector: Collector, source: Source, dialect: Dialect) -> Checked:
+        """Convert and validate the rows with `Collector.check`, including their widths."""
         place = partial(source.line, self.lines)
         return collector.check(self.columns, place, self.misshapen(dialect))
 
@@ -59,7 +65,10 @@ def read_delimited(source: Source, dialect: Dialect, collector: Collector) -> No
 def split(
     source: Source, dialect: Dialect, encoding: str, then: Callable[[Rows], Any]
 ) -> Iterator[Any]:
-    """What `then` makes of each block of a file's rows that are not empty, in order."""
+    """Split a file into blocks of `Rows`, and yield `then(rows)` for each block in order.
+
+    Empty rows are left out. The blocks are parsed, and `then` is called, on several threads.
+    """
 
     def work(data: bytes, lines: range) -> Any:
         return then(_rows(data, lines, source, dialect))
@@ -78,7 +87,11 @@ def split(
 
 
 def _with_one_byte(data: bytes, delimiter: str) -> bytes:
-    """Arrow's delimiter is one byte, which `::` and a run of spaces are not."""
+    """Replace the delimiter by a single byte, which is all that Arrow accepts.
+
+    A longer one such as `::` becomes `STAND_IN`. If the delimiter is a space, each run of spaces
+    and tabs outside quotes becomes one space.
+    """
     if delimiter != " ":
         wide = delimiter.encode()
         return data.replace(wide, STAND_IN.encode()) if wide[1:] else data
@@ -92,6 +105,7 @@ def _with_one_byte(data: bytes, delimiter: str) -> bytes:
 
 
 def _rows(data: bytes, lines: range, source: Source, dialect: Dialect) -> Rows:
+    """Parse a block into `Rows`, with trimmed fields and line numbers, and drop the blank rows."""
     columns, sizes = _parse(data, dialect)
     numbers = np.arange(lines.start, lines.stop)
     if len(sizes) < len(lines):  # Some lines are empty, or some rows span several.
@@ -114,7 +128,11 @@ def _rows(data: bytes, lines: range, source: Source, dialect: Dialect) -> Rows:
 
 
 def _parse(data: bytes, dialect: Dialect) -> tuple[dict[str, Any], Any]:
-    """Arrow reads the rows of the usual width. The others are put back among them."""
+    """Return a block's columns by role, and an array of each row's number of fields.
+
+    Arrow reads the rows that have the usual width. The others are parsed by the `csv` module and
+    put back in their places.
+    """
     records = partial(csv.reader, delimiter=dialect.byte)
     opening = islice(filter(None, records(io.TextIOWrapper(io.BytesIO(data), "utf-8"))), 9)
     width, others = min(mode(map(len, opening)), dialect.width + 1), {}
@@ -154,7 +172,7 @@ def _parse(data: bytes, dialect: Dialect) -> tuple[dict[str, Any], Any]:
 
 
 def _ran_together(text: str, dialect: Dialect) -> bool:
-    """Whether a row of several lines is really rows that a stray quote has joined."""
+    """Return whether a row of several lines is really separate rows joined by a stray quote."""
     row = next(csv.reader([text], delimiter=dialect.byte))
     if any("\n" in row[at] for role, at in dialect.columns.items() if role in PAIR and row[at:]):
         return True

@@ -1,4 +1,4 @@
-"""A delimited file's delimiter, header and columns, by the rule that docs/data.md states."""
+"""Detecting a text file's delimiter, header and columns, by the rule in docs/data.md."""
 
 import csv
 import re
@@ -15,26 +15,29 @@ from mf_triton.settings import ReadSettings
 
 DELIMITERS = dict(double_colon="::", tab="\t", semicolon=";", comma=",", pipe="|", space=" ")  # noqa: C408
 HEAD_LINES = 300
-STAND_IN = "\x1f"  # for a delimiter of several bytes
+STAND_IN = "\x1f"  # replaces a delimiter of several bytes while the text is parsed
 BLANKS = " \t\n\N{NO-BREAK SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
 DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?|\d\d?[./]\d\d?[./]\d{4}( .*)?")
 COMMENT = re.compile(r"\s*(#+|%+|//)\s*")
 
 
 class Dialect(NamedTuple):
+    """How to split a delimited file, and which of its columns to read."""
+
     delimiter: str
     skip: int  # lines before the first row of data
-    columns: dict[str, int]
-    least: int  # a row's fields, without empty ones at its end
-    width: int  # and with them
+    columns: dict[str, int]  # the position from 0 of each column to read, by role or name
+    least: int  # the fewest fields that a row may have, since empty ones at its end may be left off
+    width: int  # the number of fields in a full row
 
     @property
     def byte(self) -> str:
+        """Return the one-byte delimiter that Arrow is given."""
         return STAND_IN if self.delimiter.encode()[1:] else self.delimiter
 
 
 def opening_lines(source: Source, encoding: str) -> list[str]:
-    """Those from which a text's format is told."""
+    """Return the first lines of a file, from which its format is detected. Refuse binary data."""
     head = first_lines(source, encoding, HEAD_LINES)
     if "\0" in "".join(head).lstrip()[:1024]:
         raise UserError(
@@ -45,10 +48,12 @@ def opening_lines(source: Source, encoding: str) -> list[str]:
 
 
 def is_json(head: list[str]) -> bool:
+    """Return whether the lines start with a JSON object, or with an array of objects."""
     return "\n".join(head).lstrip().removeprefix("[").lstrip().startswith(('{"', "{ ", "{\n"))
 
 
 def chosen_delimiter(settings: ReadSettings) -> str | None:
+    """Return the delimiter that `dataset.delimiter` gives or names, or None if it is not set."""
     chosen = (settings.delimiter or "").replace("\\t", "\t")
     if set(chosen) & set('"\r\n\0'):
         raise UserError("dataset.delimiter cannot be a quote or a line end.")
@@ -56,7 +61,7 @@ def chosen_delimiter(settings: ReadSettings) -> str | None:
 
 
 def split_lines(lines: Iterable[str], delimiter: str) -> Iterator[tuple[list[str], int]]:
-    """Each row's fields, and how many lines have been read by its end."""
+    """Yield each row's trimmed fields, and how many lines have been read by the row's end."""
     byte = STAND_IN if delimiter[1:] else delimiter
     if delimiter == " ":
         lines = (line.replace("\t", " ").strip() for line in lines)
@@ -67,6 +72,11 @@ def split_lines(lines: Iterable[str], delimiter: str) -> Iterator[tuple[list[str
 
 
 def detect(head: list[str], source: Source, collector: Collector) -> Dialect:
+    """Detect the dialect of a file of ratings from its first lines, `head`.
+
+    The first delimiter that reveals a header is taken. With no header, the one that gives the most
+    plausible rows is taken, and a tie may cause an error or a warning.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_LINE))
     chosen = chosen_delimiter(collector.settings)
     delimiters = [chosen] if chosen else DELIMITERS.values()
@@ -91,7 +101,7 @@ def detect(head: list[str], source: Source, collector: Collector) -> Dialect:
 
 
 def matrix_market(head: list[str], source: Source, collector: Collector) -> tuple[Dialect, int]:
-    """The dialect under the banner, and the number of entries that it promises."""
+    """Return a Matrix Market file's dialect, and the number of entries that its header states."""
     rated = "rating" in collector.roles
     kinds = "real|integer|double" + "|pattern" * (not rated)
     if not (kind := re.search(rf"matrix\W+coordinate\W+({kinds})\W+general", head[0].lower())):
@@ -113,7 +123,19 @@ def is_number(field: str) -> bool:
 
 
 class _Reading:
-    """The first lines, as they look if they have one particular delimiter."""
+    """A file's first lines, split at one candidate delimiter.
+
+    Attributes:
+        places: each role's column if there is no header.
+        rated: whether a rating column is wanted.
+        needed: the fewest fields that hold every required role except the time.
+        rows: the fields of every line.
+        body: the rows that may be data, which leaves out blank lines and comments, and rows with no
+            number if a rating is wanted.
+        width: the commonest number of fields in the body.
+        filled: the commonest number when empty fields at a row's end are not counted.
+        majority: just over half the number of lines that are neither blank nor comments.
+    """
 
     def __init__(self, head: list[str], delimiter: str, source: Source, reader: Collector) -> None:
         self.head, self.delimiter, self.source, self.collector = head, delimiter, source, reader
@@ -128,10 +150,18 @@ class _Reading:
         self.majority = len(bare) // 2 + 1
 
     def fit(self) -> tuple[int, bool]:
-        """How many lines are rows, up to a majority, and whether they have fields enough."""
+        """Return a score for this delimiter, where higher is better.
+
+        It is the number of lines that look like data, capped at a majority, and then whether the
+        usual row has enough fields.
+        """
         return min(sum(map(self._is_row, self.body)), self.majority), self.width >= self.needed
 
     def header(self) -> int | None:
+        """Return the index of the line before the data that names the user and item, or None.
+
+        A line that has the data's width and is not a comment is preferred.
+        """
         found = None
         for at, line in enumerate(self.head):
             names, is_comment = self._names(at), COMMENT.match(line)
@@ -150,11 +180,18 @@ class _Reading:
         return found
 
     def under_header(self, at: int) -> Dialect:
+        """Return the dialect of the file, given that its header is the line at index `at`."""
         names = self._names(at)
         columns = from_header(names, self.collector, f"{self.source}, line {at + 1},")
         return Dialect(self.delimiter, at + 1, columns, filled_fields(names), len(names))
 
     def without_header(self) -> Dialect:
+        """Return the dialect of a file in which `header` found nothing.
+
+        Columns are assigned by position, and the collector gets a note of how the first row was
+        read. That row is still treated as a header if the user chose a column by name, or if it
+        looks like unfamiliar names.
+        """
         at = next((at for at in range(len(self.head)) if not self._is_preamble(at)), None)
         if at is None:
             return Dialect(self.delimiter, len(self.head), self.places, self.needed, self.needed)
@@ -183,7 +220,10 @@ class _Reading:
         return next(split_lines([line], self.delimiter), ([], 0))[0]
 
     def _refuse_other_layouts(self, columns: dict[str, int]) -> None:
-        """Rows without a header, which the order of user, item, rating and time would misread."""
+        """Refuse a file with no header that the order user, item, rating, time would misread.
+
+        The signs are lines of many lengths, as in sequences, and dates in a column of ids.
+        """
         widths = [filled_fields(row) for row in self.body]
         is_ragged = len({*widths} - {1}) > 2 and 3 * widths.count(self.filled) < 2 * len(widths)
         if is_ragged and max(widths) > 4 and not by_number(self.collector.settings):
@@ -201,23 +241,25 @@ class _Reading:
                 )
 
     def _names(self, at: int) -> list[str]:
-        """A line's fields as a header, which some programs write as a comment."""
+        """Return a line's fields without any comment mark, since a header may be a comment."""
         mark = COMMENT.match(self.head[at])
         return self._split(self.head[at][mark.end() :]) if mark else self.rows[at]
 
     def _is_row(self, row: list[str]) -> bool:
+        """Return whether a row looks like data: of the usual width, with any rating numeric."""
         fits = len(row) == self.width >= self.needed
         return fits and (not self.rated or is_number(row[self.places["rating"]]))
 
     def _is_preamble(self, at: int) -> bool:
+        """Return whether a line is blank, a comment or a title, which may come before the data."""
         line, row = self.head[at], self.rows[at]
-        if mark := COMMENT.match(line):  # An id may start so, too.
+        if mark := COMMENT.match(line):  # An id may also start with a comment mark.
             return mark[0] != mark[0].strip() or not self._is_row(row)
         is_title = filled_fields(row) == 1 or (" " in line.strip() and len(row) != self.width)
         return not any(row) or (is_title and _is_words(row) and self.filled >= self.needed)
 
     def _is_other_header(self, row: list[str]) -> bool:
-        """Whether a first row is names that we do not know, as opposed to data, good or bad."""
+        """Return whether a first row is a header of unfamiliar names, and not good or bad data."""
         if filled_fields(row) < self.needed or not _is_words(row):
             return False
         if self.rated:
@@ -233,9 +275,10 @@ class _Reading:
 
 
 def filled_fields(row: list[str]) -> int:
-    """The number of fields up to the last that is not empty."""
+    """Return the number of fields up to the last that is not empty."""
     return max((at + 1 for at, field in enumerate(row) if field), default=0)
 
 
 def _is_words(row: list[str]) -> bool:
+    """Return whether none of a row's fields is a number."""
     return not any(map(is_number, row))

@@ -20,6 +20,7 @@ BROKEN = "it is not a JSON object with text or a number for each column"
 
 
 def read_json_lines(head: list[str], source: Source, collector: Collector) -> None:
+    """Read a JSON Lines file into the collector. The keys in its first lines act as the header."""
     objects = [line for line in head if line.strip()]
     if not _keys(objects[0]):
         raise UserError(f"{source} is not JSON Lines: its first line is not a whole JSON object.")
@@ -40,6 +41,7 @@ def read_json_lines(head: list[str], source: Source, collector: Collector) -> No
 
 
 def _keys(line: str) -> list[str]:
+    """Return the printable keys of the JSON object on a line, or [] if the line is not one."""
     try:
         return list(filter(str.isprintable, dict.keys(json.loads(line))))
     except (ValueError, RecursionError, TypeError):
@@ -47,7 +49,10 @@ def _keys(line: str) -> list[str]:
 
 
 def _parse(lines: list[str], schema: pa.Schema) -> tuple[pa.Table, np.ndarray]:
-    """Arrow refuses a whole block for one broken line, so those are found by halving."""
+    """Return a table with a row for each line, and a mask of the broken lines, whose rows are null.
+
+    Arrow refuses a whole block for one broken line, so they are found by bisection.
+    """
     if all(line.lstrip().startswith("{") for line in lines):
         data = "\n".join(lines).encode()
         reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)

@@ -1,4 +1,4 @@
-"""A column that may say whether each row's event happened, as in a log of impressions."""
+"""Parsing a column that may say whether each row's event happened, as in a log of impressions."""
 
 from typing import Any
 
@@ -10,15 +10,15 @@ from mf_triton.data.ids import TEXT, is_missing
 from mf_triton.data.readers.numbers import as_numbers
 
 WORDS = {"false": 0, "no": 0, "f": 0, "n": 0, "true": 1, "yes": 1, "t": 1, "y": 1}
-MOST_VALUES = 64  # that a label may have
+MOST_VALUES = 64  # A column with more distinct values than this does not hold labels.
 
 
 def as_labels(column: pa.Array) -> Any:
-    """Each row's `Label`, as uint8. Only the column's few distinct values are looked at."""
+    """Return each row's `Label`, as a uint8 array. Only the distinct values are parsed."""
     try:
         encoded = column.dictionary_encode()
         values = encoded.dictionary.cast(TEXT)
-    except pa.ArrowException:  # Lists and the like are no labels.
+    except pa.ArrowException:  # Lists and similar types cannot be labels.
         return np.full(len(column), Label.OTHER, np.uint8)
     if len(values) > MOST_VALUES:
         return np.full(len(column), Label.OTHER, np.uint8)

@@ -1,4 +1,4 @@
-"""Columns of text or numbers as ratings and times. What cannot be read becomes NaN or null."""
+"""Parsing columns of text or numbers as ratings and times. Unreadable values become NaN."""
 
 import re
 from typing import Any
@@ -11,12 +11,13 @@ from mf_triton.data.ids import TEXT
 from mf_triton.errors import UserError
 
 NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
-# Whether the mark in such a number parts its thousands or its decimals, the number cannot say.
+# In a number such as 1,234 the mark may separate either thousands or decimals.
 AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}MARK\d{3}$"
 GROUPED = r"^[+-]?[1-9]\d{0,2}(MARK\d{3})+([.,]\d*)?$"
 ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,6})?)?)?)?$"
 UTC_OFFSET = r"(Z|[+-]\d\d:?\d\d)$"
-# Other ways to write what ISO does: a zone's name, a space before the zone, nanoseconds, slashes.
+# Rewrites of nearly ISO dates, which have a zone's name, a space before the zone, an offset with
+# no minutes, nanoseconds or slashes.
 RESPELLINGS = {
     r" ?(UTC|GMT)$": "Z",
     r" ([+-]\d\d:?\d\d)$": r"\1",
@@ -27,7 +28,11 @@ RESPELLINGS = {
 
 
 def as_numbers(column: pa.Array, decimal: str | None = None, *, semicolons: bool = False) -> Any:
-    """Float64. `1,234` is read only where the `decimal` mark is given, or `semicolons` imply it."""
+    """Parse a column to a float64 array, with NaN for what is unreadable.
+
+    A value such as `1,234` is ambiguous. It is read only if `decimal` is "point" or "comma", or if
+    the file is delimited by `semicolons`, which imply a decimal comma unless a value has a point.
+    """
     if decimal and column.type == TEXT:
         thousands = "," if decimal == "point" else "."
         is_grouped = _matches(column, GROUPED, thousands)
@@ -47,9 +52,11 @@ def as_numbers(column: pa.Array, decimal: str | None = None, *, semicolons: bool
 
 
 def has_unclear_point(column: pa.Array, *, counts: bool) -> Any:
-    """Which values of a file with semicolons are such as 1.200, whose point may part thousands.
+    """Return a mask of the values, such as 1.200, whose point may separate thousands.
 
-    A point is decimal if another value shows it, or if every rating has three decimals.
+    This is for files delimited by semicolons. Points are taken as decimal if another value has a
+    point that must be, or if every rating has three decimals. The latter does not apply to
+    `counts`.
     """
     if points := pc.sum(pc.match_substring(column, ".")).as_py():
         grouped = _matches(column, GROUPED, ".").fill_null(False).to_numpy(False)
@@ -59,11 +66,16 @@ def has_unclear_point(column: pa.Array, *, counts: bool) -> Any:
 
 
 def _matches(text: pa.Array, pattern: str, mark: str) -> pa.Array:
+    """Return which strings match a pattern, with `mark` in the place of its MARK."""
     return pc.match_substring_regex(text, pattern.replace("MARK", f"[{mark}]"))
 
 
 def as_times(column: pa.Array, time_format: str | None = None) -> Any:
-    """Float64 in the order of the times: numbers as they are, dates as seconds."""
+    """Parse a column of times to float64: numbers as they are, and dates as Unix seconds.
+
+    Text dates must be in `time_format` if it is given, or else close to ISO 8601. An unreadable
+    time becomes NaN.
+    """
     if pa.types.is_temporal(column.type):
         return as_numbers(column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / 1e6
     if time_format is not None:
@@ -81,6 +93,7 @@ def as_times(column: pa.Array, time_format: str | None = None) -> Any:
 
 
 def _by_format(text: pa.Array, time_format: str) -> Any:
+    """Parse dates in a `strptime` format to float64 Unix seconds, with NaN for the unreadable."""
     import pandas as pd  # Arrow's own `strptime` lacks fractions of a second.
 
     try:
@@ -91,7 +104,7 @@ def _by_format(text: pa.Array, time_format: str) -> Any:
 
 
 def _with_iso_dates(text: pa.Array, times: Any) -> Any:
-    """The times, with those that are NaN read from the text if they can be."""
+    """Return `times`, with each NaN replaced by Unix seconds where its text is an ISO date."""
     local = pc.replace_substring_regex(text, UTC_OFFSET, "")
     zoned = pc.if_else(pc.equal(local, text), None, text)
     for dates, kind in ((zoned, pa.timestamp("us", "UTC")), (text, pa.timestamp("us"))):
@@ -101,7 +114,10 @@ def _with_iso_dates(text: pa.Array, times: Any) -> Any:
 
 
 def _seconds(dates: pa.Array, kind: pa.DataType) -> Any:
-    """Arrow refuses a whole column for one impossible date, so find those by halving."""
+    """Convert ISO dates to float64 Unix seconds, with NaN for an impossible date.
+
+    Arrow refuses a whole column for one such date, so they are found by bisection.
+    """
     try:
         return as_numbers(dates.cast(kind).cast(pa.int64())) / 1e6
     except pa.ArrowInvalid:

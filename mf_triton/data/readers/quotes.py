@@ -1,4 +1,4 @@
-"""Bringing quotes and comments, as people write them, to the strict form that Arrow reads."""
+"""Rewriting loosely quoted text, and its comments, in the strict CSV form that Arrow reads."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,12 @@ FIELD = rb'(?<![^D\n])(?: *+(?P<quoted>"(?:[^"]++|"")*+"?)|[^D\n"]++")(?P<rest>[
 def strict_blocks(
     blocks: Iterable[tuple[bytes, range]], delimiter: bytes, width: int, source: Source
 ) -> Iterator[tuple[bytes, range]]:
-    """Blocks of whole rows, in which quotes enclose whole fields and comments are empty lines."""
+    """Yield the blocks with strict quoting, each with the range of its line numbers.
+
+    In the result, quotes enclose whole fields and comments are empty lines. A row whose quoted
+    field runs past the end of a block is moved to the next block. A comment that has `width` fields
+    causes a warning, since it may be a row of data.
+    """
     fields = re.compile(COMMENT + b"|" + FIELD.replace(b"D", re.escape(delimiter)))
     unfinished, stop = b"", 0
     for data, lines in blocks:
@@ -43,7 +48,11 @@ def strict_blocks(
 
 
 def row_starts(data: bytes) -> tuple[Any, Any]:
-    """The byte and the line, from 0, at which each row starts, and at which the last one ends."""
+    """Return the byte offset and the line, both from 0, at which each row starts.
+
+    Both arrays have one more entry, for the end of the last whole row. A newline inside quotes does
+    not end a row.
+    """
     text = np.frombuffer(data, np.uint8)
     breaks = np.flatnonzero(text == NEWLINE)
     ends = np.flatnonzero(np.searchsorted(np.flatnonzero(text == QUOTE), breaks) % 2 == 0)
@@ -51,11 +60,12 @@ def row_starts(data: bytes) -> tuple[Any, Any]:
 
 
 def open_quote(source: Source, line: int) -> UserError:
+    """Return the error for a quote that is never closed."""
     return UserError(f"{source}, line {line}: a quote is opened and not closed.")
 
 
 def _has_loose_quote(data: bytes, delimiter: int) -> bool:
-    """Whether any quote is neither doubled nor at its own end of a field."""
+    """Return whether any quote is neither doubled nor opening or closing a whole field."""
     text = np.frombuffer(data, np.uint8)
     quotes = np.flatnonzero(text == QUOTE)
     outside = np.concatenate([text[quotes[::2] - 1], text[quotes[1::2] + 1]])
@@ -63,6 +73,7 @@ def _has_loose_quote(data: bytes, delimiter: int) -> bool:
 
 
 def _strict(found: re.Match[bytes]) -> bytes:
+    """Return the strict form of a match: nothing for a comment, or a properly quoted field."""
     if found["comment"]:
         return b""
     if found["quoted"] and not found["rest"].strip():

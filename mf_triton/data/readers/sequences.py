@@ -18,6 +18,7 @@ WRAPPING = BLANKS + "\"'[]"  # as when a data frame has saved each user's list
 
 
 def read_sequences(source: Source, collector: Collector) -> None:
+    """Read a file of sequences into the collector, as one event for each item on a user's line."""
     settings = collector.settings
     if "rating" in collector.roles or "time" in collector.required:
         raise UserError(

@@ -1,4 +1,4 @@
-"""The delimiter and header of a table whose columns may be anything, as a table of features is."""
+"""Detecting the delimiter and header of a table with arbitrary columns, such as features."""
 
 import csv
 from collections import Counter
@@ -17,7 +17,7 @@ from mf_triton.data.readers.dialect import (
 from mf_triton.data.sources import LONGEST_LINE, Source
 from mf_triton.errors import UserError
 
-HEADER_WITHIN = 10  # rows, the others being titles
+HEADER_WITHIN = 10  # The header must be within this many rows. Any rows before it are titles.
 
 
 class _Row(NamedTuple):
@@ -28,7 +28,11 @@ class _Row(NamedTuple):
 
 
 def detect_table(head: list[str], source: Source, is_id: Callable[[str], bool]) -> Dialect:
-    """The delimiter is the first of those that give the most rows one width."""
+    """Detect a table's dialect from its first lines. `is_id` recognises known ids.
+
+    The delimiter is the one that gives the most rows the same width, and a tie goes to the first in
+    `DELIMITERS`. Without a header, the columns are named "column 1", "column 2" and so on.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_LINE))
     readings = {delimiter: _rows(head, delimiter) for delimiter in DELIMITERS.values()}
     shapes = {delimiter: _usual_width(rows) for delimiter, rows in readings.items()}
@@ -54,7 +58,10 @@ def detect_table(head: list[str], source: Source, is_id: Callable[[str], bool]) 
 
 
 def _rows(head: list[str], delimiter: str) -> list[_Row]:
-    """Those that are not empty. A comment is split without its mark, since it may be the header."""
+    """Split lines into rows, and leave out the empty ones.
+
+    A comment is split without its mark, since it may be the header.
+    """
     marks = [COMMENT.match(line) for line in head]
     marks = [mark if mark and mark[0] != mark[0].rstrip() else None for mark in marks]
     lines = (line[mark.end() :] if mark else line for line, mark in zip(head, marks, strict=True))
@@ -67,18 +74,22 @@ def _rows(head: list[str], delimiter: str) -> list[_Row]:
 
 
 def _usual_width(rows: list[_Row]) -> tuple[int, int]:
-    """The commonest number of fields, and how many rows have it; none, if that is one field."""
+    """Return the commonest number of fields, and how many rows have it (0 if it is one field)."""
     widths = Counter(len(row.fields) for row in rows if not row.is_comment)
     width, count = max(widths.items(), key=lambda pair: pair[::-1], default=(1, 0))
     return width, count if width > 1 else 0
 
 
 def _column_below(row: _Row, at: int, body: list[_Row]) -> list[str]:
+    """Return the values in column `at` of the rows that come after `row`."""
     return [x.fields[at] for x in body if x.first_line > row.first_line and at < len(x.fields)]
 
 
 def _names_ids(row: _Row, body: list[_Row]) -> bool:
-    """Whether a row has a name for ids that is not a value. A comment must also fit the rows."""
+    """Return whether a row is a header that names a column of ids.
+
+    The name must not recur as a value below it. A comment must also be as wide as a row below it.
+    """
     below = [len(x.fields) for x in body if x.first_line > row.first_line]
     fits = not below or len(row.fields) in below or filled_fields(row.fields) in below
     names = (at for at, name in enumerate(row.fields) if names_ids(name))
@@ -92,7 +103,7 @@ def _names_ids(row: _Row, body: list[_Row]) -> bool:
 
 
 def _is_data(row: _Row, body: list[_Row], is_id: Callable[[str], bool]) -> bool:
-    """Whether a first row with no usual name is like those below it."""
+    """Return whether a first row with no usual column name is data, like the rows below it."""
     fields = row.fields
     if fields == [str(at) for at in range(len(fields))] or not fields[0]:  # as pandas writes
         return False

@@ -1,4 +1,4 @@
-"""Parquet, data frames, sparse matrices and arrays."""
+"""Reading ratings from Parquet, data frames, sparse matrices and arrays."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,8 +17,8 @@ from mf_triton.errors import UserError, warn
 
 BATCH = 2**21  # rows
 SAMPLED = 1000  # rows
-MOST_COLUMNS = 4  # without names: user, item, rating, time
-SMALL_RATING = 10  # A matrix of ratings seldom has a larger one, and a column of ids soon does.
+MOST_COLUMNS = 4  # in data without column names: user, item, rating and time
+SMALL_RATING = 10  # A matrix of ratings seldom has a larger value, but a column of ids soon does.
 
 
 @contextmanager
@@ -30,12 +30,14 @@ def _parquet_errors(path: Path) -> Iterator[None]:
 
 
 def parquet_table(path: Path) -> pa.Table:
+    """Read and validate a whole Parquet file or folder."""
     import pyarrow.parquet as pq
 
     with _parquet_errors(path):
         table = pq.read_table(path, page_checksum_verification=True)
         table.validate(full=True)
-        return table.rename_columns(table.column_names)  # Names are decoded only when asked for.
+        # Arrow decodes names only when asked for them, so ask here, where an error is caught.
+        return table.rename_columns(table.column_names)
 
 
 def read_parquet(path: Path, collector: Collector) -> None:
@@ -56,7 +58,10 @@ def _place(part: Path, first: int, row: int) -> str:
 def _choose(
     names: list[Any], collector: Collector, where: object, *, counted: bool = False
 ) -> dict[str, Any]:
-    """The name of each role's column. Columns that are merely numbered go by position."""
+    """Return the name of each role's column. Columns named 0, 1, 2... are assigned by position.
+
+    `counted` is passed to `by_position`.
+    """
     if collector.settings.layout == "sequences":
         raise UserError(
             f"dataset.layout=sequences is for text files. {where} needs a row an event."
@@ -69,21 +74,28 @@ def _choose(
 
 
 def materialised(data: Any) -> Any:
-    """Polars' frames, lazy or not, as Arrow's. Anything else stays as it is."""
+    """Convert a Polars frame, lazy or not, or anything else with `to_arrow`, to Arrow.
+
+    `Ratings` and all other objects are returned unchanged.
+    """
     if type(data).__name__ == "LazyFrame":
         data = data.collect()
     return data.to_arrow() if hasattr(data, "to_arrow") and not isinstance(data, Ratings) else data
 
 
 def column_names(data: Any) -> list[Any] | None:
-    """Of a table or a mapping."""
+    """Return the column names of a table or a mapping, or None for any other object."""
     names = data if isinstance(data, Mapping) else getattr(data, "column_names", None)
     names = data.columns if hasattr(type(data), "columns") and names is None else names
     return None if names is None else list(names)
 
 
 def _is_rows(data: Any, needed: int) -> bool:
-    """A list holds rows, and a tuple columns; but a database cursor gives a tuple of tuples."""
+    """Return whether a list or a tuple of sequences holds rows, as opposed to columns.
+
+    A list holds rows and a tuple holds columns, but a database cursor gives its rows as a tuple of
+    tuples. That case is judged by its shape and types. `needed` is the number of required columns.
+    """
     if not isinstance(data, list | tuple) or not all(isinstance(x, tuple | list) for x in data):
         return False
     if isinstance(data, list) or len(data) > MOST_COLUMNS:
@@ -99,7 +111,11 @@ def _is_rows(data: Any, needed: int) -> bool:
 
 
 def named_columns(data: Any) -> Any:
-    """Rows as columns, with a data frame's index among them if it has one. The rest stay as is."""
+    """Convert data to a form whose columns can be looked up by name.
+
+    A list of rows becomes a dict of columns, a pandas frame's index becomes columns if it has
+    labels, and a Polars frame becomes an Arrow table. Anything else is returned unchanged.
+    """
     data = materialised(data)
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         levels = set(data.index.names)
@@ -117,11 +133,16 @@ def named_columns(data: Any) -> Any:
 
 
 def _is_pivoted(data: Any) -> bool:
+    """Return whether a data frame's axis of columns has a name, as it does after a pivot."""
     return getattr(getattr(data, "columns", None), "name", None) is not None
 
 
 def _refuse_a_matrix(cells: Any) -> None:
-    """Unnamed numbers that are all as small as ratings, and would be senseless as rows."""
+    """Raise an error if a 2-D array looks like a users x items matrix, not rows of ratings.
+
+    It does if its numbers are all as small as ratings, and it has over three columns or would
+    repeat many pairs if it were read as rows.
+    """
     if cells.dtype.kind not in "iuf" or len(cells) < 2 or cells.shape[1] < len(RATED):
         return
     if not np.abs(np.nan_to_num(cells[:: len(cells) // SAMPLED + 1])).max() <= SMALL_RATING:
@@ -135,11 +156,11 @@ def _refuse_a_matrix(cells: Any) -> None:
 
 
 def read_object(data: Any, collector: Collector) -> Ratings:
-    """A tuple of columns, or anything that holds rows or named columns."""
+    """Read ratings from a sparse matrix, a tuple of columns, rows, or named columns."""
     data = data.to_arrow() if isinstance(data, Ratings) else materialised(data)
     if hasattr(data, "tocoo"):
         entries = data.tocoo()
-        kept = (entries.data != 0) | (data.format not in ("bsr", "dia"))  # whose zeros are padding
+        kept = (entries.data != 0) | (data.format not in ("bsr", "dia"))  # These pad with zeros.
         data = entries.row[kept], entries.col[kept], entries.data[kept]
     elif isinstance(data, np.ndarray) and data.ndim == 2:
         if data.shape[1] <= MOST_COLUMNS:
@@ -173,7 +194,8 @@ def read_object(data: Any, collector: Collector) -> Ratings:
         )
     if hasattr(data, "iloc") and names == list(range(len(names))):
         _refuse_a_matrix(data.to_numpy())
-    column_of = cache(lambda name, role: as_column(data[name], f"{role}s"))  # An iterator ends.
+    # Columns are cached because `read` may run twice, and an iterator can be read only once.
+    column_of = cache(lambda name, role: as_column(data[name], f"{role}s"))
 
     def read(collector: Collector) -> Ratings:
         chosen = _choose(list(names), collector, "The data", counted=True)

@@ -1,4 +1,4 @@
-"""Tables that are wanted whole, such as features and filters, from any source of ratings."""
+"""Reading whole tables, such as features and filters, from the same formats as ratings."""
 
 import csv
 import json
@@ -23,9 +23,10 @@ from mf_triton.settings import ReadSettings
 def read_table(
     source: Any, what: str, encoding: str, is_id: Callable[[str], bool]
 ) -> dict[str, pa.Array]:
-    """Every column by its name. Text stays as it was written.
+    """Return every column of a file, a folder or an object, by name. Text is not converted.
 
-    `is_id` knows some of the ids in the table, which helps to tell a first row from a header.
+    `what` names the source in messages. `is_id` recognises some of the ids in the table, which
+    helps to tell a first row of data from a header.
     """
     if isinstance(source, str | Path):
         what, parts = str(source), parts_of(existing(source))
@@ -40,7 +41,7 @@ def read_table(
 
 
 def read_list(path: Path, role: str, encoding: str = "utf-8") -> list[str] | pa.Table:
-    """A Parquet table, or else the ids on a file's lines, less any header."""
+    """Return a Parquet file as a table, or a text file's ids, one a line, without any header."""
     source = Source(existing(path))
     if source.is_parquet():
         return parquet_table(source.path)
@@ -52,6 +53,7 @@ def read_list(path: Path, role: str, encoding: str = "utf-8") -> list[str] | pa.
 
 
 def _read_file(source: Source, encoding: str, is_id: Callable[[str], bool]) -> dict[str, pa.Array]:
+    """Return every column of one Parquet, JSON Lines or delimited file, by name."""
     if source.is_parquet():
         table = parquet_table(source.path)
         return _as_columns(table, table.column_names, source)
@@ -87,6 +89,7 @@ def _json_objects(source: Source, encoding: str) -> list[dict[str, Any]]:
 
 
 def _as_columns(table: Any, names: list[Any], where: object) -> dict[str, pa.Array]:
+    """Convert a table's columns to Arrow arrays, and check their names and lengths."""
     if len(set(map(str, names))) < len(names):
         raise UserError(f"The columns of {where} must have different names.")
     columns = {str(name): as_column(table[name], f"values of {name}") for name in names}
