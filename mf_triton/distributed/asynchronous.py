@@ -1,4 +1,4 @@
-"""`parameter_server`: each worker pushes and pulls at its own pace until the epoch ends."""
+"""The `parameter_server` mode: each worker pushes and pulls at its own pace within an epoch."""
 
 from concurrent.futures import Future
 
@@ -16,11 +16,11 @@ from mf_triton.settings import DistributedSettings
 from mf_triton.storage.tables import Table
 from mf_triton.storage.transfers import threads_on
 
-Route = tuple[str, int]  # a side and an owner
+Route = tuple[str, int]  # a side, and the rank of the worker that owns the rows
 
 
 def warmup_factor(settings: DistributedSettings, sync: int) -> float:
-    """For a worker's syncs counted from 1."""
+    """Return the share of a change that is applied at a worker's `sync`-th sync, counted from 1."""
     start, length = settings.warmup_start, settings.warmup_syncs
     rising = {
         "none": 1.0,
@@ -31,6 +31,11 @@ def warmup_factor(settings: DistributedSettings, sync: int) -> float:
 
 
 class ParameterServer(Sharded[DriftingCopies]):
+    """An exchange that pushes changes to each row's owner, and pulls the updated rows back.
+
+    With `distributed.pipeline`, the next span trains while a push is in flight.
+    """
+
     copies_class = DriftingCopies
 
     def count_spans(self) -> int:
@@ -69,7 +74,7 @@ class ParameterServer(Sharded[DriftingCopies]):
             self._land(taken)
         is_last = span.part == span.parts - 1
         messages = {route: changes.words for route, changes in taken.items()}
-        del taken  # Each is freed once it is delivered.
+        del taken  # This lets each message be freed as soon as it is delivered.
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         factor = warmup_factor(self.settings, step.epoch * span.parts + span.part + 1)
@@ -88,7 +93,10 @@ class ParameterServer(Sharded[DriftingCopies]):
             self.copies[side].base.promote(groups)
 
     def _land(self, unseen: dict[Route, Message]) -> None:
-        """Take the rows pulled by the exchange in flight, keeping the progress made meanwhile."""
+        """Wait for the push in flight, and write the rows that it pulled to the local tables.
+
+        `unseen` holds the changes made here since that push, which are kept on top of those rows.
+        """
         with self.world.timing("waiting"):
             pulled, self._in_flight = self._in_flight.result() if self._in_flight else {}, None
         for route in sorted(pulled.keys() | unseen.keys()):
@@ -101,7 +109,8 @@ class ParameterServer(Sharded[DriftingCopies]):
     def _deliver(
         self, messages: dict[Route, Tensor], step: Step, factor: float
     ) -> dict[Route, Tensor]:
-        # Each worker starts with the next, so that they do not all queue at one server.
+        """Push each message to its owner, and return the replies. Runs in the sender thread."""
+        # Each worker starts with the next rank, so that they do not all queue at one server.
         routes = sorted(messages, key=lambda route: (route[1] - self.rank - 1) % self.workers)
         return {
             (side, owner): self._server.exchange(
@@ -112,7 +121,11 @@ class ParameterServer(Sharded[DriftingCopies]):
         }
 
     def _to_host(self, words: Tensor) -> Tensor:
-        """From a GPU, through pinned memory on a second stream, beside the training kernel."""
+        """Return a message's words on the host.
+
+        From a GPU they are copied to pinned memory on a second stream, while the training kernel
+        runs.
+        """
         if self._stream is None:
             return words
         with self.world.timing("copying"), torch.cuda.stream(self._stream):

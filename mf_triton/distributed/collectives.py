@@ -12,15 +12,16 @@ import pyarrow as pa
 from mf_triton.data.peers import Peers, inverse_permutation
 from mf_triton.errors import UserError
 
-SAMPLED_KEYS = 256  # from each worker, to share out the ranking
+SAMPLED_KEYS = 256  # the most keys that each worker contributes to choosing a sort's key ranges
 
 
 @dataclass(frozen=True)
 class Collectives(Peers):
-    """
+    """Implements `Peers` for several workers, all of which must make the same calls.
+
     Attributes:
-        all_to_all_objects: sends each worker what a function makes for it, and returns what each
-            sent here.
+        all_to_all_objects: takes a function `make`, sends `make(rank)` to each worker, and returns
+            the values that each worker sent to this one.
     """
 
     rank: int
@@ -36,12 +37,12 @@ class Collectives(Peers):
         return self.all_to_all_objects(values.__getitem__)
 
     def broadcast(self, value: Any) -> Any:
-        """The first worker's value."""
+        """Return the first worker's value on every worker."""
         return self.gather(None if self.rank else value)[0]
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """After work that each does alone, all raise the error of the first that has one."""
+        """Run a block on each worker. If any raise `UserError`, all raise the lowest rank's."""
         failure = None
         try:
             yield
@@ -51,7 +52,11 @@ class Collectives(Peers):
             raise found
 
     def ranks(self, keys: Any, ties: Any = None) -> Any:
-        """Each key's place among everyone's. Equal keys go by their `ties`, or as they stand."""
+        """Return each key's position in the sorted order of all workers' keys, by a sample sort.
+
+        `keys`, `ties` and the result are (n,) arrays. Equal keys are ordered by `ties` if it is
+        given, and otherwise keep their order.
+        """
         kind = self.range_of(len(keys))[1]
         order = np.argsort(keys, kind="stable") if (keys[1:] < keys[:-1]).any() else slice(None)
         columns = [column[order] for column in (ties, keys) if column is not None]
@@ -70,16 +75,21 @@ class Collectives(Peers):
         return ranks
 
     def range_of(self, count: int) -> tuple[int, type]:
-        """Where so many rows start among everyone's, and an integer type that numbers them all."""
+        """Return where this worker's `count` rows start, when all workers' are numbered by rank.
+
+        Also return an integer type that is wide enough to number them all.
+        """
         counts = self.gather(count)
         return sum(counts[: self.rank]), np.int32 if sum(counts) < 2**31 else np.int64
 
     def in_order(
         self, keys: Any, marks: Any, rows: Callable[[slice], dict[str, Any]]
     ) -> Iterator[pa.Table]:
-        """On the first worker, everyone's rows in the order of their keys, a piece at a time.
+        """Yield all workers' rows in key order, a piece at a time, on the first worker only.
 
-        Each worker's keys ascend, and no piece goes past one of its `marks` among them.
+        `keys` is this worker's (n,) ascending keys, and `rows` returns the columns of a slice of
+        its rows. `marks` indexes `keys`: a new piece starts at each marked key of any worker. Every
+        worker must run the iterator to its end.
         """
         bounds = np.unique(np.concatenate(self.gather(keys[marks])))
         for ends in pairwise([*np.searchsorted(keys, bounds), len(keys)]):

@@ -13,7 +13,7 @@ ROLL_CALL_SECONDS = 3.0
 
 
 class Heartbeat:
-    """Each worker counts up a key of the job's store, and watches the others' keys."""
+    """Each worker increments its own key in the job's store, and watches the others' keys."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self._store, self._rank, self._timeout = store, rank, timeout
@@ -23,7 +23,7 @@ class Heartbeat:
         self._beating.start()
 
     def watch(self, on_loss: Callable[[WorkerLostError], None]) -> None:
-        """Call back, from another thread, once a worker has been silent for the timeout."""
+        """Call `on_loss`, from another thread, once a worker has been silent for the timeout."""
 
         def keep_watch() -> None:
             while not self._stopped.wait(BEAT_SECONDS):
@@ -33,7 +33,7 @@ class Heartbeat:
         threading.Thread(target=keep_watch, daemon=True).start()
 
     def roll_call(self) -> WorkerLostError | None:
-        """Listen for a moment, and name whoever is not heard."""
+        """Wait `ROLL_CALL_SECONDS`, and return an error that names any silent workers, or None."""
         time.sleep(ROLL_CALL_SECONDS)
         if self._stopped.is_set() or not (
             silent := self._silent_for(ROLL_CALL_SECONDS - BEAT_SECONDS)
@@ -49,13 +49,15 @@ class Heartbeat:
         self._beating.join(ROLL_CALL_SECONDS)
 
     def _silent_for(self, seconds: float) -> list[int]:
+        """Return the ranks of the workers that have not been heard for this many seconds."""
         return [rank for rank, heard in self._heard.items() if time.monotonic() - heard > seconds]
 
     def _beat(self) -> None:
+        """Until stopped, increment this worker's counter and note when the others' change."""
         beats = dict.fromkeys(self._heard, 0)
         with suppress(
             RuntimeError
-        ):  # With the store gone nobody is heard, which the watch reports.
+        ):  # If the store is gone, no worker is heard any more, and `watch` reports that.
             while not self._stopped.wait(BEAT_SECONDS):
                 self._store.add(f"beat/{self._rank}", 1)
                 for rank, before in beats.items():

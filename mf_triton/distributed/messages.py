@@ -1,4 +1,4 @@
-"""The message in which rows travel."""
+"""The format of the messages in which workers send each other rows."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,27 +8,29 @@ from torch import Tensor
 
 from mf_triton.storage.tables import Packed, Table
 
-# Words. The header, the rows' bits and a whole message are multiples of this, so that a GPU can
-# move the bits 16 bytes at a time. The header counts the steps, then the rows in each tier.
+# In int32 words. The header, the rows' data and a whole message are multiples of this, so that a
+# GPU can move the data 16 bytes at a time. The header holds the length of `steps`, and then the
+# number of rows in each tier.
 ALIGNMENT = 4
 
 
 class Message(NamedTuple):
-    """Flat int32 words, and views of their parts."""
+    """A flat buffer of int32 words, and views of the parts of that buffer."""
 
     words: Tensor
-    rows: Tensor  # their numbers among all rows
-    steps: Tensor  # that each took; empty in an owner's reply
+    rows: Tensor  # global row numbers
+    steps: Tensor  # the number of steps that each row took; empty in an owner's reply
     packed: Packed  # the rows bit for bit, or their changes in fp32
 
     @classmethod
     def read(cls, words: Tensor, table: Table) -> "Message":
+        """Parse received words into views, without copying. `table` gives the rows' formats."""
         steps, *counts = words[: 1 + len(table.pools)].tolist()
         return cls._viewing(words, table, steps, counts)
 
     @classmethod
     def blank(cls, rows: Tensor, steps: Tensor, table: Table, counts: Sequence[int]) -> "Message":
-        """A message whose `packed`, with so many rows in each tier, is still to be written."""
+        """Return a message with room for `counts` rows in each tier. The caller fills `packed`."""
         words = rows.new_empty(sum(_sizes(table, len(steps), counts)), dtype=torch.int32)
         words[:ALIGNMENT] = words[-ALIGNMENT:] = 0
         words[: 1 + len(counts)] = torch.tensor([len(steps), *counts])
@@ -39,7 +41,7 @@ class Message(NamedTuple):
 
     @classmethod
     def of(cls, rows: Tensor, steps: Tensor, table: Table, slots: Tensor) -> "Message":
-        """A message of the table's rows at some slots."""
+        """Return a message of the table's rows at `slots`, whose global numbers are `rows`."""
         counts = table.row_tiers.index_select(0, slots).bincount(minlength=len(table.pools))
         message = cls.blank(rows, steps, table, counts.tolist())
         table.pack(slots, message.packed)
@@ -47,6 +49,7 @@ class Message(NamedTuple):
 
     @classmethod
     def _viewing(cls, words: Tensor, table: Table, steps: int, counts: Sequence[int]) -> "Message":
+        """Split words into a message's views, for `steps` step counts and `counts` rows by tier."""
         _, *parts, rows, taken, _ = words.split(_sizes(table, steps, counts))
         pools = [
             part.view(pool.dtype).view(-1, pool.shape[1])
@@ -57,7 +60,10 @@ class Message(NamedTuple):
 
 
 def _sizes(table: Table, steps: int, counts: Sequence[int]) -> list[int]:
-    """In words: header, each tier's rows, each column, row numbers, steps and padding."""
+    """Return the size in words of each part of a message.
+
+    The parts are the header, each tier's rows, each column, the row numbers, the steps and padding.
+    """
     sizes = [count * table.row_bytes(tier) // 4 for tier, count in enumerate(counts)]
     sizes += [sum(counts)] * (len(table.columns) + 1) + [steps]
     return [ALIGNMENT, *sizes, -sum(sizes) % ALIGNMENT]

@@ -8,13 +8,16 @@ import numpy as np
 from mf_triton.compiled import compiled
 from mf_triton.data.dataset import Split
 
-MOST_LOAD = 1.05  # times the mean, under the greedy partitioner
+MOST_LOAD = 1.05  # The greedy partitioner gives a worker at most this times the mean load.
 
 
 def partition(
     split: Split, item_counts: Any, kind: str, workers: int
 ) -> Iterator[tuple[slice, slice, Any]]:
-    """Each of `Split.batches`, with a uint8 worker for each of its ratings."""
+    """Yield the user and rating slices of each of `Split.batches`, and each rating's worker.
+
+    The workers are (ratings in the batch,) uint8. `item_counts` is (items,) integers, by item code.
+    """
     if kind == "greedy":
         most = max(int(MOST_LOAD * len(split.items) / workers), -(-len(split.items) // workers))
         state = np.zeros((len(item_counts), workers), np.int8), np.zeros(workers, np.int64)
@@ -31,11 +34,13 @@ def partition(
 
 
 def _balance(counts: Any, workers: int) -> Any:
+    """Return a uint8 worker for each id, chosen so that the workers' summed `counts` are even."""
     return _to_lightest(counts, np.argsort(-counts.astype(np.int32), kind="stable"), workers)
 
 
 @compiled
 def _to_lightest(counts: Any, order: Any, workers: int) -> Any:
+    """Assign each id, in `order`, to the least loaded worker so far. Return (ids,) uint8."""
     homes, loads = np.empty(len(counts), np.uint8), np.zeros(workers, np.int64)
     for row in order:
         homes[row] = loads.argmin()
@@ -45,7 +50,13 @@ def _to_lightest(counts: Any, order: Any, workers: int) -> Any:
 
 @compiled
 def _greedy(offsets: Any, items: Any, holds_item: Any, loads: Any, most: int) -> Any:
-    """A vertex cut: the lightest worker that holds both rows, else either, else any."""
+    """Assign a batch of ratings to workers by a greedy vertex cut, and return (ratings,) uint8.
+
+    A rating goes to the least loaded worker that holds both its user and its item, or else either,
+    or else to any. Workers that have `most` ratings are passed over. `offsets` and `items` are the
+    batch in CSR form. `holds_item`, (items, workers) int8, and `loads`, (workers,) int64, are
+    updated in place and carry over between batches.
+    """
     workers = len(loads)
     homes, holds_user = np.empty(len(items), np.uint8), np.zeros(workers, np.int8)
     for user in range(len(offsets) - 1):

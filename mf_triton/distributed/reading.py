@@ -16,10 +16,10 @@ from mf_triton.errors import UserError
 
 
 class Workers(Collectives):
-    """The answers to `Peers` that need the data's own types."""
+    """Adds to `Collectives` the methods of `Peers` that work on files, ratings and data sets."""
 
     def own_files(self, files: list[Path]) -> list[Path]:
-        """Each takes neighbouring files, so that all have about as many bytes."""
+        """Return this worker's range of adjacent files. All ranges have about as many bytes."""
         sizes = np.array([file.stat().st_size for file in files])
         readers = (sizes.cumsum() - sizes // 2) * self.size // (sizes.sum() + 1)
         return [file for file, reader in zip(files, readers, strict=True) if reader == self.rank]
@@ -48,7 +48,10 @@ class Workers(Collectives):
 
 
 def _blind_workers(request: Request, peers: Workers) -> list[int]:
-    """Return those that lack any of the data. One that has a folder must see all its parts."""
+    """Return the ranks of the workers on which any of the data's paths does not exist.
+
+    If all have the paths, raise `UserError` unless all see the same files with the same sizes.
+    """
     given = request.settings.path, request.settings.test_path
     paths = [Path(path).expanduser() for path in given if path]
     listed = [

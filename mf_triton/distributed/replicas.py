@@ -1,4 +1,8 @@
-"""The shared rows of one side: a worker's copies, and an owner's originals."""
+"""The rows of one side that several workers hold.
+
+Each such row has one owner, which keeps its original, and every worker that holds the row trains a
+copy. A slot is a row's index among a worker's originals, or among its copies.
+"""
 
 from collections.abc import Iterator
 
@@ -12,7 +16,7 @@ from mf_triton.storage.tables import Table
 
 
 class _Slots:
-    """Finds where each of some ascending rows stands among them."""
+    """Maps global row numbers to their positions in an ascending list of rows."""
 
     def __init__(self, rows: Tensor) -> None:
         self._slots = rows.new_zeros(int(rows[-1]) + 1 if len(rows) else 0, dtype=torch.int32)
@@ -23,7 +27,7 @@ class _Slots:
 
 
 class Originals:
-    """The shared rows that this worker owns, stored as the workers store them."""
+    """The master values of the shared rows that this worker owns, in the copies' own formats."""
 
     def __init__(self, table: Table, side: Ownership, rank: int) -> None:
         self._local = local = (side.shared & (side.owners == rank)).nonzero()[:, 0]
@@ -31,20 +35,22 @@ class Originals:
         self.table, self.slots = table.subset(local), _Slots(self.rows)
 
     def renew(self, table: Table) -> None:
-        """From this worker's own copies."""
+        """Overwrite the originals with this worker's own copies of them in `table`."""
         self.table.unpack(self.slots(self.rows), table.pack(self._local))
 
     def held_by(self, worker: int) -> Tensor:
+        """Return a mask of the originals of which `worker` has a copy."""
         return self.copies[worker] != ABSENT
 
     def pack(self, slots: Tensor) -> Tensor:
+        """Return the words of a message that holds the originals at `slots`."""
         return Message.of(self.rows.index_select(0, slots), slots[:0], self.table, slots).words
 
 
 class Copies:
-    """This worker's shared rows, when they equal their originals whenever a span starts.
+    """This worker's copies of shared rows, where they equal the originals at each span's start.
 
-    An owner can then work out the changes itself, so a row travels in as few bits as it is stored.
+    An owner can then work out the changes itself, so rows are sent in their stored formats.
     """
 
     def __init__(self, table: Table, side: Ownership, workers: int) -> None:
@@ -54,18 +60,21 @@ class Copies:
         self._slots = _Slots(self._rows)
 
     def progress(self, steps: Tensor) -> list[Message]:
-        """For each owner, the rows that took steps."""
+        """Return a message for each owner, with its rows that took steps here.
+
+        `steps` is the number of steps that each local row took.
+        """
         return [
             Message.of(rows, taken, self.table, local)
             for _, rows, local, taken in self._touched(steps)
         ]
 
     def receive(self, message: Message) -> None:
-        """Take an owner's rows."""
+        """Overwrite the local copies with the rows in an owner's message."""
         self.table.unpack(self._local.index_select(0, self._slots(message.rows)), message.packed)
 
     def _touched(self, steps: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """For each owner: the slots that took steps, their rows, local rows and steps."""
+        """Yield, by owner, the slots, global rows, local rows and steps of the updated rows."""
         steps = steps.index_select(0, self._local)
         for owner in range(self._workers):
             slots = ((steps > 0) & (self._owners == owner)).nonzero()[:, 0]
@@ -73,18 +82,14 @@ class Copies:
 
 
 class DriftingCopies(Copies):
-    """Copies whose originals move on without them.
-
-    Attributes:
-        base: what they were when they were last received or rebased.
-    """
+    """Copies whose originals other workers may change at any time, so only changes can be sent."""
 
     def __init__(self, table: Table, side: Ownership, workers: int) -> None:
         super().__init__(table, side, workers)
         self.base = table.subset(self._local)
 
     def progress(self, steps: Tensor) -> list[Message]:
-        """For each owner, how the rows that took steps differ from their base."""
+        """Return a message for each owner, with the fp32 change from `base` of each updated row."""
         messages, lower_tiers = [], [0] * (len(self.table.pools) - 1)
         for slots, rows, local, taken in self._touched(steps):
             messages.append(Message.blank(rows, taken, self.table, [*lower_tiers, len(rows)]))
@@ -98,9 +103,10 @@ class DriftingCopies(Copies):
     def catch_up(
         self, received: Message | None, unseen: Message | None, random: torch.Generator
     ) -> None:
-        """Take an owner's rows, and put back on them the changes that it had not yet seen.
+        """Write the rows `received` from an owner, and add back the changes it has not yet seen.
 
-        Those changes then count as given, since this worker trains on before they return.
+        The `unseen` changes are about to be sent, and this worker trains on before the reply comes.
+        So `base` is moved to include them, and they are not sent twice.
         """
         stale = torch.zeros(len(self._rows), dtype=torch.bool, device=self.table.device)
         if received:

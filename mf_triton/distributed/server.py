@@ -18,19 +18,24 @@ from mf_triton.storage.transfers import select_device
 
 SERVER_THREAD = "parameter-server"
 _REQUEST, _PUSHED, _REPLY, _PULLED = range(1, 5)  # message tags
-_GOODBYE = -1  # in place of a side
+_GOODBYE = -1  # sent in place of a side, to say that a client has finished
 
 
 @dataclass(frozen=True)
 class Push:
+    """One worker's changes to the rows that one owner has on one side."""
+
     side: str
-    words: Tensor  # of a `Message` of changes, on the CPU
-    pace: float
-    factor: float  # for the warm-up
+    words: Tensor  # the words of a `Message` of changes, on the CPU
+    pace: float  # the constant of the damping, from `Step.pace`
+    factor: float  # the warm-up's multiplier of the changes
 
 
 class Server:
-    """`periods` is how many times an epoch each worker's copies are renewed."""
+    """Applies pushed changes to the rows that this worker owns, and replies with the new rows.
+
+    `periods` is (workers,): how many times in an epoch each worker's copies are renewed.
+    """
 
     def __init__(
         self, world: World, group: Any, originals: dict[str, Originals], periods: Tensor
@@ -45,7 +50,7 @@ class Server:
         self._thread.start()
 
     def exchange(self, owner: int, push: Push) -> Tensor:
-        """Push changes to any worker's server, and pull those rows as they then are."""
+        """Push changes to an owner's server, and return the updated rows as message words."""
         if owner == self._world.rank:
             return self._apply(owner, push)
         header = [SIDES.index(push.side), len(push.words), push.pace, push.factor]
@@ -60,6 +65,7 @@ class Server:
         return pulled
 
     def close(self) -> None:
+        """Tell the other servers that this worker has finished, and wait until all workers have."""
         for worker in set(range(self._world.size)) - {self._world.rank}:
             dist.send(
                 torch.full((4,), _GOODBYE, dtype=torch.float64), worker, self._group, _REQUEST
@@ -67,6 +73,7 @@ class Server:
         self._thread.join()
 
     def _serve(self) -> None:
+        """Answer the other workers' pushes until each has said goodbye."""
         select_device(self._periods.device)
         header, clients = torch.zeros(4, dtype=torch.float64), self._world.size - 1
         while clients:
@@ -82,6 +89,7 @@ class Server:
             dist.send(pulled, worker, self._group, _PULLED)
 
     def _apply(self, worker: int, push: Push) -> Tensor:
+        """Add a worker's damped changes to the originals. Return those rows as message words."""
         originals = self._originals[push.side]
         changes = Message.read(push.words.to(originals.table.device), originals.table)
         slots = originals.slots(changes.rows)
@@ -96,7 +104,11 @@ class Server:
             return originals.pack(slots).cpu()
 
     def _damping(self, side: str, pace: float) -> Tensor:
-        """The other workers' steps are not known, so take what each is expected to make."""
+        """Return the damping factor for each of a side's originals.
+
+        The other workers' actual steps are not known, so this uses the number that each is expected
+        to take between two syncs.
+        """
         if (known := self._dampings.get(side)) is None or known[0] != pace:
             expected = self._originals[side].copies.clamp(min=0) / self._periods[:, None]
             known = pace, damping(expected.sum(0), progress(expected, pace).sum(0), pace)

@@ -26,11 +26,15 @@ from mf_triton.training.checkpoints import side_of, write_checkpoint
 from mf_triton.training.exchange import Exchange
 
 Held = TypeVar("Held", bound=Copies)
-ROOM_PER_RATING = 64  # bytes: for a shard and its layout, beside other workers on the machine
-CHECKPOINT_PIECE, PUBLISHED_AT_ONCE = 2**22, 2**23  # values
+# A shard stays in memory only if this many bytes are free for each of its ratings. That allows for
+# the shard, its layout, and other workers on the same machine.
+ROOM_PER_RATING = 64
+CHECKPOINT_PIECE, PUBLISHED_AT_ONCE = 2**22, 2**23  # Both count factor values.
 
 
 class Sharded(Exchange, Generic[Held]):
+    """The base of the distributed exchanges. Each worker trains on its own shard of the ratings."""
+
     copies_class: type[Held]
 
     def __init__(self, world: World, settings: DistributedSettings, device: torch.device) -> None:
@@ -57,7 +61,7 @@ class Sharded(Exchange, Generic[Held]):
         return shard
 
     def _dealt(self, parts: Partitioning | None) -> Iterator[Arrays]:
-        """This worker's pieces of the ratings."""
+        """Yield this worker's pieces of the ratings. The first worker sends the others theirs."""
         if parts is None:
             yield from iter(lambda: self.world.receive(0), None)
             return
@@ -69,6 +73,7 @@ class Sharded(Exchange, Generic[Held]):
             self.world.send(None, worker)
 
     def count_spans(self) -> int:
+        """Return the number of spans in this worker's epoch."""
         return self.settings.syncs_per_epoch
 
     def attach(self, tables: dict[str, Table]) -> None:
@@ -88,7 +93,10 @@ class Sharded(Exchange, Generic[Held]):
             add(self.originals[side].table, [], self.random)
 
     def publish(self, side: str, changed: torch.Tensor) -> None:
-        """All workers together: send the originals in a mask to every worker with a copy."""
+        """Send the originals in the mask `changed` to every worker that has a copy of them.
+
+        All workers must make this call together.
+        """
         originals = self.originals[side]
         wanted = [(changed & originals.held_by(w)).nonzero()[:, 0] for w in range(self.workers)]
         rounds = -(-self._rows[side].ends[-1] * originals.table.width // PUBLISHED_AT_ONCE)
@@ -106,7 +114,10 @@ class Sharded(Exchange, Generic[Held]):
         self.publish_all()
 
     def promote(self, side: str, groups: list[int]) -> None:
-        """No push can be on its way: workers meet in `metrics` before the next epoch starts."""
+        """Promote the originals of these groups.
+
+        No push can be in flight, since the workers meet in `metrics` before the next epoch starts.
+        """
         if side in self.originals:
             self.originals[side].table.promote(groups)
 
@@ -156,7 +167,10 @@ class Sharded(Exchange, Generic[Held]):
         return whole.take(np.argsort(np.concatenate(places)))
 
     def checkpoint(self, folder: Path, header: dict[str, Any], tables: dict[str, Table]) -> None:
-        """Each worker writes the rows that it owns or, with no shared folder, the first all."""
+        """Save the tables, each worker writing the rows that it owns.
+
+        If the workers do not share the folder, the first worker gathers and writes all the rows.
+        """
         place = self.broadcast(new_place(folder) if self.rank == 0 else None)
         together = all(self.world.all_gather(place.is_dir()))
         wanted = []

@@ -22,35 +22,40 @@ ABSENT = -1  # in place of a count of ratings: the worker does not hold the row
 
 
 class Ownership(NamedTuple):
-    """Of the rows that one worker holds on one side."""
+    """Says who owns, and who else holds, each of the rows that one worker holds on one side."""
 
-    held: Tensor  # the number among all rows of each, ascending
-    owners: Tensor  # the worker that owns each
-    shared: Tensor  # whether each is also elsewhere
-    copies: Tensor  # (workers, shared rows owned here): each one's ratings of them, or ABSENT
+    held: Tensor  # each row's global number, ascending
+    owners: Tensor  # the worker that owns each row
+    shared: Tensor  # whether another worker also holds each row
+    # (workers, shared rows owned here): each worker's number of ratings of each row, or ABSENT.
+    copies: Tensor
 
 
 class Holding(NamedTuple):
     """The ids of one side that one worker holds."""
 
-    codes: Any  # ascending; their positions here are the worker's own codes
-    counts: Any  # its training ratings of each
+    codes: Any  # (ids,) int32 global codes, ascending; an id's position here is its local code
+    counts: Any  # (ids,) int32: the worker's number of training ratings of each id
 
 
 class Outline(NamedTuple):
-    """All that a worker is given before its ratings."""
+    """Everything that a worker is sent before its ratings. The shard has no ratings yet."""
 
     shard: Shard
     sides: dict[str, Ownership]
-    codes: dict[str, Any]  # as in `Holding`
+    codes: dict[str, Any]  # by side, the worker's `Holding.codes`
 
     def filled(
         self, pieces: Iterable[Arrays], device: torch.device, folder: Path | None
     ) -> tuple[Shard, dict[str, Ownership]]:
-        """With its pieces from `Partitioning.deal`, which stay on any folder's disk."""
+        """Return the complete shard, and each side's ownership, with their tensors on `device`.
+
+        `pieces` are this worker's ratings from `Partitioning.deal`. Their ids are converted to
+        local codes, and they are kept on disk if there is a `folder`.
+        """
         shard, spool, own = self.shard, Spool(folder), {}
         for side, codes in self.codes.items():
-            own[f"{side}s"] = np.full(shard.rows[side].ends[-1] + 1, -1, np.int32)  # -1 stays -1
+            own[f"{side}s"] = np.full(shard.rows[side].ends[-1] + 1, -1, np.int32)  # keeps -1 as -1
             own[f"{side}s"][codes] = np.arange(len(codes))
         for piece in pieces:
             for name, array in piece.items():
@@ -73,7 +78,7 @@ class Outline(NamedTuple):
 
 
 class Partitioning:
-    """All the ratings, assigned to workers. It passes over them twice, and keeps none."""
+    """Assigns all the ratings to workers. It passes over them twice, and keeps no copy of them."""
 
     def __init__(self, whole: Shard, kind: str, workers: int) -> None:
         self._whole, self._kind, self._workers = whole, kind, workers
@@ -81,7 +86,8 @@ class Partitioning:
         self._holdings = self._count()
         self._owners = {x: _choose_owners(self._holdings[x], self._rows[x]) for x in SIDES}
         self._hold_for_evaluation()
-        # The greedy cut puts like items together, so negatives from among them would be no sample.
+        # The greedy cut puts similar items on the same worker, so negatives drawn from only those
+        # would be a biased sample. Every worker then holds all the items.
         self._draws_all = whole.chances is not None and kind == "greedy"
         for worker in range(workers) if self._draws_all else ():
             self._hold("item", worker, np.arange(len(self._rows["item"])))
@@ -89,11 +95,12 @@ class Partitioning:
         self.loads = [int(holding.counts.sum()) for holding in self._holdings["user"]]
 
     def replication(self) -> dict[str, float]:
-        """The mean number of copies of a row, on each side and in all."""
+        """Return the mean number of copies of a row, for each side and under "all" for both."""
         copies = self._copies | {"all": np.concatenate([*self._copies.values()])}
         return {side: float(x.mean()) for side, x in copies.items()}
 
     def outline(self, worker: int) -> Outline:
+        """Return a worker's rows, their ownership, and the rest of its shard except the ratings."""
         whole, rows, sides = self._whole, {}, {}
         for side, holdings in self._holdings.items():
             codes, counts = holdings[worker]
@@ -108,7 +115,8 @@ class Partitioning:
             rows[side] = Rows(torch.from_numpy(of_code), own, whole.rows[side].ends)
         chances = None if whole.chances is None else whole.chances.cpu()
         if chances is not None and not self._draws_all:
-            each = chances / whole.rows["item"].counts.cpu()  # shared out as its pairs are
+            # Split an item's chance of being drawn among the workers in proportion to its pairs.
+            each = chances / whole.rows["item"].counts.cpu()
             chances = each[sides["item"].held] * rows["item"].counts
         predictors = {
             side: x.take(sides[side].held.numpy()) for side, x in whole.predictors.items()
@@ -120,7 +128,7 @@ class Partitioning:
         return Outline(replace(shard, sample=None, basis=None) if worker else shard, sides, codes)
 
     def deal(self) -> Iterator[list[Arrays]]:
-        """The training and then the held-out ratings, in batches with a piece for each worker."""
+        """Yield the training and then the held-out ratings in batches, split by worker."""
         ratings = self._whole.ratings
         for _, batch, homes in self._homes():
             yield self._by_home(
@@ -131,15 +139,18 @@ class Partitioning:
                 yield self._by_home(pairs.pack(name), self._judges(pairs))
 
     def _by_home(self, columns: Arrays, homes: Any) -> list[Arrays]:
+        """Split columns into a piece for each worker. `homes` is each entry's uint8 worker."""
         ends = np.bincount(homes, minlength=self._workers).cumsum()
         parts = np.split(np.argsort(homes, kind="stable"), ends[:-1])
         return [{name: column[part] for name, column in columns.items()} for part in parts]
 
     def _homes(self) -> Iterator[tuple[slice, slice, Any]]:
+        """Return the batches of training ratings, with each rating's worker from `partition`."""
         item_counts = self._whole.rows["item"].counts.cpu().numpy()[self._rows["item"]]
         return partition(self._whole.ratings, item_counts, self._kind, self._workers)
 
     def _count(self) -> dict[str, list[Holding]]:
+        """Return, by side, the ids that each worker trains and its number of ratings of each."""
         ratings, found = self._whole.ratings, []
         by_item = np.zeros((self._workers, len(self._rows["item"])), np.int32)
         for users, batch, homes in self._homes():
@@ -153,14 +164,18 @@ class Partitioning:
         return {"user": joined, "item": [_holding(counts, 0) for counts in by_item]}
 
     def _judges(self, pairs: HeldOut) -> Any:
-        """Each held-out pair goes to the owner of one of its rows: of the side kept whole."""
+        """Return the worker that evaluates each held-out pair, as (pairs,) uint8.
+
+        That is the owner of the pair's item under `by_item`, and otherwise the owner of its user.
+        If that id is unknown it is the owner of the other id, and if both are, the first worker.
+        """
         homes, codes = np.zeros(len(pairs.values), np.uint8), dict(zip(SIDES, pairs, strict=False))
         for side in SIDES if self._kind == "by_item" else SIDES[::-1]:
             homes = np.where(codes[side] >= 0, self._owners[side][codes[side]], homes)
         return homes
 
     def _hold_for_evaluation(self) -> None:
-        """A worker also holds the rows of its held-out pairs."""
+        """Make each worker also hold the rows of the held-out pairs that it evaluates."""
         for pairs in (x for part in self._whole.ratings.held_out.values() for x in part.batches()):
             homes = self._judges(pairs)
             for side, codes in zip(SIDES, pairs, strict=False):
@@ -169,6 +184,7 @@ class Partitioning:
                     self._hold(side, worker, np.unique(own[side]))
 
     def _hold(self, side: str, worker: int, codes: Any) -> None:
+        """Add any missing ids to a worker's holding, with no ratings. `codes` must ascend."""
         held = self._holdings[side][worker]
         added = codes[_counts_of(held, codes) == ABSENT]
         at = np.searchsorted(held.codes, added)
@@ -177,17 +193,20 @@ class Partitioning:
 
 
 def _holding(counts: Any, first: int) -> Holding:
+    """Return the holding of the ids with nonzero `counts`, which start at the code `first`."""
     present = np.flatnonzero(counts)
     return Holding((first + present).astype(np.int32), counts[present])
 
 
 def _counts_of(holding: Holding, codes: Any) -> Any:
+    """Return a holding's number of ratings of each of `codes`, or ABSENT where it lacks one."""
     at = np.searchsorted(holding.codes, codes)
     is_held = np.append(holding.codes, np.int32(-1))[at] == codes
     return np.append(holding.counts, np.int32(ABSENT))[np.where(is_held, at, -1)]
 
 
 def _copies(holdings: list[Holding], size: int) -> Any:
+    """Return the number of workers that hold each of `size` ids, as (size,) uint8."""
     copies = np.zeros(size, np.uint8)
     for codes, _ in holdings:
         copies[codes] += 1
@@ -195,7 +214,11 @@ def _copies(holdings: list[Holding], size: int) -> Any:
 
 
 def _choose_owners(holdings: list[Holding], rows: Any) -> Any:
-    """For each id, one of the workers that train it, taken in turn to spread the merging."""
+    """Return each id's owner, as (ids,) uint8. `rows` is each id's global row number.
+
+    The owner is one of the workers that train the id. The choice rotates with the row number, to
+    spread the work of merging.
+    """
     owners, waiting = np.zeros(len(rows), np.uint8), rows % _copies(holdings, len(rows))
     for worker, (codes, _) in enumerate(holdings):
         owners[codes[waiting[codes] == 0]] = worker
@@ -205,7 +228,11 @@ def _choose_owners(holdings: list[Holding], rows: Any) -> Any:
 
 @compiled
 def _count(offsets: Any, items: Any, homes: Any, by_user: Any, by_item: Any) -> None:
-    """Add up each worker's ratings of each user of a batch, and of each item."""
+    """Add a batch's ratings to each worker's counts by user and by item, in place.
+
+    `offsets` starts at the batch's first user. `items` and `homes` give each rating's item and
+    worker. `by_user` is (workers, users in the batch) int32, and `by_item` is (workers, items).
+    """
     for user in range(by_user.shape[1]):
         for at in range(offsets[user] - offsets[0], offsets[user + 1] - offsets[0]):
             by_user[homes[at], user] += 1

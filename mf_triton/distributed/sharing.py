@@ -1,4 +1,7 @@
-"""Ratings that several workers read: each user's go to one worker, and at last all to the first."""
+"""Moves ratings between the workers that read them.
+
+Each user's ratings first go to one worker. At the end, the first worker collects all of them.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -17,13 +20,15 @@ from mf_triton.distributed.collectives import Collectives
 from mf_triton.machine import trim_memory
 from mf_triton.pieces import Spool
 
-PIECE = 2**19  # ratings that a worker sends the first at a time
+PIECE = 2**19  # the number of ratings that a worker sends to the first worker at a time
 
 
 def spread(ratings: Ratings, other: Any, peers: Collectives) -> tuple[Ratings, Any]:
-    """From what each worker read: all the ratings of this one's users, and any other column.
+    """Redistribute the ratings that the workers read, so that each user's are on one worker.
 
-    Their order, and the items' codes, are those that one reader would have.
+    Return this worker's ratings and the matching entries of `other`, which is an array with a value
+    for each rating, or None. The ratings' order and the items' codes are those that a single reader
+    would produce.
     """
     item_codes, item_ids = _merged(peers.gather(ratings.item_ids))
     start, kind = peers.range_of(len(ratings))
@@ -61,9 +66,10 @@ def spread(ratings: Ratings, other: Any, peers: Collectives) -> tuple[Ratings, A
 def joined(
     own: Dataset, firsts: Any, positions: dict[str, Any], peers: Collectives, folder: Path | None
 ) -> Dataset | None:
-    """On the first worker, and the disk of a folder, the data set of which each has some users.
+    """Merge the workers' data sets, each of which has some of the users, on the first worker.
 
-    `firsts` and each held-out part's `positions` are as in `Ratings`.
+    Return the whole data set there, kept on disk if there is a `folder`, and None on the other
+    workers. `firsts` and each held-out part's `positions` are as in `Ratings`.
     """
     codes, spool, ids, counts = peers.ranks(firsts), Spool(folder), [], []
 
@@ -107,20 +113,23 @@ def joined(
 
 
 def _rows(table: pa.Table, part: slice) -> dict[str, Any]:
-    """Copies, since a slice would travel with all of its table."""
+    """Return copies of a slice of a table's columns. A view would be sent with the whole table."""
     rows = table.take(np.arange(part.start, part.stop))
     return dict(zip(rows.column_names, rows.columns, strict=True))
 
 
 def _merged(lists: list[pa.Array]) -> tuple[list[Any], pa.Array]:
-    """Each list's codes among the distinct ids of them all, and those ids."""
+    """Return each list's codes among the distinct ids of all the lists, and those ids."""
     codes, ids = encode(pa.concat_arrays(alike(*lists)))
     return np.split(codes, np.cumsum([len(own) for own in lists])[:-1]), ids
 
 
 @compiled
 def _hash(text: Any, ends: Any, workers: int, homes: Any) -> None:
-    """Each id's worker, by the FNV-1a of its text."""
+    """Write each id's worker to `homes` (uint8), chosen by the FNV-1a hash of the id's text.
+
+    The bytes of id n are `text[ends[n] : ends[n + 1]]`.
+    """
     for at in range(len(ends) - 1):
         bits = np.uint64(0xCBF29CE484222325)
         for byte in text[ends[at] : ends[at + 1]]:

@@ -1,4 +1,4 @@
-"""`gasgd` and `model_average`: after each span, owners merge the changes and publish the rows."""
+"""The `gasgd` and `model_average` modes: after each span, owners merge and publish the rows."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,12 @@ from mf_triton.objective.optimisers import damping, progress
 
 
 def merge(arrivals: list[Message], size: int, rule: str, pace: float) -> list[Term]:
-    """Weigh one message from each worker, whose rows are slots below `size`."""
+    """Return one message from each worker as a term, with a weight for each row's change.
+
+    The messages' rows must be slots below `size`. The rule "damped" scales the sum of the changes
+    by `damping`, "mean" weights each by its share of the row's steps, and "average" gives every
+    worker the same weight.
+    """
     steps, progressed = arrivals[0].rows.new_zeros(2, size, dtype=torch.float64)
     for _, slots, own_steps, _ in arrivals:
         steps.index_add_(0, slots, own_steps.double())
@@ -29,6 +34,8 @@ def merge(arrivals: list[Message], size: int, rule: str, pace: float) -> list[Te
 
 
 class Gasgd(Sharded[Copies]):
+    """A synchronous exchange that merges the workers' changes by the rule `distributed.merge`."""
+
     copies_class = Copies
     reports_objective = True
 
@@ -50,6 +57,8 @@ class Gasgd(Sharded[Copies]):
 
 
 class ModelAverage(Gasgd):
+    """A synchronous exchange that averages each shared row over all the workers."""
+
     reports_objective = False
     rule = "average"
 

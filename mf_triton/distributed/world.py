@@ -23,6 +23,8 @@ PATIENCE = timedelta(hours=6)
 
 
 class World:
+    """The job's process group, and this worker's counters of bytes sent and seconds spent."""
+
     def __init__(
         self, store: Any, rank: int, size: int, heartbeat: Heartbeat, *, nccl: bool = False
     ) -> None:
@@ -35,23 +37,25 @@ class World:
         self._lock, self._sender = threading.Lock(), ThreadPoolExecutor(1)
 
     def all_reduce(self, values: Tensor) -> Tensor:
+        """Return the sum of a CPU tensor over all workers, leaving the tensor unchanged."""
         summed = values.clone()
         dist.all_reduce(summed)
         return summed
 
     def all_gather(self, value: float) -> list[float]:
-        """Every worker's value."""
+        """Return every worker's value, in order of rank."""
         values = torch.zeros(self.size, dtype=torch.float64)
         values[self.rank] = value
         return self.all_reduce(values).tolist()
 
     def broadcast(self, value: Any) -> Any:
+        """Return the first worker's value, which must be picklable, on every worker."""
         box = [value]
         dist.broadcast_object_list(box, src=0)
         return box[0]
 
     def send(self, value: Any, worker: int) -> None:
-        """Send any value. Its NumPy arrays go as they lie, with no copy made of them."""
+        """Send a picklable value to a worker. Its NumPy arrays go separately, without pickling."""
         buffers: list[pickle.PickleBuffer] = []
         outline = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
         arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
@@ -60,6 +64,7 @@ class World:
             dist.send(torch.from_numpy(np.require(array, requirements="W")), worker)
 
     def receive(self, worker: int) -> Any:
+        """Wait for the value that `worker` sends with `send`, and return it."""
         box: list[Any] = [None, None]
         dist.recv_object_list(box, worker)
         arrays = [np.empty(size, np.uint8) for size in box[1]]
@@ -68,7 +73,7 @@ class World:
         return pickle.loads(box[0], buffers=arrays)
 
     def all_to_all_objects(self, make: Callable[[int], Any]) -> list[Any]:
-        """Send each worker what is made for it, one at a time. Returns what each sent here."""
+        """Send `make(rank)` to each worker in turn, and return what each sent here, by rank."""
         received = {self.rank: make(self.rank)}
         for shift in range(1, self.size):
             to, source = (self.rank + shift) % self.size, (self.rank - shift) % self.size
@@ -101,15 +106,18 @@ class World:
 
     @contextmanager
     def timing(self, what: str) -> Iterator[None]:
+        """Add the seconds that a block takes to the counter named `what`."""
         began = time.perf_counter()
         yield
         self.count(**{what: time.perf_counter() - began})
 
     def count(self, **amounts: Any) -> None:
+        """Add amounts to the named counters. Any thread may call this."""
         with self._lock:
             self._counts.update(amounts)
 
     def take_counts(self) -> Counter[str]:
+        """Return the counters, and reset them."""
         with self._lock:
             counts, self._counts = self._counts, Counter()
         return counts

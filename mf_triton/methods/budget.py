@@ -1,4 +1,4 @@
-"""Which tier each group is in, and which may climb within the bytes that the factors may take."""
+"""Tracks each group's tier, and grants the promotions that fit in the factors' byte limit."""
 
 import math
 from collections.abc import Iterable
@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 from mf_triton.storage.formats import Format, padded_width
 
-Group = tuple[str, int]  # a side and a number
+Group = tuple[str, int]  # a side, and the group's index on that side
 
 
 @dataclass
 class Budget:
-    """For the whole model, so every worker has the same.
+    """The size, traffic and tier of every group of the whole model. It is the same on all workers.
 
     Attributes:
-        rows, ratings, writes: by side, for each group: its rows, and for an average one of them
-            its ratings and how often an epoch writes it.
-        tiers: likewise, as positions in `formats`.
+        rows: by side, the number of rows in each group.
+        ratings: by side, each group's mean number of ratings per row.
+        writes: by side, how often an epoch writes an average row of each group.
+        tiers: by side, each group's tier, as an index into `formats`.
+        limit: the most bytes that the factors may take.
     """
 
     formats: tuple[Format, ...]
@@ -38,20 +40,22 @@ class Budget:
         return [(side, n) for side, rows in self.rows.items() for n in range(len(rows))]
 
     def spent(self) -> int:
+        """Return the bytes that the factors take in their current tiers."""
         return sum(
             self.rows[x][n] * self.format((x, n)).row_bytes(self.width) for x, n in self.groups()
         )
 
     def cost(self, group: Group) -> int:
-        """The bytes that promoting it would add."""
+        """Return the bytes that promoting a group by one tier would add."""
         side, n = group
         now, then = (x.row_bytes(self.width) for x in self.formats[self.tiers[side][n] :][:2])
         return self.rows[side][n] * (then - now)
 
     def grant(self, needs: dict[Group, float], share: float = 1.0) -> dict[str, list[int]]:
-        """Promote those that a share of the bytes left can pay for, and say which they are.
+        """Promote the most deserving groups in `needs`, spending at most `share` of the bytes left.
 
-        First come those with the most need, times their ratings, for each byte.
+        Groups are taken in order of need x ratings / extra bytes, highest first. Return the
+        promoted groups of each side.
         """
 
         def worth(group: Group) -> float:
@@ -61,6 +65,11 @@ class Budget:
         return self.grant_in_order(sorted(needs, key=worth, reverse=True), share)
 
     def grant_in_order(self, groups: Iterable[Group], share: float = 1.0) -> dict[str, list[int]]:
+        """Promote, in the order given, each group that still fits in `share` of the bytes left.
+
+        Return the promoted groups of each side, sorted. Only `tiers` changes: the caller moves the
+        rows.
+        """
         left = share * (self.limit - self.spent())
         granted: dict[str, list[int]] = {side: [] for side in self.rows}
         for side, n in groups:

@@ -1,4 +1,4 @@
-"""The public base class for a policy of one's own. Needs neither PyTorch nor Numba."""
+"""The public base class for a user-defined policy. It needs neither PyTorch nor Numba."""
 
 import json
 import math
@@ -13,17 +13,18 @@ from typing import Any
 
 from mf_triton.errors import UserError
 
-_GIVEN: dict[str, type["Policy"]] = {}  # by name; a notebook's class cannot be imported
+# Classes that were passed in directly, by name. One defined in a notebook cannot be imported.
+_GIVEN: dict[str, type["Policy"]] = {}
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Rows with similar numbers of ratings, as they are at a check."""
+    """A group of rows with similar numbers of ratings, as a policy sees it at a check."""
 
     side: str  # "user" or "item"
-    number: int  # from 0, for the least rated
+    number: int  # the group's index on its side; group 0 has the least rated rows
     rows: int
-    ratings: float  # of an average row
+    ratings: float  # the mean number of ratings per row
     bits: int  # 8 or 16
     gradient: Any  # (k,) float64: the sum of its rows' gradients, over the sampled steps
     squares: float  # the sum of their squared norms; 0 if none was sampled
@@ -33,8 +34,8 @@ class Policy:
     """Decides which groups are promoted. A subclass defines `promote`, and takes no arguments.
 
     Attributes:
-        state: all that it remembers between checks, in values that JSON can hold. Checkpoints
-            keep it.
+        state: everything that the policy remembers between checks, in values that JSON can hold.
+            Checkpoints save it.
         metrics: numbers by name, to record for this check as `policy/NAME`.
     """
 
@@ -42,14 +43,16 @@ class Policy:
     metrics: dict[str, float]
 
     def promote(self, epoch: int, groups: list[Group]) -> Iterable[Group]:
-        """Of the groups not yet in fp32, those to move up a tier after this epoch, from 1.
+        """Return the groups to move up one tier after this epoch. Epochs count from 1.
 
-        If the budget cannot pay for all of them, the earlier come first.
+        `groups` holds the groups that are not yet in fp32. If the budget cannot pay for all that
+        are returned, the earlier ones have priority.
         """
         raise NotImplementedError
 
 
 def name_of(policy: Any) -> str:
+    """Register a subclass of `Policy`, and return the name by which `find_policy` finds it."""
     if not (isinstance(policy, type) and issubclass(policy, Policy)):
         raise UserError(f"A method is a name, or a subclass of mf_triton.Policy, not {policy!r}.")
     _GIVEN[name := f"{policy.__module__}.{policy.__qualname__}"] = policy
@@ -57,7 +60,10 @@ def name_of(policy: Any) -> str:
 
 
 def find_policy(name: str) -> type[Policy]:
-    """Modules are looked for in the working folder too."""
+    """Return the registered or importable policy class with this name.
+
+    The working folder is searched for modules too.
+    """
     sys.path += [""] * ("" not in sys.path and name not in _GIVEN)
     try:
         found = _GIVEN.get(name) or resolve_name(name)
@@ -72,7 +78,11 @@ def find_policy(name: str) -> type[Policy]:
 
 
 def ask(policy: Policy, epoch: int, groups: list[Group]) -> tuple[list[Group], dict[str, float]]:
-    """The groups that it chooses, each once, and its metrics. Its state is left as plain values."""
+    """Call a policy's `promote`, and return its chosen groups, without repeats, and its metrics.
+
+    Raise `UserError` if the answer, the state or the metrics are invalid. NumPy scalars in the
+    state are replaced by plain Python values.
+    """
     import numpy as np
 
     def refusal(rule: str, found: object) -> UserError:

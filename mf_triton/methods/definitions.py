@@ -1,4 +1,4 @@
-"""What each method is: a storage and a policy."""
+"""Defines each method by how it stores rows and by the policy that changes precision."""
 
 from dataclasses import dataclass, replace
 
@@ -10,17 +10,19 @@ from mf_triton.storage.formats import Format, Precision
 
 @dataclass(frozen=True)
 class Method:
+    """One method's policy, storage and default settings."""
+
     policy: type[EpochPolicy]
-    first_tier: int = -1  # that rows start in: 0 is the narrowest, and -1 is fp32
+    first_tier: int = -1  # the tier that rows start in: 0 is the narrowest, and -1 is fp32
     grouped: bool = False  # otherwise each side is one group
     lookup: str = "cache"
-    uses: tuple[str, ...] = ("format", "rounding")  # these halves of `precision`
-    int8: bool = False  # whether it has such rows; otherwise it takes `precision=int8` as fp16
+    uses: tuple[str, ...] = ("format", "rounding")  # the parts of `precision` that it obeys
+    int8: bool = False  # whether it supports int8 rows; if not, `precision=int8` means fp16
     interval: int | None = None
     threshold: float | None = None
 
     def complete(self, settings: Settings) -> MethodSettings:
-        """The method's settings, with its own and its data set's defaults where none was given."""
+        """Return the method's settings, with gaps filled by its own and the data set's defaults."""
         given = settings.method
         return replace(
             given,
@@ -37,7 +39,7 @@ class Method:
         return policy(self.complete(settings), settings.train.epochs, budget)
 
     def precision(self, name: str) -> Precision:
-        """A `precision` setting, with the default for any half that the method does not use."""
+        """Parse a `precision` setting, using the default for any part that the method ignores."""
         given = Precision.parse(name)
         if given.format == Format.INT8 and not self.int8:
             given = Precision()
@@ -45,7 +47,7 @@ class Method:
         return Precision(format, given.stochastic and "rounding" in self.uses)
 
     def unused(self, name: str) -> str:
-        """What of a `precision` setting the method leaves aside."""
+        """Return in words the parts of a `precision` setting that the method ignores, or ""."""
         if name == "int8" and self.uses and not self.int8:
             return "8-bit rows"
         return " and ".join(half for half in ("format", "rounding") if half not in self.uses)

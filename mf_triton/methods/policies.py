@@ -19,8 +19,10 @@ from mf_triton.settings import MethodSettings
 from mf_triton.storage.formats import Format
 from mf_triton.storage.tables import SIDES
 
+# The bit widths that MuPPET moves through, in order.
 LADDER = (8, 12, 14, 16, 32)
-SPENT_AT_THE_START = 0.75  # at most, of what a budget leaves for promotions
+# The largest share of the budget for promotions that may be spent before the first epoch.
+SPENT_AT_THE_START = 0.75
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Decision:
 
 
 class EpochPolicy:
-    """Plain fp32 arithmetic, and no changes."""
+    """The base policy, which uses plain fp32 arithmetic and never changes precision."""
 
     promotes = False
 
@@ -44,16 +46,18 @@ class EpochPolicy:
         return {}
 
     def start(self) -> None:
-        """Have the budget promote any groups that are to start higher than the rest."""
+        """Before the first epoch, promote in the budget any groups that start in a higher tier."""
 
     def arithmetic(self, epoch: int) -> Arithmetic:
+        """Return the arithmetic that the kernels use in this epoch."""
         return Plain()
 
     def samples(self, epoch: int) -> bool:
-        """Whether the kernels should gather gradient statistics in this epoch."""
+        """Return whether the kernels should gather gradient statistics in this epoch."""
         return False
 
     def decide(self, epoch: int, statistics: Statistics, ratings: int) -> Decision:
+        """Return what to promote and record after an epoch that trained on `ratings` ratings."""
         return Decision()
 
     def state_dict(self) -> dict[str, Any]:
@@ -64,7 +68,10 @@ class EpochPolicy:
 
 
 class _Promoting(EpochPolicy):
-    """Promotes rows whose gradients line up, the sign that rounding is eating their steps."""
+    """The base of the policies that check gradients at intervals and promote rows.
+
+    Gradients that keep pointing the same way are the sign that updates are being rounded away.
+    """
 
     promotes = True
 
@@ -77,13 +84,17 @@ class _Promoting(EpochPolicy):
         return since >= 0 and since % self.settings.interval == 0 and epoch < self.epochs - 1
 
     def bits(self) -> dict[str, float]:
+        """Return each group's current bits per value, as metrics."""
         budget = self.budget
         return {"group_bits/{}/{:03d}".format(*x): budget.format(x).bits for x in budget.groups()}
 
     def check(self, name: str, sums: Sums) -> tuple[float, float, float] | None:
-        """Test one set of rows, unless it has no sample: its error, ratio and need.
+        """Measure how aligned the gradients of a set of rows are, and return (error, ratio, need).
 
-        A need is how many times over its threshold a measure is.
+        The error is the squared norm of the summed gradients over the sum of their squared norms.
+        The ratio is the error over its baseline, which is the first error measured under `name`.
+        The need is the ratio over the threshold, so more than 1 calls for promotion; it is 0 at the
+        first check. Return None if the rows have no sampled gradient.
         """
         assert self.settings.threshold is not None
         error = float(np.square(sums[:-1]).sum() / sums[-1]) if sums[-1] > 0 else 0.0
@@ -97,9 +108,14 @@ class _Promoting(EpochPolicy):
 
 
 class Mascot(_Promoting):
-    """Stochastic rounding never stalls, so int8 rows are judged by the noise that it adds."""
+    """Promotes each group separately, once rounding harms its updates.
+
+    A 16-bit group is judged by how aligned its gradients are. An int8 group is rounded
+    stochastically and never stalls, so it is judged by the noise that rounding adds.
+    """
 
     def start(self) -> None:
+        """Promote the most often written int8 groups at once, as far as the budget allows."""
         budget = self.budget
         needs = {(x, n): budget.writes[x][n] / self.settings.popular for x, n in budget.groups()}
         if budget.formats[0] == Format.INT8:
@@ -125,7 +141,7 @@ class Mascot(_Promoting):
 
 
 class Custom(_Promoting):
-    """Asks a `custom.Policy` at each of MASCOT's checks."""
+    """Lets a user's `custom.Policy` choose the promotions, at each of MASCOT's checks."""
 
     def initial_state(self) -> dict[str, Any]:
         self._own = custom.find_policy(self.settings.policy or "")()
@@ -155,6 +171,8 @@ class Custom(_Promoting):
 
 
 class Switching(_Promoting):
+    """Promotes the whole model to fp32 at once, when its gradients have become too aligned."""
+
     def samples(self, epoch: int) -> bool:
         return super().samples(epoch) and self.budget.format(("user", 0)) != Format.FP32
 
@@ -170,6 +188,8 @@ class Switching(_Promoting):
 
 
 class Mpt(EpochPolicy):
+    """Mixed-precision training, which takes steps in 16 bits with a fixed loss scale."""
+
     def arithmetic(self, epoch: int) -> Arithmetic:
         return LossScaled(self.settings.loss_scale)
 
@@ -178,7 +198,7 @@ class Mpt(EpochPolicy):
 
 
 class Muppet(EpochPolicy):
-    """Climbs the ladder of widths when the gradients of recent epochs stop being diverse."""
+    """Uses fixed-point steps, and widens them along `LADDER` as recent gradients lose diversity."""
 
     def initial_state(self) -> dict[str, Any]:
         return self._at_width(self.settings.start_bits or LADDER[0])
@@ -215,10 +235,13 @@ class Muppet(EpochPolicy):
 
     @staticmethod
     def _at_width(bits: int) -> dict[str, Any]:
+        """Return the fresh state with which training at this bit width starts."""
         return {"bits": bits, "recent": [], "highest": 0.0, "violations": 0}
 
 
 class Afp(EpochPolicy):
+    """Adaptive fixed point, in which the kernels choose between 8 and 16 bits as they train."""
+
     def arithmetic(self, epoch: int) -> Arithmetic:
         s = self.settings
         eager_share = s.eager_share if epoch == 0 else 0.0
@@ -230,5 +253,5 @@ class Afp(EpochPolicy):
 
 
 def _whole_model(statistics: Statistics) -> Sums:
-    """sum(g_p + g_q), then sum(|g_p|^2 + |g_q|^2)."""
+    """Return sum(g_p + g_q) over all groups, with sum(|g_p|^2 + |g_q|^2) as the last entry."""
     return statistics.gradients["user"].sum(axis=0) + statistics.gradients["item"].sum(axis=0)

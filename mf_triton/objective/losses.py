@@ -16,35 +16,41 @@ if TYPE_CHECKING:  # A saved model is scored without PyTorch or Numba.
 Number = TypeVar("Number", float, "Tensor")
 Array = TypeVar("Array", np.ndarray, "Tensor")
 RUNAWAY = 100  # An error this many times the size of the ratings is divergence, finite or not.
-TILT = 0.5  # An item is drawn as a negative in proportion to its count to this power.
+# An item is drawn as a negative in proportion to its count to this power.
+TILT = 0.5
 
 
 @dataclass(frozen=True)
 class SquaredLoss:
-    """(r - p.q - b_u - b_i)^2, where r is (rating - offset) / unit."""
+    """The loss (r - p.q - b_u - b_i)^2, where r is (rating - offset) / unit.
+
+    A rating "as trained" is r, the value that the kernels fit.
+    """
 
     metric: ClassVar[str] = "rmse"
     sign: ClassVar[int] = 1  # The metric times this is lower for a better model.
-    running: ClassVar[str] = "rmse"  # what `measure` gives
+    running: ClassVar[str] = "rmse"  # the name of the training metric that `measure` returns
 
     offset: float = 0.0
     unit: float = 1.0
     mean: float = 0.0
-    rms: float = 1.0  # of the ratings as trained
+    rms: float = 1.0  # the root mean square of the ratings as trained
     low: float = -math.inf  # predictions are clipped to low..high
     high: float = math.inf
-    metric_unit: float = 1.0  # the metric is that of the ratings as trained, times this
-    hint: str = ""  # about the data, which may explain a divergence
-    largest: float = 1.0  # in size, of the ratings as trained
+    metric_unit: float = 1.0  # converts an RMSE on the ratings as trained to the reported one
+    hint: str = ""  # a remark about the data, added to the error message if training diverges
+    largest: float = 1.0  # the largest magnitude among the ratings as trained
 
     @classmethod
     def calibrate(cls, data: "Metadata", settings: Settings) -> Self:
+        """Return the loss whose offset, unit and clipping range suit the data and the settings."""
         train = settings.train
         published = settings.dataset.published.scale if train.scale == "published" else None
         offset, unit = published or (0.0, 1.0)
         if train.scale == "standard":
             offset, unit = data.mean, data.deviation or 1.0
-        elif train.biases:  # Biases are deviations from the mean, or they could not answer alone.
+        # Biases must be deviations from the mean, or they could not predict a rating on their own.
+        elif train.biases:
             offset = data.mean
         low, high = (data.low, data.high) if train.clip else (-math.inf, math.inf)
         rms = float(np.hypot(data.mean - offset, data.deviation)) / unit
@@ -53,62 +59,72 @@ class SquaredLoss:
         return cls(offset, unit, data.mean, rms, low, high, metric_unit, data.outlier, largest)
 
     def as_trained(self, rating: Number) -> Number:
+        """Convert ratings to the scale on which they are trained."""
         return (rating - self.offset) / self.unit
 
     @property
     def curvature(self) -> float:
-        """A step moves a row about lr times this of the way to its target."""
+        """Return c such that one step moves a row about lr * c of the way to its target."""
         return max(1.0, self.rms)
 
     def measure(self, total: float, count: float) -> float | None:
-        """The metric, from the loss summed over so many ratings."""
+        """Return the RMSE from the loss summed over `count` ratings, or None if there are none."""
         return math.sqrt(total / count) * self.metric_unit if count else None
 
     def has_diverged(self, measured: float, train: TrainSettings) -> bool:
+        """Return whether an RMSE is far larger than the ratings or initial factors can explain."""
         at_the_start = train.init_scale**2 * train.factors
         return measured > RUNAWAY * max(self.curvature, at_the_start) * self.metric_unit
 
 
 @dataclass(frozen=True)
 class RankingLoss:
-    """With x_j = (u.j - u.i) / temperature for rows of unit length, and items j drawn at random:
+    """A loss that ranks a user's item i above negative items j, which are drawn at random.
 
-    `softmax` is log(1 + sum_j exp(x_j)), and `bpr` is mean_j log(1 + exp(x_j)).
+    With x_j = (u.j - u.i) / temperature for rows of unit length, `softmax` is
+    log(1 + sum_j exp(x_j)), and `bpr` is mean_j log(1 + exp(x_j)).
     """
 
     metric: ClassVar[str] = "ndcg"
     sign: ClassVar[int] = -1
     running: ClassVar[str] = "loss"
     hint: ClassVar[str] = ""
-    curvature: ClassVar[float] = 0.1  # about how far a step of Adagrad moves a row, over lr
+    curvature: ClassVar[float] = 0.1  # an Adagrad step moves a row about lr times this far
 
     name: str = "softmax"
     temperature: float = 0.2
-    negatives: int = 256  # for each pair; a tile of pairs shares them
+    negatives: int = 256  # per training pair; the pairs of one tile share their negatives
     weighting: str = "log"
     popularity: float = TILT
 
     @classmethod
     def calibrate(cls, split: "Split", item_counts: np.ndarray, train: TrainSettings) -> Self:
+        """Return the loss, with a temperature chosen from the data unless the settings give one."""
         from mf_triton.objective.temperature import choose_temperature
 
         return cls.at(train.temperature or choose_temperature(split, item_counts), train)
 
     @classmethod
     def at(cls, temperature: float, train: TrainSettings) -> Self:
+        """Return the loss that the settings describe, with the given temperature."""
         return cls(train.loss, temperature, train.negatives, train.weighting, train.popularity)
 
     def as_trained(self, counts: Array) -> Array:
-        """The weights of pairs that occurred so many times."""
+        """Return each pair's training weight, given the number of times that it occurred."""
         if self.weighting == "log":
             return np.log2(1 + counts) if isinstance(counts, np.ndarray) else (1 + counts).log2()
         return counts if self.weighting == "linear" else counts**0
 
     def biases(self, item_counts: np.ndarray) -> np.ndarray:
-        """What an item's score gains from its popularity, which the draws took out of its row."""
+        """Return each item's popularity bias, which is added to its score.
+
+        Drawing popular items as negatives more often removes popularity from their rows, and this
+        bias puts it back.
+        """
         return (self.popularity * self.temperature * np.log1p(item_counts)).astype(np.float32)
 
     def measure(self, total: float, count: float) -> float | None:
+        """Return the mean loss from its sum over `count` pairs, or None if there are none."""
         return total / count if count else None
 
     def has_diverged(self, measured: float, train: TrainSettings) -> bool:
@@ -119,6 +135,7 @@ Loss = SquaredLoss | RankingLoss
 
 
 def unit_length(rows: np.ndarray) -> np.ndarray:
+    """Return the rows scaled to unit length. A row of zeros stays zero."""
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
 
 

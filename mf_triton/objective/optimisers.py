@@ -15,14 +15,14 @@ EPSILON = 1e-6
 
 @dataclass(frozen=True)
 class Sgd:
-    """x += lr (g - reg x)"""
+    """SGD with weight decay: x += lr (g - reg x)."""
 
-    columns: ClassVar[tuple[str, ...]] = (BIAS,)  # of a table: what it trains beside the factors
+    columns: ClassVar[tuple[str, ...]] = (BIAS,)  # per-row values trained beside the factors
 
     lr: float
     reg: float
     biases: bool = True
-    sides: dict[str, SideRates] = field(default_factory=dict)  # in place of lr
+    sides: dict[str, SideRates] = field(default_factory=dict)  # per-side rates, which override lr
 
     def factor_lr(self, side: str) -> float:
         return self.sides[side].factors if self.sides else self.lr
@@ -34,7 +34,7 @@ class Sgd:
         return max(self.factor_lr(side), self.bias_lr(side))
 
     def rates(self, side: str, columns: dict[str, Tensor]) -> Tensor | float:
-        """What each row's gradient is multiplied by."""
+        """Return the number that every row's gradient is multiplied by."""
         return self.factor_lr(side)
 
 
@@ -53,6 +53,7 @@ class Adagrad:
         return self.lr
 
     def rates(self, side: str, columns: dict[str, Tensor]) -> Tensor | float:
+        """Return the number that each row's gradient is multiplied by, as (rows,) fp32."""
         return self.lr * (columns[SQUARES] + EPSILON).rsqrt()
 
 
@@ -60,11 +61,15 @@ Optimiser = Sgd | Adagrad
 
 
 def progress(steps: Tensor, pace: float) -> Tensor:
-    """About how much of the way to its target a row moves in so many steps."""
+    """Estimate the fraction of the way to its target that a row moves in `steps` steps."""
     return -torch.expm1(-pace * steps.double())
 
 
 def damping(total_steps: Tensor, summed_progress: Tensor, pace: float) -> Tensor:
-    """The progress that all the steps would make in turn, over what they made side by side."""
+    """Return the factor for each row by which the sum of concurrent changes is scaled.
+
+    It is the `progress` that all the steps would make in sequence, divided by the sum of the
+    progress that each writer made on its own. It is 1 for a row that took no steps.
+    """
     in_turn = progress(total_steps, pace)
     return torch.where(summed_progress > 0, in_turn / summed_progress, 1).float()

@@ -7,39 +7,56 @@ from typing import Any, NamedTuple
 from mf_triton.settings import TrainSettings
 
 BOLD_RAISE, BOLD_CUT = 1.05, 0.5
-WARM_SPEED_UP = 3  # After a warm start, the rate decays so many times as fast.
-LARGEST_OUTLIER = 10.0  # in deviations; a decaying rate falls in proportion to any larger rating
+WARM_SPEED_UP = 3  # After a warm start, the rate decays this many times as fast.
+# If the largest rating is more than this many deviations out, a decaying rate is lowered in
+# proportion.
+LARGEST_OUTLIER = 10.0
 
-# Of `balanced`; docs/methods.md has the reasons.
-SPARSE, DENSE = 16, 64  # ratings to a row: it begins at the first, and is in full from the second
+# Constants of the `balanced` schedule. docs/methods.md gives the reasons.
+# Balancing fades in as the sparser side's mean ratings per row go from SPARSE to DENSE.
+SPARSE, DENSE = 16, 64
 GAIN, MOST_SKEW = 2.0, 2.2
 SPEED_UP_PER_GAIN, MOST_SPEED_UP = 1.2, 3.6
-LARGEST_STEP = 0.75  # a raised rate times the largest rating
-BIAS_STEPS, LEAST_BIAS_LIMIT = 1.5, 0.0025  # the first is a rate times a row's ratings
-LATE = 19  # an epoch
+LARGEST_STEP = 0.75  # the limit on a raised rate times the largest rating
+# A bias's rate is at most BIAS_STEPS / (mean ratings per row), or LEAST_BIAS_LIMIT if that is more.
+BIAS_STEPS, LEAST_BIAS_LIMIT = 1.5, 0.0025
+# The factors' rate never falls below the plain `decay` rate of epoch max(epoch, LATE).
+LATE = 19
 
 
 class SideRates(NamedTuple):
+    """One side's learning rates for an epoch."""
+
     factors: float
     biases: float
 
 
 class Schedule:
+    """Gives the learning rates of each epoch, from 0. `warm` says that the run is a warm start."""
+
     def __init__(self, settings: TrainSettings, *, warm: bool = False) -> None:
         self._kind, self._decay, self._lr = settings.schedule, settings.decay, settings.lr
         self._speed_up: float = WARM_SPEED_UP if warm else 1
         self._balances = self._kind == "balanced" and self._decay > 0 and not warm
-        self._sides: dict[str, tuple[float, float]] = {}  # the factors' gain, and the biases' limit
-        self._calm = 1.0  # what every rate is multiplied by
+        # For each side: the multiplier of its factors' rate, and the cap on its biases' rate.
+        self._sides: dict[str, tuple[float, float]] = {}
+        self._calm = 1.0  # multiplies a decaying rate; `allow_for` lowers it
         self._objective: float | None = None
         self.needs_objective = self._kind == "bold_driver"
 
     def allow_for(self, outlier: float) -> None:
-        """Lower the rates if the largest rating is so many deviations out that SGD diverges."""
+        """Lower a decaying rate if the largest rating is so extreme that SGD would diverge.
+
+        `outlier` is the size of that rating, in deviations.
+        """
         self._calm = min(1.0, LARGEST_OUTLIER / max(outlier, 1e-30))
 
     def balance(self, counts: Mapping[str, float], largest: float) -> None:
-        """Fit `balanced` to each side's mean ratings to a row, and to the largest as trained."""
+        """Fit the `balanced` schedule to the data. Other schedules are left unchanged.
+
+        `counts` is each side's mean number of ratings per row, and `largest` is the largest
+        magnitude among the ratings as trained.
+        """
         skew = min(max((counts["item"] / counts["user"]) ** 0.25, 1 / MOST_SKEW), MOST_SKEW)
         gains = {"user": GAIN * skew, "item": GAIN / skew}
         density = math.log(min(counts.values()) / SPARSE, DENSE / SPARSE)
@@ -51,9 +68,11 @@ class Schedule:
                 self._sides[side] = gain**strength, limit
 
     def rate(self, epoch: int) -> float:
+        """Return an epoch's learning rate, before it is adjusted for each side."""
         return self._decayed(epoch, self._speed_up)
 
     def of_side(self, side: str, epoch: int) -> SideRates:
+        """Return an epoch's learning rates for the factors and the biases of one side."""
         rate = self.rate(epoch)
         if not self._sides:
             return SideRates(rate, rate)
@@ -66,7 +85,10 @@ class Schedule:
         return self._calm * self._lr / (1 + self._decay * speed_up**1.5 * epoch**1.5)
 
     def observe(self, objective: float) -> None:
-        """Take the objective, as it is before the first epoch and after each."""
+        """Record the objective, before the first epoch and after each one.
+
+        The `bold_driver` schedule cuts its rate if the objective rose, and otherwise raises it.
+        """
         if self.needs_objective and self._objective is not None:
             self._lr *= BOLD_RAISE if objective <= self._objective else BOLD_CUT
         self._objective = objective

@@ -2,8 +2,8 @@
 
 Rows of unit length can move a logit by about 1 / temperature. The logits should spread as widely as
 tastes really differ, and no more, or the model learns noise. Logits with deviation s predict about
-s^2 / 2 nats better than popularity does, so 1 / temperature goes with the root of that gain. A
-random walk estimates the gain with no training.
+s^2 / 2 nats better than popularity does, so 1 / temperature grows with the square root of that
+gain. A random walk estimates the gain with no training.
 """
 
 import math
@@ -17,19 +17,22 @@ from mf_triton.pieces import release
 
 # Fitted to the best temperatures on validation parts of the sets in docs/ranking.md.
 LEAST_SHARPNESS, SHARPNESS_PER_ROOT_NAT = 3.2, 3.8
-PROBES, NEIGHBOURS = 4096, 32  # pairs that are predicted, and other users of each one's item
+# The walk predicts up to PROBES training pairs, each through up to NEIGHBOURS users of its item.
+PROBES, NEIGHBOURS = 4096, 32
 
 
 def choose_temperature(split: Split, item_counts: Any) -> float:
+    """Return a temperature for the pairs. `item_counts` is (items,) integers, by item code."""
     return temperature_for(walk_gain(split, item_counts))
 
 
 def temperature_for(gain: float) -> float:
+    """Return the temperature for data on which `walk_gain` is `gain` nats."""
     return round(1 / (LEAST_SHARPNESS + SHARPNESS_PER_ROOT_NAT * math.sqrt(gain)), 3)
 
 
 def walk_gain(split: Split, item_counts: Any) -> float:
-    """By how many nats a pair that is left out is predicted better than by popularity alone.
+    """Return by how many nats a random walk predicts a left-out pair better than popularity does.
 
     The prediction is half popularity, and half a walk from the user to one of their other items,
     to another of its users, and to one of that user's other items.
@@ -70,7 +73,13 @@ def _find_neighbours(
     met: Any,
     neighbours: Any,
 ) -> None:
-    """For each item that has a slot, take users at even intervals among its own."""
+    """Fill `neighbours` with an evenly spaced sample of the users of each probed item.
+
+    One call covers the users from `first` up to `end`. `offsets` and `items` are the pairs in CSR
+    form, and `counts` is each item's number of pairs. `slots` is (items,) int32: an item's row in
+    `neighbours`, or -1 if it is not probed. `met` is (probed items,) int64, and counts the users
+    seen so far, across calls. `neighbours` is (probed items, NEIGHBOURS) int32.
+    """
     for user in range(first, end):
         for at in range(offsets[user], offsets[user + 1]):
             slot = slots[items[at]]
@@ -81,7 +90,11 @@ def _find_neighbours(
 
 @compiled
 def _walk(offsets: Any, items: Any, counts: Any, users: Any, targets: Any, neighbours: Any) -> Any:
-    """For each probe, the walk's chance of ending at its target, over that item's count."""
+    """Return each probe's chance that the walk ends at its target, divided by that item's count.
+
+    `users` and `targets` are (probes,) codes, and `neighbours` is (probes, NEIGHBOURS) users of
+    each target, with -1 for none. The result is (probes,) float64.
+    """
     chances, reach = np.zeros(len(users)), np.zeros(len(counts), np.float32)
     for probe, user in enumerate(users):
         first, end, walks = offsets[user], offsets[user + 1], 0

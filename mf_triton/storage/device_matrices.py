@@ -12,14 +12,17 @@ from mf_triton.storage.matrices import SCALES, Matrix
 from mf_triton.storage.tables import DTYPES, Table, scales_of, widen
 from mf_triton.storage.transfers import upload
 
-NORMS_AT_ONCE = 2**17  # int8 rows, which must be widened first
+NORMS_AT_ONCE = 2**17  # int8 rows per batch when taking norms, which needs an fp32 copy
 
 
 class DeviceMatrix(NamedTuple):
-    """Row r is `scales[r] * shrinks[r]` times the stored values `pools[formats[r]][places[r]]`.
+    """A factor matrix on a device, for scoring.
+
+    Row r is `scales[r] * shrinks[r]` times the stored values `pools[formats[r]][places[r]]`.
 
     Attributes:
-        pools: for each `Format`, (its rows, width) as a `Table` has them. Any may be empty.
+        pools: for each `Format`, its (rows, width) values, laid out as in a `Table`. A pool may be
+            empty.
         formats, places, scales: (rows,) uint8, int32 and fp32.
         shrinks: (rows,) fp32 powers of two, which bring rows of fp32 and bf16 into fp16's range.
     """
@@ -32,7 +35,7 @@ class DeviceMatrix(NamedTuple):
 
     @classmethod
     def of_table(cls, table: Table) -> "DeviceMatrix":
-        """A view of a table that is being trained, with no copy of its factors."""
+        """Return a view of a table that is being trained, without copying its factors."""
         tiers = table.precision.tiers
         pools = dict(zip(tiers, table.pools, strict=True))
         formats = upload(tiers, table.device, torch.uint8)[table.row_tiers.int()]
@@ -40,6 +43,7 @@ class DeviceMatrix(NamedTuple):
 
     @classmethod
     def of_matrix(cls, matrix: Matrix, device: torch.device) -> "DeviceMatrix":
+        """Upload a `Matrix` to a device, keeping each row's format."""
         k, pools = matrix.shape[1], {}
         for format in (format for format in Format if format.name.lower() in matrix.pools):
             stored = matrix.pools[format.name.lower()]
@@ -54,6 +58,7 @@ class DeviceMatrix(NamedTuple):
     def _of_pools(
         cls, pools: dict[Format, Tensor], formats: Tensor, places: Tensor, width: int
     ) -> "DeviceMatrix":
+        """Build a matrix from the pools that exist, and compute each row's scale and shrink."""
         device = places.device
         every = tuple(pools[x] if x in pools else _blank_pool(x, 0, width, device) for x in Format)
         ones = torch.ones(len(places), device=device)
@@ -69,20 +74,25 @@ class DeviceMatrix(NamedTuple):
 
     @property
     def present(self) -> frozenset[Format]:
+        """Return the formats whose pools hold any rows."""
         return frozenset(format for format in Format if len(self.pools[format]))
 
     def take(self, rows: NDArray[np.integer]) -> "DeviceMatrix":
-        """Some rows, which share these pools."""
+        """Return a matrix of the given rows, which shares this one's pools."""
         at = upload(rows, self.places.device)
         return DeviceMatrix(self.pools, *(column[at] for column in self[1:]))
 
     def at_unit_length(self) -> "DeviceMatrix":
-        """The same stored values, with scales that give each row unit length."""
+        """Return a matrix of the same stored values, with scales that give rows unit length."""
         lengths = {format: _lengths(self.pools[format]) for format in self.present}
         return self._scaled({format: 1 / x.clamp(min=1e-30) for format, x in lengths.items()})
 
     def _scaled(self, by_format: dict[Format, Tensor]) -> "DeviceMatrix":
-        """With each row's scale times a number, which is given for each row of some pools."""
+        """Return a matrix whose scales are multiplied by a factor for each row.
+
+        `by_format` gives one factor for each row of a format's pool. Rows in other formats keep
+        their scales.
+        """
         scales = self.scales
         for format, factors in by_format.items():
             if len(factors):
@@ -97,11 +107,12 @@ def _blank_pool(format: Format, rows: int, width: int, device: torch.device) -> 
 
 
 def _power_below(lengths: Tensor) -> Tensor:
-    """The power of two at or below each, which is its exponent's bits alone."""
+    """Return the power of two at or below each length, by keeping only its exponent bits."""
     return (lengths.clamp(min=1e-30).view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
 def _lengths(pool: Tensor) -> Tensor:
+    """Return the norm of each row of a pool, as (rows,) fp32."""
     if pool.dtype != torch.int8:
         return torch.linalg.vector_norm(pool, dim=1, dtype=torch.float32)
     return torch.cat([_lengths(widen(part)) for part in pool.split(NORMS_AT_ONCE)])

@@ -7,20 +7,28 @@ from torch import Tensor
 
 
 class Rows(NamedTuple):
-    """One side's rows: all of them, or those that one worker holds."""
+    """The numbering and grouping of one side's rows: all of them, or those that one worker holds.
 
-    of_code: Tensor  # int32: the row here of each id code
-    counts: Tensor  # each row's training ratings here
-    ends: list[int]  # of the groups, among all rows
-    held: Tensor | None = None  # each row's number among all rows, ascending; None if all are here
+    A global row number counts over the whole model, and a local one over the rows held here.
+    """
+
+    of_code: Tensor  # int32: the local row of each id code
+    counts: Tensor  # each local row's number of training ratings on this worker
+    ends: list[int]  # the global row after each group's last
+    held: Tensor | None = None  # each local row's global number, ascending; None if all are here
 
     def local_ends(self) -> list[int]:
+        """Return the local row after each group's last."""
         if self.held is None:
             return self.ends
         return torch.searchsorted(self.held, self.held.new_tensor(self.ends)).tolist()
 
     def find(self, rows: Any) -> tuple[Any, Tensor]:
-        """Of some numbers among all rows: the positions of those that are here, and their rows."""
+        """Look up an integer array of global row numbers.
+
+        Return an index into `rows` (an array or a slice) that selects those held here, and their
+        local row numbers.
+        """
         wanted = torch.tensor(rows, device=self.counts.device).long()
         if self.held is None:
             return slice(None), wanted
@@ -30,7 +38,7 @@ class Rows(NamedTuple):
 
 
 def sort_by_count(counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Each id's row when rows ascend by count (int32), and the counts in that order."""
+    """Number the ids by ascending count. Return each id's row (int32) and the sorted counts."""
     ascending, order = torch.sort(counts, stable=True)
     rows = torch.empty_like(order, dtype=torch.int32)
     rows[order] = torch.arange(len(order), dtype=torch.int32, device=order.device)
@@ -38,10 +46,10 @@ def sort_by_count(counts: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def group_ends(counts: Tensor, groups: int) -> list[int]:
-    """The row after each group's last, for `counts` in any order.
+    """Cut rows sorted by count into groups, and return the row after each group's last.
 
-    A group closes once it holds rows / groups. Rows with equal counts stay together, so there
-    may be fewer groups than were asked for.
+    `counts` may be in any order. A group closes once it holds rows / groups. Rows with equal counts
+    stay together, so there may be fewer groups than were asked for.
     """
     rows = len(counts)
     least = -(-rows // groups)

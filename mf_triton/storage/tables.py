@@ -1,4 +1,4 @@
-"""One side's rows, each in the pool of its group's tier, and their fp32 columns."""
+"""The trainable table of one side: factors in one pool for each tier, and fp32 columns."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -21,23 +21,25 @@ DTYPES = {
     Format.FP32: torch.float32,
 }
 HUGE_PAGE = 2**21
-GPU_BATCH = 2**24  # values at a time; each operation on fewer would take less than its launch
+# Values per batch on a GPU. An operation on fewer would take less time than its launch.
+GPU_BATCH = 2**24
 
 
 class Packed(NamedTuple):
-    """Some rows of a table, bit for bit."""
+    """Some rows of a table, copied bit for bit in their stored formats."""
 
-    pools: list[Tensor]  # for each tier, those of the rows that are in it
+    pools: list[Tensor]  # for each tier, the chosen rows that are stored in that tier
     columns: list[Tensor]  # each (rows,) fp32
 
 
 class Table:
-    """The users or the items.
+    """The factors of the users or of the items, and per-row values such as the bias.
 
     Attributes:
         ends: the row after each group's last. A group may be empty.
         tiers: each group's tier, as a position in `precision.tiers`.
-        pools: for each tier, (its rows, width) in its format; an int8 row also ends in its scale.
+        pools: for each tier, its (rows, width) values in its format. An int8 row is followed by
+            its scale.
         columns: by name, (rows,) fp32.
         normalised: whether rows are kept at unit length.
         row_tiers, indices: (rows,) uint8 and int32. Row r is `pools[row_tiers[r]][indices[r]]`.
@@ -67,15 +69,15 @@ class Table:
 
     @property
     def batch_rows(self) -> int:
-        """How many rows to work on at a time, where a copy of them all would be large."""
+        """Return how many rows to work on at a time, where a copy of them all would be large."""
         return (BATCH if self.device.type == "cpu" else GPU_BATCH) // self.width
 
     def spans(self) -> Iterator[tuple[int, int]]:
-        """Each group's first row and end."""
+        """Return each group's first row, and the row after its last."""
         return zip([0, *self.ends], self.ends, strict=False)
 
     def promote(self, groups: Sequence[int]) -> None:
-        """Move groups up a tier, and shrink the pools that they leave. To fp32 that is exact."""
+        """Move groups up a tier, and shrink the pools that they leave. A move to fp32 is exact."""
         if not groups:
             return
         pools, tiers, shifts, top = self.pools, self.tiers, self.shifts, len(self.pools) - 1
@@ -91,7 +93,7 @@ class Table:
                 target.copy_(rows if old == new else widen(rows))
 
     def read(self, rows: Tensor) -> Tensor:
-        """The given rows in fp32, each followed by its columns."""
+        """Return the given rows as (rows, factors + columns) fp32, with the factors first."""
         values = torch.empty(len(rows), self.factors + len(self.columns), device=self.device)
         for pool, chosen, indices in self._by_tier(rows):
             values[chosen, : self.factors] = widen(pool.index_select(0, indices))[:, : self.factors]
@@ -100,7 +102,11 @@ class Table:
         return values
 
     def write(self, rows: Tensor, values: Tensor, random: torch.Generator | None = None) -> None:
-        """The reverse of `read`. It rounds to nearest, or with `random`, int8 stochastically."""
+        """Store values that are laid out as `read` returns them.
+
+        Values are rounded to nearest, except that int8 rows are rounded stochastically if `random`
+        is given.
+        """
         for pool, chosen, indices in self._by_tier(rows):
             factors = values[chosen, : self.factors]
             if pool.dtype == torch.int8:
@@ -113,6 +119,7 @@ class Table:
             column[rows] = values[:, at]
 
     def pack(self, rows: Tensor, into: Packed | None = None) -> Packed:
+        """Copy the given rows bit for bit, into new tensors or into those of `into`."""
         sources = [(pool, indices) for pool, _, indices in self._by_tier(rows)]
         sources += [(column, rows) for column in self.columns.values()]
         targets = [*into.pools, *into.columns] if into else [None] * len(sources)
@@ -121,7 +128,7 @@ class Table:
         return Packed(found[: len(self.pools)], found[len(self.pools) :])
 
     def unpack(self, rows: Tensor, packed: Packed) -> None:
-        """The reverse of `pack`, for rows that are in the same tiers as they were there."""
+        """Write packed values to rows, which must be in the tiers that they were packed from."""
         for (pool, _, indices), values in zip(self._by_tier(rows), packed.pools, strict=True):
             words, new = pool.view(torch.int32), values.view(torch.int32)
             if pool.is_cpu:  # NumPy scatters whole rows, and PyTorch an element at a time.
@@ -132,7 +139,10 @@ class Table:
             column.index_copy_(0, rows, values)
 
     def snapshot(self, rows: Tensor | None = None) -> Snapshot:
-        """Some rows, or all. On the CPU all of them are a view, which training would change."""
+        """Return the given rows, or all rows, on the host.
+
+        On the CPU a snapshot of all rows is a view of the factors, which training would change.
+        """
         pools, columns = (
             Packed(self.pools, [*self.columns.values()]) if rows is None else self.pack(rows)
         )
@@ -145,7 +155,7 @@ class Table:
         return Snapshot(Matrix(formats, arrays), torch.stack(columns, 1).cpu().numpy())
 
     def restore(self, snapshot: Snapshot, rows: Tensor) -> None:
-        """The reverse of `snapshot`, for some rows. It is exact if their formats hold them."""
+        """Write a snapshot to the given rows. It is exact if their formats hold its values."""
         formats = np.array(self.precision.tiers, np.uint8)[self.row_tiers[rows].cpu().numpy()]
         stored, pools = snapshot.factors.mapped(to=formats).pools, []
         for format, pool in zip(self.precision.tiers, self.pools, strict=True):
@@ -157,7 +167,7 @@ class Table:
         self.unpack(rows, Packed(pools, [*columns.T]))
 
     def on_host(self, tiers: Sequence[int] | None = None) -> "Table":
-        """A copy in the CPU's memory or, given other tiers, an empty one."""
+        """Return a copy in CPU memory or, if `tiers` is given, a zeroed table in those tiers."""
         shape = self.ends, tiers or self.tiers, self.factors, self.precision
         table = Table(*shape, torch.device("cpu"), [*self.columns], self.normalised)
         pairs = zip(*([*x.pools, *x.columns.values()] for x in (table, self)), strict=True)
@@ -166,7 +176,7 @@ class Table:
         return table
 
     def subset(self, rows: Tensor) -> "Table":
-        """A copy of some ascending rows, in the same groups."""
+        """Return a copy of the given rows, which must ascend, in the same groups and tiers."""
         ends = torch.searchsorted(rows, rows.new_tensor(self.ends)).tolist()
         table = Table(
             ends,
@@ -181,7 +191,7 @@ class Table:
         return table
 
     def batches(self) -> Iterator[Tensor]:
-        """All the rows, few enough at a time that a copy of them is small."""
+        """Return all the row numbers, in batches small enough that their rows are cheap to copy."""
         return iter(torch.arange(len(self), device=self.device).split(self.batch_rows))
 
     def is_finite(self) -> bool:
@@ -191,19 +201,19 @@ class Table:
         return not extremes or bool(torch.stack(extremes).isfinite().all())
 
     def per_row(self, values: Sequence[int]) -> Tensor:
-        """One integer a group, spread over the groups' rows: (rows,) int32."""
+        """Expand one integer for each group into one for each row, as (rows,) int32."""
         sizes = upload([end - first for first, end in self.spans()], self.device)
         by_group = upload(values, self.device, torch.int32)
         return by_group.repeat_interleave(sizes, output_size=len(self))
 
     def _arrays(self, format: Format, pool: Tensor) -> dict[str, np.ndarray]:
-        """Views of a pool on the CPU, as a `Matrix` has it."""
+        """Return NumPy views of a CPU pool, with the names and layout of `Matrix.pools`."""
         factors = (pool.view(torch.uint16) if format == Format.BF16 else pool)[:, : self.factors]
         scales = {SCALES: scales_of(pool)[:, 0].numpy()} if format == Format.INT8 else {}
         return {format.name.lower(): factors.numpy()} | scales
 
     def _by_tier(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor | slice, Tensor]]:
-        """Each pool, which of the rows it holds, and their indices in it."""
+        """Yield each pool, an index into `rows` of those that it holds, and their places in it."""
         indices = self.indices.index_select(0, rows)
         for tier, pool in enumerate(self.pools):
             chosen: Tensor | slice = slice(None if len(pool) else 0)
@@ -214,7 +224,7 @@ class Table:
     def allocate(self, tiers: Sequence[int]) -> None:
         """Make zeroed pools, in which the groups of each tier lie back to back."""
         self.tiers = list(map(int, tiers))
-        self.shifts: list[int] = []  # from each group's rows to their indices
+        self.shifts: list[int] = []  # by group: add this to a row to get its index in its pool
         sizes = [0] * len(self.precision.tiers)
         for (first, end), tier in zip(self.spans(), self.tiers, strict=True):
             self.shifts.append(sizes[tier] - first)
@@ -226,17 +236,17 @@ class Table:
 
 
 def scales_of(pool: Tensor) -> Tensor:
-    """Of int8 rows: a (rows, 1) view."""
+    """Return the scales of an int8 pool, as a (rows, 1) fp32 view."""
     return pool.view(torch.float32)[:, -1:]
 
 
 def widen(pool: Tensor) -> Tensor:
-    """(rows, width) fp32."""
+    """Return a pool's rows as (rows, width) fp32, with int8 values multiplied by their scales."""
     return pool[:, :-SCALE_BYTES] * scales_of(pool) if pool.dtype == torch.int8 else pool.float()
 
 
 def _pool(rows: int, width: int, format: Format, device: torch.device) -> Tensor:
-    """Zeroed rows. On the CPU they come from NumPy, which asks Linux for huge pages."""
+    """Allocate a zeroed pool. On the CPU it comes from NumPy, which asks Linux for huge pages."""
     dtype = DTYPES[format]
     width = format.row_bytes(width) // dtype.itemsize
     if device.type != "cpu" or rows == 0:

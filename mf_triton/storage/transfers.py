@@ -1,4 +1,4 @@
-"""Copying arrays to a device and back, and threads that work on one."""
+"""Copies arrays to a device and back, and makes threads that are bound to a device."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from mf_triton.machine import in_threads
 
-# Bytes. PyTorch keeps pinned memory once it has had it, so a large array goes a piece at a time.
+# Both sizes are in bytes. PyTorch never gives pinned memory back, so a large array is uploaded
+# PIECE bytes at a time. One thread copies up to FOR_A_THREAD of them.
 PIECE, FOR_A_THREAD = 2**25, 2**22
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A copy of an array or a list. A small one is queued, so the host need not wait for a GPU."""
+    """Copy an array or a list to a device. A small copy is queued, so the host does not wait."""
     if device.type != "cuda":
         return torch.tensor(values, dtype=dtype, device=device)
     if getattr(values, "nbytes", 0) <= FOR_A_THREAD:
@@ -29,7 +30,10 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
 
 
 def _pinned(values: Any, dtype: torch.dtype) -> Tensor:
-    """Several threads fill it, where the driver's own copy from ordinary memory has one."""
+    """Copy a NumPy array into pinned memory.
+
+    Several threads do the copying, whereas the driver's own copy from ordinary memory uses one.
+    """
     pinned = torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=True)
     parts = -(-values.nbytes // FOR_A_THREAD)
     pairs = zip(np.array_split(pinned.numpy(), parts), np.array_split(values, parts), strict=True)
@@ -38,7 +42,7 @@ def _pinned(values: Any, dtype: torch.dtype) -> Tensor:
 
 
 def download(values: Tensor) -> Tensor:
-    """The values on the host. NumPy makes the room, since it asks Linux for huge pages."""
+    """Return a tensor on the host. NumPy allocates the copy, since it asks Linux for huge pages."""
     if values.is_cpu or not values.numel():
         return values.cpu()
     room = torch.from_numpy(np.empty(values.nbytes, np.uint8))
@@ -46,15 +50,19 @@ def download(values: Tensor) -> Tensor:
 
 
 def pinned_bytes(size: int) -> int:
-    """What PyTorch takes for a pinned buffer of a size, which it rounds up to a power of two."""
+    """Return the bytes that PyTorch takes for a pinned buffer, which it rounds up to 2^n."""
     return 1 << max(size - 1, 0).bit_length()
 
 
 def select_device(device: torch.device) -> None:
-    """Make a device this thread's. A new thread starts on GPU 0, and would open a context there."""
+    """Make `device` the calling thread's current device.
+
+    A new thread starts on GPU 0, and would otherwise open a context there.
+    """
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 def threads_on(device: torch.device, count: int = 1) -> ThreadPoolExecutor:
+    """Return a thread pool whose threads have `device` as their current device."""
     return ThreadPoolExecutor(count, "mf-triton", select_device, (device,))

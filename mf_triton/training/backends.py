@@ -10,7 +10,7 @@ from mf_triton.machine import processor
 
 
 def choose_backend(wanted: str) -> tuple[str, torch.device]:
-    """The back end that a `backend` setting means here, and the device of its tensors."""
+    """Return the name and the device of the back end that a `backend` setting selects here."""
     device, lack = triton_device(wanted)
     if device is not None:
         return "triton", device
@@ -21,7 +21,8 @@ def choose_backend(wanted: str) -> tuple[str, torch.device]:
         )
     if lack and torch.cuda.is_available():
         message = f"Training on the CPU, since the GPU back end needs {lack}."
-        warnings.warn(message, DataWarning, stacklevel=1)  # from one place, so it is shown once
+        # With stacklevel=1 the warning always comes from this line, so it is shown only once.
+        warnings.warn(message, DataWarning, stacklevel=1)
     return "cpu", torch.device("cpu")
 
 

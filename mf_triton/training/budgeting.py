@@ -1,4 +1,4 @@
-"""What a policy is told of the groups: their sizes, their traffic and their rounding noise."""
+"""Measures the groups for a policy: their sizes, their traffic and their rounding noise."""
 
 import math
 
@@ -18,14 +18,20 @@ from mf_triton.storage.transfers import upload
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.task import LoopTask
 
-INT8_HEADROOM = 1.24  # the usual budget over rows all in int8; at k = 128 that is 0.32 of fp32
+# The default budget, as a multiple of the size with every row in int8. At k = 128 that is 0.32 of
+# the size in fp32.
+INT8_HEADROOM = 1.24
 ROUNDING_VARIANCE = 1 / 6  # of stochastic rounding, in squared steps of the format
 
 
 def plan_budget(
     sides: dict[str, Rows], task: LoopTask, exchange: Exchange, cold_rows: int
 ) -> Budget:
-    """With every group in the method's first tier, and room in it for the rows from features."""
+    """Return the initial budget, with every group in the method's first tier.
+
+    Room is reserved in that tier for `cold_rows`, the rows of ids that have only features. Raise
+    `UserError` if `method.budget_bytes` is too small even for that.
+    """
     settings = task.settings
     method, limit = DEFINITIONS[settings.method.name], settings.method.budget_bytes
     formats = method.precision(settings.precision).tiers
@@ -56,7 +62,7 @@ def plan_budget(
 
 
 def rounding_noise(side: str, rows: Rows, table: Table, by: Optimiser, run_length: int) -> Sums:
-    """This worker's part of `Statistics.rounding`."""
+    """Return this worker's part of `Statistics.rounding` for one side, as (groups,) float64."""
     spacings = torch.zeros(len(table), device=table.device)
     spacings[table.row_tiers == 0] = scales_of(table.pools[0])[:, 0]
     each = table.factors * ROUNDING_VARIANCE * (spacings / by.rates(side, table.columns)).square()
@@ -64,10 +70,11 @@ def rounding_noise(side: str, rows: Rows, table: Table, by: Optimiser, run_lengt
 
 
 def _writes(side: str, rows: Rows, run_length: int) -> Tensor:
-    """About how often an epoch writes each row. A run writes its user once."""
+    """Estimate how often an epoch writes each row. A run of ratings writes its user only once."""
     return -(-rows.counts // run_length) if side == "user" else rows.counts
 
 
 def _by_group(values: Tensor, rows: Rows) -> Sums:
+    """Sum one value for each local row into one for each group, as (groups,) float64."""
     bounds = upload([0, *rows.local_ends()], values.device)
     return torch.segment_reduce(values.double(), "sum", offsets=bounds).cpu().numpy()

@@ -1,7 +1,8 @@
-"""A distributed run's rows, in a folder of `torch.distributed.checkpoint` with a file a worker.
+"""Saves a distributed run's rows with `torch.distributed.checkpoint`, in one file for each worker.
 
-Each piece is one item, made only when its turn comes. The checkpoint's header says where each
-lies, so reading them needs neither the same workers nor that library's pickled index.
+Each `Piece` of rows is one saved item, and is built only when it is about to be written. The
+checkpoint's header says where each item lies, so reading needs neither the same workers nor that
+library's pickled index.
 """
 
 import io
@@ -21,13 +22,15 @@ PREFIX, DIGITS = "checkpoint-", 12
 
 
 class Part(NamedTuple):
-    file: str  # within the run's folder
+    """The location of one saved `Piece`, as a range of bytes in a file."""
+
+    file: str  # relative to the run's folder
     offset: int
     length: int
 
 
 def new_place(folder: Path) -> Path:
-    """A folder for the next checkpoint's parts, which leaves the last one's alone."""
+    """Create and return a folder for a new checkpoint's parts, leaving the last one's intact."""
     place = folder / f"{PREFIX}{secrets.token_hex(DIGITS // 2)}"
     with writing(place):
         place.mkdir()
@@ -35,6 +38,7 @@ def new_place(folder: Path) -> Path:
 
 
 def remove_parts(folder: Path, but: list[Part]) -> None:
+    """Delete every folder of checkpoint parts, except those that hold a part in `but`."""
     kept = {Path(part.file).parts[0] for part in but}
     for place in folder.glob(PREFIX + "[0-9a-f]" * DIGITS):
         if place.name not in kept:
@@ -44,7 +48,10 @@ def remove_parts(folder: Path, but: list[Part]) -> None:
 def write_parts(
     place: Path, rank: int, count: int, pieces: Iterator[Piece], *, together: bool
 ) -> list[Part]:
-    """Write so many pieces, alone or with every other worker. Returns everyone's parts."""
+    """Write this worker's `count` pieces to the folder `place`, and return every worker's parts.
+
+    If `together` is true, all workers must make this call. Otherwise this worker writes alone.
+    """
     import torch
     import torch.distributed.checkpoint as dcp
 
@@ -58,7 +65,7 @@ def write_parts(
 
     items: dict[str, Any] = {f"{rank}/{n}": None for n in range(count)}
     try:
-        with warnings.catch_warnings(action="ignore"):  # that one worker writes alone
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns if a worker writes alone.
             saved = dcp.save(items, checkpoint_id=place, planner=Planner(), no_dist=not together)
     except dcp.CheckpointException as failed:
         shutil.rmtree(place, ignore_errors=True)
@@ -70,6 +77,7 @@ def write_parts(
 
 
 def read_part(folder: Path, part: Part) -> Piece:
+    """Read one piece and verify its checksum. Raise `UserError` if it is missing or damaged."""
     import torch
 
     path = folder / part.file

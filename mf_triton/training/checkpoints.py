@@ -17,7 +17,8 @@ from mf_triton.training.checkpoint_parts import Part, read_part, remove_parts
 FILE_NAME = "checkpoint.safetensors"
 FORMAT_VERSION = 2
 
-# A change to these would make the rest of the run another experiment. The data has a fingerprint.
+# A run cannot resume if a setting with one of these prefixes has changed, unless it is in _FREE:
+# the rest of the run would be another experiment. The data is compared by its fingerprint.
 _DECISIVE = ("method.", "precision", "train.", "seed", "distributed.mode", "warm_start")
 _FREE = (
     "train.epochs",
@@ -30,13 +31,17 @@ _FREE = (
 
 
 def side_of(table: str) -> str:
+    """Return the side of a table, from a name such as "user" or "best.user"."""
     return table.removeprefix("best.")
 
 
 def write_checkpoint(
     folder: Path, header: dict[str, Any], rows: dict[str, Snapshot], parts: list[Part] | None = None
 ) -> None:
-    """With its rows, or with the parts that already hold them. Only then do earlier parts go."""
+    """Write the checkpoint file, with either the rows or the list of parts that already hold them.
+
+    The parts of earlier checkpoints are deleted only after the file is written.
+    """
     arrays: Arrays = {}
     for name, snapshot in rows.items():
         arrays |= pack_snapshot(name, snapshot)
@@ -46,6 +51,7 @@ def write_checkpoint(
 
 
 def read_header(folder: str | Path) -> dict[str, Any]:
+    """Return the header of the checkpoint in a folder, converted to the current format."""
     path = Path(folder).expanduser() / FILE_NAME
     if not path.is_file():
         finished = (
@@ -53,13 +59,14 @@ def read_header(folder: str | Path) -> dict[str, Any]:
         )
         raise UserError(f"Cannot resume: there is no {FILE_NAME} in {folder}.{finished}")
     header = read_tensors(path, "checkpoint", FORMAT_VERSION, header_only=True)[0]
-    header["settings"]["train"].setdefault("prior", 0.0)  # as it was before there was one
+    header["settings"]["train"].setdefault("prior", 0.0)  # An older checkpoint has no prior.
     if "promoted" in (state := header["trainer"] or {}):  # Version 1 has two tiers.
         state["tiers"] = {side: list(map(int, x)) for side, x in state.pop("promoted").items()}
     return header
 
 
 def read_rows(folder: str | Path) -> Iterator[Piece]:
+    """Yield the rows of the checkpoint in a folder, a piece at a time, from any format version."""
     folder = Path(folder).expanduser()
     header, arrays = read_tensors(folder / FILE_NAME, "checkpoint", FORMAT_VERSION, mode="r")
     yield from (read_part(folder, Part(*part)) for part in header.get("parts", ()))
@@ -76,6 +83,7 @@ def read_rows(folder: str | Path) -> Iterator[Piece]:
 
 
 def check_settings(header: dict[str, Any], settings: Settings) -> None:
+    """Raise `UserError` if the settings have changed in a way that forbids resuming."""
     # A setting that an earlier release lacked has a default that behaves as that release did.
     before = flatten(asdict(Settings())) | flatten(header["settings"])
     now = flatten(asdict(settings))
@@ -94,7 +102,7 @@ def check_settings(header: dict[str, Any], settings: Settings) -> None:
 
 
 def check_data(header: dict[str, Any], settings: Settings, data: dict[str, Any]) -> None:
-    """Compare a data set's sizes and fingerprint with those that the run started on."""
+    """Raise `UserError`, naming the differences, if the data is not what the run started on."""
     if all(header["data"].get(key) == data.get(key) for key in ("fingerprint", "features")):
         return
     before = (

@@ -14,37 +14,39 @@ from mf_triton.storage.tables import GPU_BATCH
 from mf_triton.storage.transfers import pinned_bytes
 from mf_triton.training.task import LoopTask
 
-# A rating's share of the layout, at its peak while that is built.
+# The bytes that the back end's layout of the ratings takes at its peak, which is while it is built.
 CPU_BYTES_PER_RATING, CPU_BYTES_PER_RUN, GPU_BYTES_PER_RATING = 8, 26, 26
 CPU_BYTES_PER_PAIR = 16  # under a ranking loss
-BYTES_PER_ROW = 64  # its bias twice, its place, its count, and where its runs start
+BYTES_PER_ROW = 64  # two copies of a row's bias, its place, its count, and where its runs start
 BYTES_PER_HELD_OUT = 12
 GPU_WORKSPACE = 16 * GPU_BATCH  # bytes: a few fp32 batches of rows, for the prior and for scoring
-# A section is long enough for each thread, and for the work that it takes for each row.
+# A section should have enough ratings to keep each thread busy, and to outweigh the work that every
+# section does once for each row.
 SECTION_PER_THREAD, SECTION_PER_ROW, GPU_SECTION = 2**22, 4, 2**25
 FEWEST_SECTIONS, SHORTEST_SECTION, SECTIONS_HELD = 8, 2**20, 3
 REMEDY = "Lower train.factors, try precision=int8, or train on more machines."
 
 
 class _Need(NamedTuple):
-    """Bytes, where the model is."""
+    """The memory that a run needs and has, in bytes, on the device that holds the model."""
 
-    model: int  # at the start
-    growth: int  # at most, by promotions
+    model: int  # the model's size at the start
+    growth: int  # the most that promotions and early stopping's copy can add
     per_rating: float
     held_out: int
     free: int
 
 
 def gpu_bytes(ratings: int, rows: int) -> int:
-    """The most that the Triton back end holds beside the tables, which is while it is set up."""
+    """Return the Triton back end's peak memory beside the tables, which it reaches during setup."""
     return ratings * GPU_BYTES_PER_RATING + rows * BYTES_PER_ROW
 
 
 def plan_sections(shard: Shard, task: LoopTask, budget: Budget, *, spools: bool) -> int:
-    """1 if the ratings stay in memory. Refuses what cannot fit, as opposed to being killed.
+    """Return the number of sections to stream the ratings in, or 1 if they stay in memory.
 
-    `spools` says that the finished model goes to disk, and so needs no memory.
+    A run that cannot fit is refused with an error, rather than being killed later. `spools` says
+    that the finished model is written to disk, and so needs no memory.
     """
     settings = task.settings
     train, ratings = settings.train, len(shard.ratings.values)
@@ -80,12 +82,16 @@ def plan_sections(shard: Shard, task: LoopTask, budget: Budget, *, spools: bool)
 
 
 def streamed_bytes(ratings: int, sections: int, run_length: int) -> int:
-    """The host's memory for a GPU's sections, each pinned as its users, items and ratings."""
+    """Return the host memory needed to stream ratings to a GPU.
+
+    Each section is kept in three pinned buffers: its users, its items and its ratings.
+    """
     padded = math.ceil((1 + MOST_PADDING) * ratings / sections)
     return sections * (pinned_bytes(4 * padded // run_length) + 2 * pinned_bytes(4 * padded))
 
 
 def _need(shard: Shard, task: LoopTask, budget: Budget) -> _Need:
+    """Estimate the memory that training on this shard needs, and find how much is free."""
     settings = task.settings
     train, rows = settings.train, sum(len(rows.counts) for rows in shard.rows.values())
     pools = budget.spent() * rows // sum(map(sum, budget.rows.values()))

@@ -1,4 +1,4 @@
-"""What the pattern of who rated what says of each row, in a few numbers.
+"""Computes each row's pattern: a short embedding of who rated what, which the prior regresses on.
 
 With A the 0/1 matrix of pairs and c a row's count, U S V' is a truncated SVD of
 diag(c_u^-0.5) A diag(c_i^-0.25). A user's pattern is their row of U S, and an item's is its row of
@@ -21,16 +21,20 @@ from mf_triton.data.dataset import Split
 from mf_triton.kernels.cpu.projection import projection_kernel
 
 RANK, SPARE_RANK = 32, 8
-ROWS_TO_A_RANK = 3  # on the smaller side; with fewer, a regression would only repeat the rows
-SAMPLED_PAIRS, SAMPLED_PER_ITEM = 2**18, 8  # The SVD is of a sample of users with about so many.
-FEWEST_SAMPLED, BATCH = 2**11, 2**16  # users
-LINE = 16  # columns: a cache line of each row, which one thread takes
+# The smaller side needs this many rows for each dimension of a pattern. With fewer, a regression on
+# the patterns would only reproduce the rows.
+ROWS_TO_A_RANK = 3
+# The SVD uses a sample of users with about SAMPLED_PAIRS pairs, or SAMPLED_PER_ITEM for each item
+# if that is more.
+SAMPLED_PAIRS, SAMPLED_PER_ITEM = 2**18, 8
+FEWEST_SAMPLED, BATCH = 2**11, 2**16  # Both are numbers of users.
+LINE = 16  # the columns that one thread takes, which fill one cache line of each row
 _GLOBAL_STATE = RLock()
 
 
 @contextmanager
 def repeatably() -> Iterator[None]:
-    """With PyTorch on one thread, since its sums' last bits depend on how many it has."""
+    """Run PyTorch on one thread, since the last bits of its sums depend on the thread count."""
     with _GLOBAL_STATE:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
@@ -42,24 +46,29 @@ def repeatably() -> Iterator[None]:
 
 @contextmanager
 def one_thread_each(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """A pool whose threads use PyTorch `repeatably`."""
+    """Yield a thread pool whose threads each run PyTorch on one thread, as in `repeatably`."""
     limit = partial(torch.set_num_threads, 1)
     with repeatably(), ThreadPoolExecutor(threads, initializer=limit) as pool:
         yield pool
 
 
 class Patterns(NamedTuple):
+    """Both sides' patterns, and the basis from which a user's pattern is computed."""
+
     users: Any  # (users, rank) float16, by row
-    items: Any  # likewise, by id code
-    basis: Any  # (items, rank) fp32: a user's pattern is the sum of their items' over sqrt(c_u)
+    items: Any  # (items, rank) float16, by id code
+    # (items, rank) fp32. A user's pattern is the sum of their items' rows, divided by sqrt(c_u).
+    basis: Any
 
 
 def find_patterns(
     split: Split, item_counts: Any, user_rows: Any, threads: int, device: torch.device | None = None
 ) -> Patterns:
-    """The same for every seed, so that a resumed run finds them again.
+    """Compute the patterns. They do not depend on the seed, so a resumed run gets the same ones.
 
-    The pass over all the pairs is made by a Triton kernel on a device, or else on the CPU.
+    `item_counts` is (items,) integers, and `user_rows` is (users,) int32, the row of each user
+    code. The pass over all the pairs runs in a Triton kernel on `device`, or on the CPU if that is
+    None.
     """
     users, scales = len(split.offsets) - 1, item_counts.astype(np.float32)[:, None] ** -0.25
     rank = min(RANK, min(users, len(item_counts)) // ROWS_TO_A_RANK)
@@ -70,13 +79,17 @@ def find_patterns(
         from mf_triton.kernels.triton.projection import project
 
         own, sums = project(split, basis, user_rows, device)
-    items = np.multiply(sums, scales**2, sums)  # from all the users, and not only the sample
+    items = np.multiply(sums, scales**2, sums)  # The sums cover all users, not only the sample.
     items /= np.maximum(np.abs(items).max(axis=0), 1e-30)
     return Patterns(own[:, :rank], items[:, :rank].astype(np.float16), basis[:, :rank])
 
 
 def _project_on_cpu(split: Split, basis: Any, user_rows: Any, threads: int) -> tuple[Any, Any]:
-    """Each user's pattern, by row, and the sum of each item's users' patterns over sqrt(c_u)."""
+    """Project every user's items onto `basis`, which is (items, RANK) fp32.
+
+    Return each user's pattern by row, as (users, RANK) float16, and for each item the sum over its
+    users of pattern / sqrt(c_u), as (items, RANK) fp32.
+    """
     own, sums = np.empty((len(user_rows), RANK), np.float16), np.empty_like(basis)
 
     def project(first_column: int) -> None:
@@ -98,7 +111,10 @@ def _project_on_cpu(split: Split, basis: Any, user_rows: Any, threads: int) -> t
 
 
 def _right_vectors(split: Split, scales: Any, rank: int) -> Any:
-    """V, with zeros up to RANK columns."""
+    """Return V, from a sample of users, as (items, RANK) fp32 with zeros after `rank` columns.
+
+    `scales` is (items,) fp32, each item's c_i^-0.25.
+    """
     vectors, counts = np.zeros((len(scales), RANK), np.float32), np.diff(split.offsets)
     if not rank:
         return vectors
@@ -117,7 +133,10 @@ def _right_vectors(split: Split, scales: Any, rank: int) -> Any:
 
 
 def _randomised_svd(matrix: Tensor, rank: int) -> Tensor:
-    """V as `torch.svd_lowrank` finds it, which transposes the matrix anew for each product."""
+    """Return the right singular vectors V of a sparse matrix, by `torch.svd_lowrank`'s algorithm.
+
+    That function transposes the matrix anew for each product, whereas this one does so once.
+    """
     is_wide, transposed = matrix.shape[0] < matrix.shape[1], matrix.t().to_sparse_csr()
     tall, wide = (transposed, matrix) if is_wide else (matrix, transposed)
     basis = torch.randn(tall.shape[1], rank, generator=torch.Generator().manual_seed(0))

@@ -14,6 +14,7 @@ from mf_triton.training.timers import Timer
 
 
 def prepare(dataset: Dataset, task: LoopTask, device: torch.device, timer: Timer) -> Shard:
+    """Number each side's rows by their counts, group them, and return the calibrated shard."""
     settings = task.settings
     if settings.train.patience is not None and "valid" not in dataset.held_out:
         raise UserError(

@@ -1,7 +1,9 @@
 """The prior: between epochs, rows are pulled towards what their patterns and features predict.
 
-SGD decays a row towards zero. Making up for that decay on the predicted part M = X W has it decay
-towards M instead. And when W changes, a row with few ratings, which is mostly M, moves with it.
+X holds each row's predictors (its pattern and features), W is a regression of the factors on X, and
+M = X W is the prediction. SGD's weight decay shrinks a row towards zero. Adding back the decay of M
+makes the row shrink towards M instead. When W changes, a row with few ratings, which is mostly M,
+also moves with the change in M.
 """
 
 from collections.abc import Callable
@@ -23,17 +25,20 @@ from mf_triton.storage.transfers import upload
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.patterns import find_patterns, one_thread_each, repeatably
 
-INTERVAL = 2  # epochs
+INTERVAL = 2  # epochs between pulls
 FOLLOWING = 0.005  # A row with c ratings moves by exp(-c times this) of a change in M.
-ROWS_TO_A_COLUMN = 128  # in the sample that W is fitted to
-# How much a fit's echo counts against what it predicts; and twice that with so few effective rows.
+ROWS_TO_A_COLUMN = 128  # W is fitted to a sample of about this many rows for each column of X.
+# A row's echo is the part of its fitted value that comes from the row itself. TRUST_MARGIN is how
+# much echo counts against real prediction. It doubles with only FEW_ROWS effective rows.
 TRUST_MARGIN, FEW_ROWS = 0.1, 1000.0
-FEATURE_PENALTY = 10.0  # in rows of the average weight
-SPACINGS = {Format.FP16: 2**-10, Format.BF16: 2**-7}  # between neighbours in 1..2
-STALLING = 2  # Rows stall at a rate of so many spacings, and move freely at twice that.
-BATCH = 2**19  # values; they stay in cache from their product to their use
+FEATURE_PENALTY = 10.0  # the ridge penalty on features, in units of an average row's weight
+SPACINGS = {Format.FP16: 2**-10, Format.BF16: 2**-7}  # the gap between adjacent values in 1..2
+# Updates are rounded away at a learning rate of this many spacings, and survive in full at twice
+# that rate.
+STALLING = 2
+BATCH = 2**19  # values per CPU batch: few enough to stay in cache between computing and use
 
-Share = Callable[[Tensor], Tensor]  # of each row, from its count
+Share = Callable[[Tensor], Tensor]  # maps the rows' counts of ratings to a fraction for each row
 
 
 def predictors_of(
@@ -43,7 +48,11 @@ def predictors_of(
     threads: int,
     device: torch.device | None,
 ) -> tuple[dict[str, Predictors], Matrix]:
-    """Each side's, and the basis of users' patterns. `device` is Triton's, if that is in use."""
+    """Return each side's predictors, and the basis of the users' patterns as int8 rows.
+
+    `item_counts` is (items,) integers, by item code. `device` is the Triton back end's device, or
+    None if that back end is not in use.
+    """
     of_code = {side: rows.of_code.cpu().numpy() for side, rows in sides.items()}
     users, items, basis = find_patterns(dataset, item_counts, of_code["user"], threads, device)
     predictors = {}
@@ -64,7 +73,7 @@ def predictors_of(
 
 
 class Prior:
-    """Of one side. `weights` is W, (columns of X, the table's width)."""
+    """The prior of one side. `weights` is W, with shape (columns of X, the table's width)."""
 
     @repeatably()
     def __init__(
@@ -76,6 +85,7 @@ class Prior:
         exchange: Exchange,
         threads: int,
     ) -> None:
+        """Choose the sample of rows that W is fitted to, and invert its Gram matrix."""
         self._threads = threads if table.device.type == "cpu" else 1
         self._table, self._strength, self._exchange = table, strength, exchange
         self._counts, self._patterns, self._columns, self._values = (
@@ -84,7 +94,9 @@ class Prior:
         self.rank, self._width = self._patterns.shape[1], predictors.width
         size = self.rank + self._width
         self._batch = BATCH // table.width
-        if table.device.type != "cpu":  # A row's predictors, twice, may be wider than the row.
+        # Two copies of a row's predictors may be wider than the row itself, so on a GPU they can
+        # limit the batch.
+        if table.device.type != "cpu":
             self._batch = GPU_BATCH // max(table.width, 2 * size)
         self.weights = torch.zeros(size, table.width, device=table.device)
         # Each worker weighs a row by its own ratings of it, so that the sums count it once.
@@ -93,26 +105,32 @@ class Prior:
         ratings, squares = exchange.sum_on_device(sums)
         is_feature = torch.arange(size, device=table.device) >= self.rank
         penalty = is_feature.double() * FEATURE_PENALTY * ratings / rows.ends[-1]
-        effective_rows = ratings**2 / squares  # So many with equal counts would weigh as these do.
+        # The effective sample size: this many rows with equal counts would carry as much weight.
+        effective_rows = ratings**2 / squares
         self._margin = TRUST_MARGIN * (1 + FEW_ROWS / effective_rows)
-        # A sample must not miss the few rows that decide some direction, so go by their leverage.
+        # Sample rows by their leverage, so as not to miss the few that determine some direction.
         inverse = self._inverted_gram(everything, own, penalty)
         chances = (ROWS_TO_A_COLUMN * own * self._reach(everything, inverse)).clamp(0, 1).double()
         is_chosen = chances.cumsum(0).floor().diff(prepend=chances.new_zeros(1)) > 0
         chosen = is_chosen.nonzero()[:, 0]
         weights, elsewhere = (own / chances).float()[chosen], (self._counts - own)[chosen]
         self._inverse = self._inverted_gram(chosen, weights, penalty)
-        # How much of the fit at a row is that row itself, times its weight.
+        # Each row's echo: the share of its fitted value that comes from itself, times its weight.
         echoes = weights * (weights + elsewhere) * self._reach(chosen, self._inverse)
         self._sample = list(
             zip(*(x.split(self._batch) for x in (chosen, weights, echoes)), strict=True)
         )
 
     def compile(self) -> None:
+        """Compile the kernel that adds to rows, by running it on no rows."""
         add_to_rows(self._table, self._sample[0][0][:0], self.weights[:0], 0)
 
     def pull(self, rates: float, reg: float, key: int) -> None:
-        """Refit W, move the rows with it, and make up for the decay of coming epochs' `rates`."""
+        """Refit W, move the rows with the change in M, and add back M's coming weight decay.
+
+        `rates` is the sum of the learning rates of the next `INTERVAL` epochs. `key` seeds the
+        rounding noise.
+        """
         before, self.weights = self.weights, self._fitted()
         decay = rates * reg * self._moving(rates / INTERVAL)
         terms = {
@@ -122,12 +140,19 @@ class Prior:
         self._add(terms, key)
 
     def fill(self, kept: Share, key: int) -> None:
-        """Fit W to rows that hold a share of what they were, and give them M for the rest."""
+        """Fit W to warm-started rows, and add (1 - kept) M to each row.
+
+        `kept` gives, from the rows' counts, the share of its earlier factors that each row holds.
+        """
         self.weights = self._fitted()
         self._add({(lambda counts: 1 - kept(counts)): self.weights}, key)
 
     def _moving(self, rate: float) -> Tensor:
-        """Of each row, from 1 to 0 as its steps are rounded away, and its decay with them."""
+        """Return a factor for each row: 1 while its updates survive rounding, 0 once they vanish.
+
+        A row whose updates are rounded away loses its weight decay too, so there is none to add
+        back. With stochastic rounding the result is a scalar 1.
+        """
         table = self._table
         if table.precision.stochastic:
             return self._counts.new_ones(())
@@ -137,9 +162,9 @@ class Prior:
 
     @repeatably()
     def _fitted(self) -> Tensor:
-        """W, less of it the more of the fit is only each row's echo of itself.
+        """Return W fitted to the current rows, shrunk as far as it only echoes each row itself.
 
-        Such a fit predicts nothing, and would just take away the rows' decay.
+        Such a fit predicts nothing, and would just cancel the rows' weight decay.
         """
         table, weights = self._table, torch.zeros_like(self.weights)
         products = weights.new_zeros(len(weights) + 1, table.factors, dtype=torch.float64)
@@ -157,7 +182,7 @@ class Prior:
 
     @repeatably()
     def _add(self, terms: dict[Share, Tensor], key: int) -> None:
-        """To each row, for each term: its share of X times those weights."""
+        """Add share(counts) * (X @ weights) to the rows, for each share and weights in `terms`."""
         table, weights, size = self._table, torch.cat([*terms.values()]), self._batch
         shares = torch.stack([share(self._counts) for share in terms], 1)[:, :, None]
 
@@ -174,6 +199,7 @@ class Prior:
             list(each(add, range(0, len(table), size)))
 
     def _predictors(self, rows: Tensor | slice) -> Tensor:
+        """Return the given rows of X in fp32: each row's pattern, then its dense features."""
         x = self._patterns[rows].float()
         if not self._width:
             return x
@@ -182,17 +208,20 @@ class Prior:
         return torch.cat([x, features], 1)
 
     def _inverted_gram(self, rows: Tensor, weights: Tensor, penalties: Tensor) -> Tensor:
-        """The inverse of X' diag(weights) X, over some rows of every worker, in float64."""
+        """Return the inverse of X' diag(weights) X + diag(penalties), in float64.
+
+        The product is summed over the `rows` that each worker gives.
+        """
         gram = penalties.new_zeros(len(penalties), len(penalties))
         for part, by in zip(rows.split(self._batch), weights.split(self._batch), strict=True):
             x = self._predictors(part)
             gram += (x * by[:, None]).T @ x
         gram = self._exchange.sum_on_device(gram)
         gram += torch.diag(penalties + 1e-5 * gram.diag() + 1e-20)
-        # The host inverts it, since a GPU's solver takes longer to load than that.
+        # Invert on the host, which takes less time than loading a GPU's solver.
         return upload(gram.cpu().inverse().numpy(), gram.device)
 
     def _reach(self, rows: Tensor, inverse: Tensor) -> Tensor:
-        """Each row's leverage, for each unit of its weight."""
+        """Return each row's leverage per unit of its weight, x' inverse x."""
         blocks, inverse = map(self._predictors, rows.split(self._batch)), inverse.float()
         return torch.cat([((x @ inverse) * x).sum(1) for x in blocks])

@@ -11,11 +11,12 @@ from mf_triton.training.task import LoopTask
 
 
 def derive_seed(*parts: int) -> int:
-    """31 bits that are independent for each different list of parts."""
+    """Return a 31-bit seed that is independent for each different list of parts."""
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0] >> 1)
 
 
 def blank_table(rows: Rows, tiers: list[int], task: LoopTask) -> Table:
+    """Return a zeroed table for one side's local rows, with its groups in the given tiers."""
     settings, device = task.settings, rows.counts.device
     precision = DEFINITIONS[settings.method.name].precision(settings.precision)
     k = settings.train.factors
@@ -23,7 +24,11 @@ def blank_table(rows: Rows, tiers: list[int], task: LoopTask) -> Table:
 
 
 def randomise(table: Table, rows: Rows, train: TrainSettings, seed: int) -> None:
-    """A row's factors depend on its number alone, so all its copies agree. Columns start at 0."""
+    """Fill a table with random factors, and set its columns to 0.
+
+    A row's factors depend on the seed and its global number, and not on which rows a worker holds,
+    so all its copies agree.
+    """
     device = table.device
     random, batch = torch.Generator(device).manual_seed(seed), table.batch_rows
     for first in range(0, rows.ends[-1], batch):

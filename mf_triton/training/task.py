@@ -1,4 +1,4 @@
-"""What the epoch loop asks of the kind of model that it trains. `tasks` has the answers."""
+"""The interface between the epoch loop and a kind of model. The `tasks` package implements it."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar, Protocol
@@ -18,7 +18,7 @@ from mf_triton.training.timers import Timer
 
 
 class EpochEvaluator(Protocol):
-    """Judges the tables during a run."""
+    """Measures the quality of the tables during a run."""
 
     measures_objective: bool
 
@@ -30,9 +30,10 @@ class EpochEvaluator(Protocol):
 
 
 class LoopTask(ABC):
-    """
+    """The parts of training that depend on the kind of model.
+
     Attributes:
-        columns: the names of what each row trains beside its factors.
+        columns: the names of the values that each row trains beside its factors.
         normalised: whether rows are kept at unit length.
     """
 
@@ -45,12 +46,12 @@ class LoopTask(ABC):
     @property
     @abstractmethod
     def run_length(self) -> int:
-        """The most of one user's ratings that a kernel trains in a row, writing the user once."""
+        """Return the most ratings of a user that a kernel trains before it writes their row."""
 
     @property
     @abstractmethod
     def cpu_bytes_per_rating(self) -> float:
-        """What the CPU back end's layout takes for each rating, at its peak."""
+        """Return the peak bytes per rating of the CPU back end's layout."""
 
     @abstractmethod
     def calibrate(
@@ -70,11 +71,11 @@ class LoopTask(ABC):
         backend: Backend | Streamed,
         exchange: Exchange,
     ) -> EpochEvaluator:
-        """Return what judges the tables after each epoch."""
+        """Return the evaluator that measures the tables after each epoch."""
 
     @abstractmethod
     def make_schedule(self, shard: Shard, ratings: int) -> Schedule:
-        """Return the learning rates, for so many ratings among all the workers."""
+        """Return the learning-rate schedule. `ratings` is the total over all workers."""
 
     @abstractmethod
     def optimiser(self, schedule: Schedule, epoch: int) -> Optimiser:

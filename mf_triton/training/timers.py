@@ -1,4 +1,4 @@
-"""Seconds by phase."""
+"""Measures the seconds that a run spends in each phase."""
 
 import time
 from collections.abc import Iterator
@@ -52,6 +52,7 @@ class Timer:
 
     @property
     def seconds(self) -> dict[str, float]:
+        """Return the seconds spent in each phase, after waiting for any pending GPU events."""
         if self._pending:
             self._pending[-1][2].synchronize()
         for phase, start, end, compiling in self._pending:
@@ -60,7 +61,7 @@ class Timer:
         return self._seconds
 
     def _add(self, phase: str, elapsed: float, compiling: float) -> None:
-        """Compiling counts as such, in whichever phase it falls."""
+        """Add elapsed seconds to a phase, except that those spent compiling go to "compile"."""
         compiling = min(elapsed, compiling)
         self._seconds["compile"] += compiling
         self._seconds[phase] = self._seconds.get(phase, 0.0) + elapsed - compiling
@@ -69,7 +70,7 @@ class Timer:
         return self.seconds | {"total": time.perf_counter() - self._started}
 
     def carry_over(self, earlier: dict[str, float]) -> None:
-        """Add the seconds that a resumed run had spent."""
+        """Add the seconds that a resumed run had spent before its checkpoint."""
         self._started -= earlier["total"]
         for phase in earlier.keys() - {"total"}:
             self.seconds[phase] = self.seconds.get(phase, 0.0) + earlier[phase]

@@ -38,8 +38,9 @@ _INIT, _LAYOUT, _EPOCH = range(3)  # streams of random numbers
 class Trainer(Generic[Kind]):
     """Trains one process's tables. Epochs count from 0 here, and from 1 in records.
 
-    It does not keep the shard's ratings: the back end lays out a copy of its own. If that does not
-    fit, it is streamed from the folder `scratch`, and `progress` is told.
+    The trainer does not keep the shard's ratings: the back end lays out a copy of its own. If that
+    copy does not fit, it is streamed in sections, from the folder `scratch` on the CPU and from
+    pinned memory on a GPU. Streaming reports to the `progress` callback.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Trainer(Generic[Kind]):
         }
         self.history: list[Record] = []
         self.initial: Record | None = None  # the metrics before the first epoch, if measured
-        self.resident_bytes = 0  # of this process, after its latest epoch
+        self.resident_bytes = 0  # this process's resident memory after the latest epoch
         self._best: dict[str, Table] = {}
         with timer("setup"):
             trim_memory()
@@ -93,10 +94,10 @@ class Trainer(Generic[Kind]):
                 self.priors[side] = Prior(table, rows, predictors, strength, exchange, threads)
 
     def start_from(self, known: Iterable[Piece], kept: Any = None) -> None:
-        """Replace some rows, which the first worker is given, before any epoch.
+        """Warm-start some rows before the first epoch. Only the first worker is given `known`.
 
-        `kept` tells from their counts what share of the factors those rows have. Any prior
-        supplies the rest.
+        `kept` maps the rows' counts to the share of its earlier factors that each row holds. The
+        prior, if there is one, supplies the rest.
         """
         with self.timer("setup"):
             self._restore(known)
@@ -105,7 +106,10 @@ class Trainer(Generic[Kind]):
                 prior.fill(kept, derive_seed(self.settings.seed, _INIT))
 
     def _randomise_and_lay_out(self, shard: Shard) -> Backend:
-        """On the CPU at once: one thread draws the factors, which a layout does not read."""
+        """Draw the initial factors, and return a back end with the ratings laid out.
+
+        On the CPU a second thread draws the factors meanwhile, since the layout does not read them.
+        """
         settings, seed = self.settings, derive_seed(self.settings.seed, _LAYOUT, self.exchange.rank)
 
         @torch.inference_mode(torch.is_inference_mode_enabled())  # Each thread has its own mode.
@@ -124,7 +128,7 @@ class Trainer(Generic[Kind]):
         return backend
 
     def epochs(self) -> Iterator[Record]:
-        """Train, pausing after each epoch to give its record."""
+        """Train the remaining epochs, and yield each one's record as it ends."""
         with self.timer("setup"):
             trim_memory()
             self.exchange.attach(self.tables)
@@ -141,6 +145,7 @@ class Trainer(Generic[Kind]):
             yield self.history[-1]
 
     def _run_epoch(self, epoch: int) -> Record:
+        """Apply the prior, train, evaluate and promote for one epoch, and return its record."""
         timer, exchange, before = self.timer, self.exchange, dict(self.timer.seconds)
         step = self._step(epoch)
         with timer("compile"):
@@ -180,7 +185,7 @@ class Trainer(Generic[Kind]):
         return record | self.storage() | exchange.metrics(spent) | decision.metrics
 
     def _train(self, step: Step) -> Statistics:
-        """Train each span of an epoch, with an exchange after it."""
+        """Train each span of an epoch, with an exchange after it. Return the summed statistics."""
         exchange, parts = self.exchange, []
         for span in (Span(part, exchange.spans) for part in range(exchange.spans)):
             with self.timer("update"):
@@ -204,6 +209,7 @@ class Trainer(Generic[Kind]):
         )
 
     def _evaluate(self) -> Record:
+        """Return the tables' metrics, and pass the objective, if measured, to the schedule."""
         with self.timer("evaluation"):
             metrics = self.evaluator.measure()
         if (objective := metrics.get("objective")) is not None:
@@ -225,7 +231,7 @@ class Trainer(Generic[Kind]):
             )
 
     def storage(self) -> Record:
-        """The size of the whole model's factors, and the shares of its rows in fp32 and int8."""
+        """Return the whole model's factor bytes, and the shares of its rows in fp32 and int8."""
         rows, size = Counter[Format](), 0
         for side, table in self.tables.items():
             for count, tier in zip(self.budget.rows[side], table.tiers, strict=True):
@@ -236,7 +242,7 @@ class Trainer(Generic[Kind]):
         return shares | {"factor_bytes": size}
 
     def kept(self) -> Record:
-        """The epoch whose model is the result: the last, or with early stopping the best."""
+        """Return the record of the kept epoch: the last, or with early stopping the best."""
         if not self.settings.train.patience:
             return self.history[-1]
         key = f"valid_{self.loss.metric}"
@@ -249,9 +255,10 @@ class Trainer(Generic[Kind]):
         )
 
     def result(self, orders: Arrays, folder: Path | None = None) -> dict[str, Snapshot]:
-        """On the first worker, each side's rows in the kept epoch, in the order that it gives.
+        """Gather each side's rows of the kept epoch on the first worker. All must call this.
 
-        They are gathered a piece at a time, onto the disk of a folder if there is one.
+        `orders` gives each side's global row numbers in the order wanted, and is empty on the other
+        workers. Rows are gathered a piece at a time, and kept on disk if there is a `folder`.
         """
         trim_memory()
         spool = Spool(folder)
@@ -261,22 +268,27 @@ class Trainer(Generic[Kind]):
                 order[part] for part in pieces(order, size=size)
             ):
                 if rows := self.exchange.gather(side, table, wanted):
-                    if table.normalised:  # which rounding has left them only nearly
+                    if table.normalised:  # Rounding has left the rows only close to unit length.
                         rows = rows._replace(factors=rows.factors.mapped(unit_length))
                     spool.append(pack_snapshot(side, rows))
         arrays = spool.finish()
         return {side: unpack_snapshot(side, arrays) for side in orders}
 
     def _all_tables(self) -> dict[str, Table]:
+        """Return the current tables and any copies of the best epoch's, by checkpoint name."""
         return self.tables | {f"best.{side}": table for side, table in self._best.items()}
 
     def _restore(self, known: Iterable[Piece]) -> None:
+        """Broadcast the first worker's pieces, and write the rows held here to their tables."""
         for name, rows, values in self.exchange.broadcast_each(known):
             table, (found, own) = self._all_tables()[name], self.rows[side_of(name)].find(rows)
             table.restore(values.take(found), own.to(table.device))
 
     def state_dict(self) -> tuple[dict[str, Any], dict[str, Table]]:
-        """What a checkpoint needs: plain values, the same for any number of workers, and tables."""
+        """Return what a checkpoint saves: a dictionary of plain values, and the tables.
+
+        The plain values do not depend on the number of workers.
+        """
         state = {
             "history": self.history,
             "initial": self.initial,
@@ -289,7 +301,7 @@ class Trainer(Generic[Kind]):
         return state, self._all_tables()
 
     def load_state_dict(self, state: dict[str, Any], rows: Iterable[Piece]) -> None:
-        """Only the first worker is given the rows."""
+        """Resume from a checkpoint's state. Only the first worker is given the `rows`."""
         self.history, self.initial = state["history"], state["initial"]
         self.schedule.load_state_dict(state["schedule"])
         self.policy.load_state_dict(state["policy"])
