@@ -1,1 +1,1 @@
-"""What a back end must do, and the two that do it: `triton` for a GPU and `cpu` in Numba."""
+"""The back end interface and its two implementations: `triton` for a GPU, and `cpu` in Numba."""

@@ -1,4 +1,4 @@
-"""Taking changes from a table and adding them to one, on whichever device it is."""
+"""Subtract rows of a factor table, and add changes to them, on the CPU or a GPU."""
 
 from importlib import import_module
 from types import ModuleType
@@ -11,35 +11,41 @@ from mf_triton.storage.tables import Packed, Table
 
 
 class Term(NamedTuple):
-    """Values for distinct rows of a table, and what each is multiplied by."""
+    """One weighted contribution to some distinct rows of a table."""
 
     rows: Tensor
     values: Packed  # all in fp32, or else each in the format of its row
     weights: Tensor  # (rows,) fp32
 
     def tiers(self, row_tiers: Tensor) -> Tensor:
-        """The pool that each value is in, given the tiers of the rows that `rows` picks from."""
+        """Return the index of the pool in `values` that holds each row's value.
+
+        `row_tiers` has the tier of every row that `rows` can index. If all the values are in fp32,
+        they are all in the last pool, whatever their rows' tiers.
+        """
         tiers, pools = row_tiers.index_select(0, self.rows), self.values.pools
         return tiers.fill_(len(pools) - 1) if len(pools[-1]) == len(tiers) else tiers
 
 
 def _kernels(table: Table) -> ModuleType:
+    """Import and return the `changes` module of the back end for the table's device."""
     backend = "cpu" if table.device.type == "cpu" else "triton"
     return import_module(f"mf_triton.kernels.{backend}.changes")
 
 
 def subtract(table: Table, rows: Tensor, base: Table, slots: Tensor, change: Packed) -> None:
-    """Write some rows of a table, less those at the slots of a base, into `change` in fp32."""
+    """Write `table[rows] - base[slots]` into `change` in fp32, for the factors and each column."""
     _kernels(table).subtract_rows(table, rows, base, slots, change.pools[-1])
     for name, difference in zip(table.columns, change.columns, strict=True):
         torch.sub(table.columns[name][rows], base.columns[name][slots], out=difference)
 
 
 def add(table: Table, terms: list[Term], random: torch.Generator, *, moved: bool = False) -> Tensor:
-    """Add the terms to their rows, rounding each row once. Returns a mask of those rows.
+    """Add the weighted terms to their rows, and return a mask of the rows that changed.
 
-    The terms' values are changes or, if `moved`, what the rows have become elsewhere. The rows
-    of a normalised table are brought back to unit length.
+    Each row is rounded once, after its terms are summed. The terms' values are changes or, if
+    `moved`, the rows' new values as trained elsewhere, from which the current values are
+    subtracted. The rows of a normalised table are brought back to unit length.
     """
     changed = torch.zeros(len(table), dtype=torch.bool, device=table.device)
     for term in terms:
@@ -57,5 +63,5 @@ def add(table: Table, terms: list[Term], random: torch.Generator, *, moved: bool
 
 
 def add_to_rows(table: Table, rows: Tensor, change: Tensor, key: int) -> None:
-    """Add (rows, width) fp32 to the factors of distinct rows. `key` decides any rounding noise."""
+    """Add `change`, (rows, width) fp32, to distinct rows. `key` seeds any rounding noise."""
     _kernels(table).add_to_rows(table, rows, change, key)

@@ -1,4 +1,4 @@
-"""What a back end must do: what the epoch loop hands it, and what it gives back."""
+"""The interface between the epoch loop and a back end, and the data that passes through it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,31 +17,34 @@ from mf_triton.storage.matrices import Matrix
 from mf_triton.storage.tables import SIDES
 
 Sums = NDArray[np.float64]
-# What an SGD kernel adds up, and where in the array that it is given for them.
+# The names of the totals that an SGD kernel accumulates, and their indices in its `totals` array.
 TOTALS = ("loss", "overflows", "8bit/user", "8bit/item", "8bit/backward")
 LOSS, OVERFLOWS, USER_8BIT, ITEM_8BIT, BACKWARD_8BIT = range(len(TOTALS))
-STRIPES = 64  # in a section; with fewer, a section of an ordered file is no fair sample of users
+# The number of ranges of user codes in a section. With fewer, a section of an ordered file would
+# not be a fair sample of the users.
+STRIPES = 64
 
 
 class Sample(NamedTuple):
-    """The users whose lists are judged after each epoch."""
+    """The users whose recommendation lists are evaluated after each epoch."""
 
-    ratings: Split  # theirs alone, with their positions here as their codes
+    ratings: Split  # only these users' ratings; a user's code is its position in the sample
     user_rows: NDArray[np.int32]
-    item_rows: NDArray[np.int32]  # of each item code
-    item_counts: NDArray[np.int64]  # likewise
+    item_rows: NDArray[np.int32]  # the table row of each item code
+    item_counts: NDArray[np.int64]  # the number of ratings of each item code
 
 
 class Predictors(NamedTuple):
-    """What the prior regresses one side's rows on. Each is by row."""
+    """The inputs on which the prior regresses one side's factors, each indexed by table row."""
 
-    counts: NDArray[np.float32]  # of all its training ratings, on any worker
+    counts: NDArray[np.float32]  # each row's number of training ratings, over all workers
     patterns: NDArray[np.float16]  # (rows, rank)
     columns: NDArray[np.int16]  # (rows, entries), as in `Features`; there may be no entries
     values: NDArray[np.float16]
-    width: int  # of the features
+    width: int  # the number of feature columns
 
     def take(self, rows: NDArray[np.integer]) -> "Predictors":
+        """Return the predictors of only the given rows."""
         return Predictors(
             self.counts[rows],
             self.patterns[rows],
@@ -53,22 +56,26 @@ class Predictors(NamedTuple):
 
 @dataclass
 class Shard:
-    """What one process trains on: all the ratings, or one worker's part."""
+    """The data that one process trains on: all the ratings, or one worker's share."""
 
     ratings: Split
     rows: dict[str, Rows]  # by side
     loss: Loss
     # For a ranking loss:
-    chances: Tensor | None = None  # (item rows,) float64: in proportion to which they are drawn
+    chances: Tensor | None = None  # (item rows,) float64: relative chances of being a negative
     sample: Sample | None = None  # on the first worker
     # For the prior:
     predictors: dict[str, Predictors] = field(default_factory=dict)
     basis: Matrix | None = None  # `Patterns.basis`, on the first worker
-    cold_rows: int = 0  # that features will add to the model, on the first worker
-    sections: int = 1  # in which the ratings are streamed, if there are more than one
+    # The number of rows with no ratings that features will add to the model, on the first worker.
+    cold_rows: int = 0
+    sections: int = 1  # how many sections the ratings are streamed in; 1 means no streaming
 
     def section(self, n: int) -> "Shard":
-        """With the ratings of only some users, taken in stripes from all over their codes."""
+        """Return a shard that has only the ratings of the nth section's users.
+
+        A section takes `STRIPES` ranges of users, spread evenly over all the user codes.
+        """
         if self.sections == 1:
             return self
         cuts, users = self.ratings.cuts(self.sections * STRIPES), self.rows["user"]
@@ -79,7 +86,7 @@ class Shard:
 
 
 class Pairs(NamedTuple):
-    """Ratings to score: int32 rows, and fp32 ratings as trained."""
+    """Ratings to evaluate: int32 user and item rows, and fp32 ratings on the training scale."""
 
     users: Tensor
     items: Tensor
@@ -90,7 +97,7 @@ class Pairs(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """Everything about the step that holds for one epoch."""
+    """The settings of the training step that stay fixed for one epoch."""
 
     optimiser: Optimiser
     loss: Loss = SquaredLoss()
@@ -98,10 +105,10 @@ class Step:
     epoch: int = 0
     key: int = 0  # 31 bits that decide the epoch's order and rounding noise
     sample_every: int = 0  # sum the gradients of every nth chunk; 0 sums none
-    counted: Sequence[str] = ()  # the sides whose rows' steps are wanted
+    counted: Sequence[str] = ()  # the sides for which to count each row's steps
 
     def pace(self, side: str) -> float:
-        """The constant of the damping."""
+        """Return the constant a of the damping: a row moves 1 - exp(-a c) of its way in c steps."""
         return self.optimiser.highest_lr(side) * self.loss.curvature
 
 
@@ -112,20 +119,22 @@ class Span(NamedTuple):
     parts: int = 1
 
     def of(self, length: int) -> slice:
+        """Return the slice that this span covers in a sequence of the given length."""
         return slice(length * self.part // self.parts, length * (self.part + 1) // self.parts)
 
 
 @dataclass
 class Statistics:
-    """What the kernels added up over some ratings.
+    """The sums that the kernels accumulated while training on some ratings.
 
     Attributes:
-        totals: by the names in `TOTALS`.
-        gradients: by side, (groups, width + 1): over the sampled steps, the sum of each group's
-            gradients, and in the last column the sum of their squared norms.
+        totals: the scalar sums, keyed by the names in `TOTALS`.
+        gradients: for each side, (groups, width + 1). A row is the sum of a group's gradients over
+            the sampled steps, and its last column is the sum of their squared norms.
         steps: for each side in `Step.counted`, how many steps each row took.
-        rounding: by side, (groups,), added by the loop where there are int8 rows: the squared
-            norm of an epoch's rounding errors, as that of gradients whose steps would be as large.
+        rounding: for each side, (groups,). The epoch loop fills this in if there are int8 rows. It
+            is the squared norm of an epoch's rounding errors, expressed as that of the gradients
+            that would cause steps of the same size.
     """
 
     totals: dict[str, float]
@@ -146,34 +155,39 @@ class Statistics:
 
     @classmethod
     def of_all(cls, parts: list[Self], all_reduce: Callable[[Sums], Sums]) -> Self:
-        """The sum over some spans, and then over the workers."""
+        """Sum the totals and gradients over some spans, and then over all the workers."""
         totals = all_reduce(np.sum([[*part.totals.values()] for part in parts], axis=0))
         sums = {x: all_reduce(np.sum([part.gradients[x] for part in parts], axis=0)) for x in SIDES}
         return cls(dict(zip(TOTALS, totals.tolist(), strict=True)), sums)
 
 
 class Backend(Protocol):
-    """Is made from a table for each side and a shard, whose first section it lays out."""
+    """Trains the user and item tables on a shard's ratings.
+
+    A back end is constructed from a table for each side and a shard. It starts with the shard's
+    first section laid out.
+    """
 
     name: str
-    details: dict[str, int]  # how it runs, for the results
-    layout: Any  # the ratings that it trains on, as arrays that can be put away and brought back
+    details: dict[str, int]  # run-time settings, such as the number of threads, for the results
+    # The ratings that it trains on, as arrays that a `streaming.SectionStore` can save and restore.
+    layout: Any
 
     def use(self, section: Shard) -> None:
-        """Lay out a section of the shard, in place of the one before."""
+        """Lay out a section of the shard for training, replacing the current layout."""
 
     def compile(self, step: Step) -> None:
-        """Make ready the kernels for a step on the tables as they are."""
+        """Compile the kernels that this step needs, given the tables' current formats."""
 
     def train(self, step: Step, span: Span) -> Statistics:
-        """Take one step on each rating of a span."""
+        """Take one step on each rating of a span, and return what the kernels summed."""
 
 
 class PointwiseBackend(Backend, Protocol):
-    """One for the squared loss, which can score a rating by itself."""
+    """A back end for the squared loss, which can evaluate each rating on its own."""
 
     def evaluate(self, pairs: Pairs) -> tuple[float, float]:
-        """The pairs' summed loss, and the sum of their rows' squared norms."""
+        """Return the pairs' summed loss, and the sum of their rows' squared norms."""
 
     def evaluate_training(self) -> tuple[float, float]:
-        """The same for the ratings in the layout, with no clipping."""
+        """Return the sums of `evaluate` for the ratings in the layout, with no clipping."""

@@ -1,4 +1,4 @@
-"""Where the Triton kernels can run, if anywhere."""
+"""Find the device, if any, on which the Triton kernels can run."""
 
 import os
 import sys
@@ -8,7 +8,11 @@ import torch
 
 
 def triton_device(wanted: str) -> tuple[torch.device | None, str | None]:
-    """Where a `backend` setting would run the Triton kernels, or else what they lack."""
+    """Return the device on which the `backend` setting would run Triton, and what is missing.
+
+    The result is (device, None) if the kernels can run, and (None, a description of what they need)
+    if they cannot. It is (None, None) if Triton was not tried.
+    """
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     # Triton takes a while to import, and has no driver unless PyTorch or the program gives it one.
     worth_asking = wanted == "auto" and ("triton" in sys.modules or torch.cuda.is_available())

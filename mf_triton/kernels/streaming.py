@@ -1,7 +1,7 @@
-"""Training on ratings that do not fit beside the model, a section at a time.
+"""Train on ratings that do not fit in memory beside the model, one section at a time.
 
-A section has all the ratings of some users. Each is laid out once and put on a store. An epoch
-takes them in random order, and the next is fetched while one trains.
+A section has all the ratings of some users. Each section is laid out once and saved in a store. An
+epoch takes the sections in random order, and fetches the next while the current one trains.
 """
 
 import pickle
@@ -28,18 +28,21 @@ from mf_triton.kernels.contract import (
 from mf_triton.pieces import nameless_file, write_all
 from mf_triton.storage.transfers import threads_on
 
-Progress = Callable[[str, int, int], None]  # what is under way, and so many sections of so many
+# Called with a label, the sections done, and their total.
+Progress = Callable[[str, int, int], None]
 
 
 class SectionStore(Protocol):
-    device: torch.device  # that it fetches to
+    """Keeps the layouts of the sections that are not being trained."""
+
+    device: torch.device  # where the fetched layouts are placed
 
     def put(self, layout: Any) -> Callable[[], Any]:
-        """Put a layout away. Returns the function that fetches it, on one other thread."""
+        """Save a layout, and return a function that fetches it on a single background thread."""
 
 
 class Disk:
-    """One file in a folder, which is written and read in order."""
+    """Keeps layouts in one temporary file in a folder. Each is written and read sequentially."""
 
     device = torch.device("cpu")
 
@@ -65,7 +68,7 @@ class Disk:
 
 
 class PinnedMemory:
-    """The host's, from which a second stream copies to the GPU beside the running kernel."""
+    """Keeps layouts in pinned host memory. A second stream uploads them while a kernel runs."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._on_gpu = device, device.type == "cuda"
@@ -92,14 +95,17 @@ class PinnedMemory:
 
 
 def visits(sections: int, key: int, span: Span) -> list[tuple[int, Span]]:
-    """The sections that a span trains, and which part of each."""
+    """Return the sections that a span trains, in order, each with the part of it to train."""
     order = np.random.default_rng([key, 3]).permutation(sections).tolist()
     parts = range(span.part * sections, (span.part + 1) * sections)
     return [(order[n // span.parts], Span(n % span.parts, span.parts)) for n in parts]
 
 
 class Streamed:
-    """A back end that was made with a shard's first section, and is given each in turn."""
+    """Wraps a back end, and gives it the layout of each section of a shard in turn.
+
+    The back end must have been constructed with the shard's first section laid out.
+    """
 
     def __init__(
         self, backend: Backend, shard: Shard, store: SectionStore, progress: Progress
@@ -139,7 +145,10 @@ class Streamed:
         return float(errors), float(norms)
 
     def _in_turn(self, sections: list[int]) -> Iterator[int]:
-        """Give the back end each, with at most one other in memory."""
+        """Load each section into the back end and yield its number, while prefetching the next.
+
+        At most two sections are in memory at once.
+        """
         for n, section in enumerate(sections):
             self._backend.layout = None
             needed = section, next((x for x in sections[n:] if x != section), section)

@@ -1,4 +1,8 @@
-"""The arithmetic of `afp`: three quantisers for each partition of users, refitted when due."""
+"""The arithmetic of `afp`, which quantises to 8 or 16 bits and refits its grids at intervals.
+
+Each partition of users has three quantisers: for user rows, item rows and the backward pass. A
+*check* measures a quantiser's error on the current values, and refits its grid.
+"""
 
 from typing import NamedTuple
 
@@ -29,8 +33,10 @@ UNLIMITED = np.float32(np.inf)  # 16-bit values do not saturate
 
 
 class Refitted(NamedTuple):
+    """The `afp` arithmetic as the kernel takes it. `arithmetics.Adaptive` explains the settings."""
+
     quantisers: Floats  # fp32, of the shape QUANTISERS
-    eager: Ints  # (1,) int64: for this many more steps every one is a check
+    eager: Ints  # (1,) int64: the number of steps left in which every step is a check
     stochastic: bool
     tolerance: np.float32
     momentum: np.float32
@@ -39,6 +45,7 @@ class Refitted(NamedTuple):
 
 @inlined
 def _largest(row: Row) -> Float:
+    """Return the largest absolute value in a row."""
     largest = zeros(row)
     for c in range(len(row)):
         largest = maximum(largest, magnitude(row[c]))
@@ -47,7 +54,7 @@ def _largest(row: Row) -> Float:
 
 @inlined
 def _sizes(row: Row, scale: Float) -> tuple[Float, Float]:
-    """sum|x| and sum|x| - sum|x^|, both in grid steps."""
+    """Return sum|x| and sum|x| - sum|x^| in grid steps, where x^ is x rounded to the grid."""
     size = lost = zeros(row)
     for c in range(len(row)):
         x = row[c] * scale
@@ -57,11 +64,16 @@ def _sizes(row: Row, scale: Float) -> tuple[Float, Float]:
 
 @inlined
 def _scale(limit: Float, largest: Float) -> Float:
+    """Return the finest scale at which `largest` fits in limit - 1 steps, or 1 if it is zero."""
     return finest_scale(limit - ONE, largest) if largest > 0 else ONE
 
 
 @inlined
 def _refit(arithmetic: Kind, which: int, largest: Float, size: Float, lost: Float) -> None:
+    """Choose 8 or 16 bits for a quantiser, fit its scale, and set the wait until its next check.
+
+    `size` and `lost` are the two results of `_sizes` on the 8-bit grid.
+    """
     state = arithmetic.quantisers[which]
     diff = np.log2(ONE + abs(lost) / size) if size > 0 else ZERO
     before = state[RANGE] if state[SCALE] > 0 else largest
@@ -77,11 +89,13 @@ def _refit(arithmetic: Kind, which: int, largest: Float, size: Float, lost: Floa
 
 @inlined
 def _is_due(arithmetic: Kind, which: int) -> bool:
+    """Return whether a quantiser must be checked at this step."""
     return rarely(arithmetic.quantisers[which, WAIT] <= 0 or arithmetic.eager[0] > 0)
 
 
 @inlined
 def _use(arithmetic: Kind, which: int, totals: Floats, counter: int) -> Grid:
+    """Return a quantiser's grid, count down to its next check, and tally an 8-bit step."""
     state = arithmetic.quantisers[which]
     state[WAIT] -= ONE
     totals[counter] += state[LIMIT] == LIMIT_8BIT
@@ -90,6 +104,7 @@ def _use(arithmetic: Kind, which: int, totals: Floats, counter: int) -> Grid:
 
 @inlined
 def _row_grid(arithmetic: Kind, which: int, row: Row, totals: Floats, counter: int) -> Grid:
+    """Return the grid for a row, after refitting its quantiser if a check is due."""
     if _is_due(arithmetic, which):
         largest = _largest(row)
         size, lost = _sizes(row, _scale(LIMIT_8BIT, largest))

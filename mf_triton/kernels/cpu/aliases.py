@@ -13,17 +13,18 @@ Floats: TypeAlias = NDArray[np.floating]
 Ints: TypeAlias = NDArray[np.integer]
 Flags: TypeAlias = NDArray[np.bool_]
 
-# Inside a kernel, where NumPy's rules for scalars, which a type checker would apply, do not hold.
+# These values exist inside a kernel. They are `Any` because a type checker would apply NumPy's
+# rules for scalars, which do not hold there.
 Float: TypeAlias = Any  # an fp32 number
-Position: TypeAlias = Any  # in an array; unsigned, so that Numba does not test for a negative one
-Address: TypeAlias = Any  # of a row: an int64, whose low bits are `index.TAGS`
+Position: TypeAlias = Any  # an array index, unsigned so that Numba skips its test for negatives
+Address: TypeAlias = Any  # a row's int64 address, with one of `index.TAGS` in its low bits
 Key: TypeAlias = Any  # a uint32 of rounding noise
 Record: TypeAlias = Any  # an `index.RECORD`
-Records: TypeAlias = Any  # an array of them
+Records: TypeAlias = Any  # an array of records
 Kind: TypeAlias = Any  # a named tuple for an arithmetic, whose class picks the code
-Rule: TypeAlias = Any  # a named tuple from `sgd.backward`, likewise
+Rule: TypeAlias = Any  # a named tuple from `sgd.backward`, whose class also picks the code
 
-# In the functions that emit LLVM code.
+# These types are used by the functions that emit LLVM code.
 Context: TypeAlias = BaseContext
 Builder: TypeAlias = ir.IRBuilder
 Value: TypeAlias = ir.Value

@@ -1,4 +1,4 @@
-"""Runs the CPU kernels on a pool of threads."""
+"""The CPU back end for the squared loss, which runs the kernels on a pool of threads."""
 
 from collections.abc import Callable
 from itertools import count
@@ -25,9 +25,11 @@ from mf_triton.objective.optimisers import Sgd
 from mf_triton.storage.formats import Format
 from mf_triton.storage.tables import SIDES, Table
 
-RATINGS_TO_A_PARTITION = 40  # of an average user; with fewer, too many runs are cut short
+# The fewest ratings that an average user should have in each partition of items. With fewer, too
+# many runs are cut short.
+RATINGS_TO_A_PARTITION = 40
 SMALLEST_BLOCK = 40_000  # ratings; with fewer, waking a thread costs more than it saves
-SCORED_TILES = 2**12  # at a time
+SCORED_TILES = 2**12  # tiles evaluated in one call of the kernel
 COUNTERS = {"user": count_users, "item": count_items}
 
 
@@ -53,7 +55,10 @@ class CpuBackend(Threaded):
         self.use(shard.section(0))
 
     def use(self, section: Shard) -> None:
-        """The layout is a `Layout` for each partition of users, and then each one's blocks."""
+        """Lay out a section as two lists, each indexed by the partition of users.
+
+        The first has each partition's `Layout`, and the second the chunks of each of its blocks.
+        """
         (users, items), partitions = self._sides.values(), self._partitions
         length, seed = self.details["run_length"], next(self._seeds)
         self.layout: Any = None
@@ -103,7 +108,8 @@ class CpuBackend(Threaded):
         def score(thread: int) -> None:
             part = Span(thread, self.threads).of(len(pairs.ratings))
             users, items, ratings = (column.numpy()[part] for column in pairs[:3])
-            rows = users.view(np.uint32), items.view(np.uint32)  # which spares Numba a test
+            # Unsigned indices spare Numba its test for negative ones.
+            rows = users.view(np.uint32), items.view(np.uint32)
             own = *rows, ratings, *map(np.float32, pairs[3:])
             kernel(own, *records, sums[thread])
 
@@ -134,6 +140,7 @@ class CpuBackend(Threaded):
         return evaluate_kernel(self._width, int(self._precision.format))
 
     def _work(self, step: Step, span: Span, layout: Layout) -> Work:
+        """Build the kernel's arguments for one partition of users, with its sums at zero."""
         users, items = self._sides.values()
         assert isinstance(step.optimiser, Sgd)
         return Work(
@@ -152,7 +159,10 @@ class CpuBackend(Threaded):
         )
 
     def _arithmetic(self, step: Step, span: Span, ratings: int) -> Kind:
-        """The step's arithmetic as the kernel takes it, for a partition with so many ratings."""
+        """Return the step's arithmetic as the named tuple that selects the kernel's code.
+
+        `ratings` is the number of ratings in the partition of users that it will train.
+        """
         assert isinstance(step.optimiser, Sgd)
         precision, reg = self._precision, step.optimiser.reg
         match step.arithmetic:
@@ -172,6 +182,10 @@ class CpuBackend(Threaded):
 
 
 def _partitions(ratings_to_a_user: int, threads: int) -> int:
-    """With one to spare, a free thread finds a free block. More keep a block's items in cache."""
+    """Return how many partitions to cut each side into.
+
+    One more than the number of threads lets a free thread find a free block. Up to twice the number
+    of threads are used if users have enough ratings, which keeps a block's items in cache.
+    """
     affordable = ratings_to_a_user // RATINGS_TO_A_PARTITION
     return 1 if threads == 1 else int(np.clip(affordable, threads + 1, 2 * threads))

@@ -1,4 +1,4 @@
-"""The rows' part of `kernels.changes`, in one pass over memory where PyTorch would make several."""
+"""The CPU kernels behind `kernels.changes`, which make one pass where PyTorch makes several."""
 
 from collections.abc import Callable
 from functools import cache
@@ -17,12 +17,17 @@ from mf_triton.storage.tables import Packed, Table
 
 
 def subtract_rows(table: Table, rows: Tensor, base: Table, slots: Tensor, change: Tensor) -> None:
+    """Write the factors `table[rows] - base[slots]` into `change`, (rows, width) fp32."""
     changes = addresses_in([change], np.zeros(len(rows), int), np.arange(len(rows)))
     subtract = _subtract_kernel(table.width, int(table.precision.format))
     subtract(addresses_of(table, rows.numpy()), addresses_of(base, slots.numpy()), changes)
 
 
 def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: bool) -> None:
+    """Add the weighted terms to the factors of `rows`, as `kernels.changes.add` describes.
+
+    Each term's own `rows` are positions in `rows`.
+    """
     sources, row_tiers = np.zeros((len(rows), len(terms)), np.int64), table.row_tiers[rows]
     weights, spare = np.zeros(sources.shape, np.float32), np.zeros((2, table.width), np.float32)
     for n, term in enumerate(terms):
@@ -45,6 +50,7 @@ def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: boo
 
 
 def add_to_rows(table: Table, rows: Tensor, change: Tensor, key: int) -> None:
+    """Add `change`, (rows, width) fp32, to distinct rows. `key` seeds any rounding noise."""
     values = Packed([pool[:0] for pool in table.pools[:-1]] + [change], [])
     term = Term(torch.arange(len(rows)), values, change.new_ones(len(rows)))
     add_rows(table, rows, [term], key, False)
@@ -78,7 +84,7 @@ def _subtract_kernel(width: int, format: int) -> Callable[..., int]:
     source_hash = SOURCE_HASH
 
     def subtract(rows: Ints, bases: Ints, changes: Ints) -> int:
-        """Each is (rows,) addresses."""
+        """Set each change to its row minus its base. Each argument is (rows,) addresses."""
         storage = storage_of(width, format, 0)
         for at in range(len(rows)):
             _load(storage, rows[at], wide(storage, changes[at]))
@@ -95,10 +101,11 @@ def _add_kernel(width: int, format: int, stochastic: int) -> Callable[..., int]:
     def add(
         rows: Ints, terms: Ints, weights: Floats, moved: bool, unit: bool, key: Key, spare: Floats
     ) -> int:
-        """To the rows at (rows,) addresses, add those at (rows, terms) that are not 0, weighted.
+        """Add a weighted sum of terms to each row.
 
-        A `moved` term counts by its difference from the row. With `unit`, each sum is normalised.
-        `spare` is two rows of zeros.
+        `rows` is (rows,) addresses. `terms` is (rows, terms) addresses, with 0 for a missing term,
+        and `weights` has the same shape. If `moved`, what is added is each term's difference from
+        the row. If `unit`, each result is normalised. `spare` is two fp32 rows of zeros.
         """
         storage = storage_of(width, format, stochastic)
         values, origin = wide(storage, spare[0].ctypes.data), wide(storage, spare[1].ctypes.data)

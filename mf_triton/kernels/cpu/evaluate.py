@@ -1,4 +1,4 @@
-"""The evaluation kernel, which reads the pools where they are."""
+"""The evaluation kernel, which reads rows in place, in their stored formats."""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,13 +11,14 @@ from mf_triton.kernels.cpu.prefetch import prefetch_part, prefetch_record, prefe
 from mf_triton.kernels.cpu.rows import Row, either_pool, storage_of, zeros
 from mf_triton.kernels.cpu.vectors import pin, total
 
-AHEAD = 8  # pairs between the prefetch of a record, that of its row, and their use
+AHEAD = 8  # A row is prefetched this many pairs before its use, and its record twice as many.
 
 
 @either_pool
 def _with_item(
     storage: Row, q: Row, p: Row, coming: tuple[Address, Address]
 ) -> tuple[Float, Float]:
+    """Compute the result of `_products`, now that both rows' formats are known."""
     products = squares = zeros(p)
     for c in range(len(p)):
         products, squares = products + p[c] * q[c], squares + (p[c] * p[c] + q[c] * q[c])
@@ -34,12 +35,13 @@ def _with_item(
 def _products(
     storage: Row, p: Row, item_address: Address, coming: tuple[Address, Address]
 ) -> tuple[Float, Float]:
-    """p.q, and |p|^2 + |q|^2, while the rows at two coming addresses are fetched."""
+    """Return p.q and |p|^2 + |q|^2, while prefetching the rows at the two `coming` addresses."""
     return _with_item(storage, item_address, p, coming)
 
 
 @cache
 def evaluate_kernel(width: int, format: int) -> Callable[..., int]:
+    """Return the evaluation kernel for a row width and format."""
     source_hash = SOURCE_HASH
 
     def evaluate(
@@ -48,7 +50,11 @@ def evaluate_kernel(width: int, format: int) -> Callable[..., int]:
         items: Records,
         sums: Floats,
     ) -> int:
-        """For (n,) pairs and (rows,) records, set (2,) sums: squared errors, and squared norms."""
+        """Set sums[0] to the pairs' squared error, and sums[1] to their rows' squared norms.
+
+        `pairs` has (n,) user indices, item indices and ratings, and then the bounds that
+        predictions are clipped to. The indices point into the records `users` and `items`.
+        """
         storage = storage_of(width, format, 0)
         user_rows, item_rows, values, low, high = pairs
         errors = norms = 0.0

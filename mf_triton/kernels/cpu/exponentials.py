@@ -15,6 +15,8 @@ LN2 = math.log(2)
 
 @intrinsic
 def _two_to_the(_: Context, whole: Vector) -> Lowering:
+    """Return 2^n for whole numbers n, by writing them into the exponent bits."""
+
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         powers = builder.fptosi(args[0], ir.VectorType(I32, whole.lanes))
         biased = builder.add(powers, constant(I32, whole.lanes, EXPONENT_BIAS))
@@ -26,6 +28,8 @@ def _two_to_the(_: Context, whole: Vector) -> Lowering:
 
 @intrinsic
 def _exponent(_: Context, positive: Vector) -> Lowering:
+    """Return floor(log2(x)) for positive numbers x, by reading their exponent bits."""
+
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         bits = builder.bitcast(args[0], ir.VectorType(I32, positive.lanes))
         biased = builder.lshr(bits, constant(I32, positive.lanes, FRACTION_BITS))
@@ -37,7 +41,10 @@ def _exponent(_: Context, positive: Vector) -> Lowering:
 
 @inlined
 def exp2(x: Vector) -> Vector:
-    """2^x for |x| < 126, by Taylor's series about the nearest integer: within 2e-7 of itself."""
+    """Return 2^x for |x| < 126, with a relative error within 2e-7.
+
+    It uses Taylor's series about the nearest integer.
+    """
     whole = floor(x + 0.5)
     y = (x - whole) * LN2
     series = 1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y * (1 / 720))))))
@@ -46,7 +53,7 @@ def exp2(x: Vector) -> Vector:
 
 @inlined
 def log(x: Vector) -> Vector:
-    """The natural logarithm of positive numbers, by the series of artanh: within 1e-7."""
+    """Return the natural logarithm of positive numbers to within 1e-7, by the series of artanh."""
     whole = _exponent(x * math.sqrt(2))
     near_one = x * _two_to_the(0 - whole)
     z = (near_one - 1) / (near_one + 1)

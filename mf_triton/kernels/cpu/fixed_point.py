@@ -17,19 +17,23 @@ FINEST = np.float32(FINEST_SCALE)
 
 
 class Fitted(NamedTuple):
+    """The `muppet` arithmetic as the kernel takes it."""
+
     limit: np.float32  # 2^(bits - 1)
     stochastic: bool
-    reach: Float = ZERO  # of both rows, from the forward pass
+    reach: Float = ZERO  # the larger `_reach` of the two rows, kept from the forward pass
 
 
 class Grid(NamedTuple):
-    """The multiples of 1 / scale, from -limit to limit - 1 of them."""
+    """A fixed-point grid, with the values n / scale for integers n from -limit to limit - 1."""
 
     scale: Float
     limit: Float
 
 
 class GridRule(NamedTuple):
+    """The inputs of an update whose operands are all quantised to one grid."""
+
     grid: Grid
     noise_p: Vector
     noise_q: Vector
@@ -44,30 +48,40 @@ def _bits(value: Float) -> np.uint32:
 
 @inlined
 def power_below(a: Float, b: Float) -> Float:
-    """2^floor(log2(a / b)) of positive numbers. Subtracting their bits is quicker than dividing."""
+    """Return 2^floor(log2(a / b)) for positive a and b.
+
+    It subtracts their bit patterns, which is quicker than dividing.
+    """
     return np.uint32((_bits(a) + _bits(ONE) - _bits(b)) & EXPONENT).view(np.float32)
 
 
 @inlined
 def finest_scale(room: Float, reach: Float) -> Float:
+    """Return the largest power of two, up to `FINEST`, for which reach * scale <= room."""
     return power_below(room, max(reach, room / FINEST))
 
 
 @inlined
 def steps(values: Vector, grid: Grid, noise: Vector) -> Vector:
-    """Values as whole numbers of grid steps."""
+    """Quantise values to whole numbers of grid steps, saturating at the grid's limits."""
     return minimum(maximum(floor(values * grid.scale + noise), -grid.limit), grid.limit - ONE)
 
 
 @inlined
 def noise_for(row: Row, stochastic: bool, key: Key, stream: int) -> Vector:
-    """What is added before the floor. Each operand of a step has a stream of its own."""
+    """Return the offset to add before flooring: uniform noise, or 0.5 to round to nearest.
+
+    Each operand of a step uses a different `stream`, so that it has noise of its own.
+    """
     return uniform(row, mix(key, stream)) if stochastic else zeros(row) + HALF
 
 
 @inlined
 def grid_dot(p: Row, q: Row, grid_p: Grid, grid_q: Grid, stochastic: bool, key: Key) -> Vector:
-    """The terms of p.q. At 8 bits fp32 gives the integers' own sum, up to k = 1024."""
+    """Quantise both rows, and return a vector whose total is their dot product.
+
+    At 8 bits, summing in fp32 gives exactly the integer sum up to k = 1024.
+    """
     noise_p, noise_q = noise_for(p, stochastic, key, 1), noise_for(q, stochastic, key, 2)
     products = zeros(p)
     for c in range(len(p)):
@@ -77,6 +91,7 @@ def grid_dot(p: Row, q: Row, grid_p: Grid, grid_q: Grid, stochastic: bool, key: 
 
 @inlined
 def grid_rule(row: Row, grid: Grid, e: Float, reg: Float, stochastic: bool, key: Key) -> GridRule:
+    """Quantise the error and the weight decay, and draw the rows' noise for the backward pass."""
     noise_p, noise_q = noise_for(row, stochastic, key, 3), noise_for(row, stochastic, key, 4)
     noise = np.float32(mix(key, 5) >> 19) * np.float32(2.0**-13) if stochastic else HALF
     zero, unit = zeros(row), power_below(ONE, grid.scale * grid.scale)
@@ -92,7 +107,7 @@ def _gradients(rule: Rule, p: Vector, q: Vector) -> tuple[Vector, Vector]:
 
 @stepped.register(GridRule)
 def _stepped(rule: Rule, p: Vector, q: Vector, lr: Rates) -> tuple[Vector, Vector]:
-    """With the rates multiplied in first, once a step."""
+    """Return the updated vectors. The rates are multiplied in first, so only once for each step."""
     x, y = steps(p, rule.grid, rule.noise_p), steps(q, rule.grid, rule.noise_q)
     return (
         p + lr.user * rule.e * y + lr.user * rule.minus_reg * x,
@@ -102,13 +117,16 @@ def _stepped(rule: Rule, p: Vector, q: Vector, lr: Rates) -> tuple[Vector, Vecto
 
 @inlined
 def _mirrored(low: Vector, limit: Float) -> Vector:
-    """The positive value that needs as wide a grid as this negative one."""
+    """Return the positive value that needs as wide a grid as the negative value `low`."""
     return low * ((HALF - limit) / (HALF + limit))
 
 
 @inlined
 def _reach(row: Row, limit: Float) -> Float:
-    """The extreme that decides a row's grid. One reduction serves for both signs."""
+    """Return the magnitude that a row's grid must cover.
+
+    Negative values are mirrored first, so that one reduction serves for both signs.
+    """
     low = high = row[0]
     for c in range(1, len(row)):
         low, high = minimum(low, row[c]), maximum(high, row[c])
@@ -117,6 +135,7 @@ def _reach(row: Row, limit: Float) -> Float:
 
 @inlined
 def _fit_grid(reach: Float, limit: Float) -> Grid:
+    """Return the finest grid that covers `reach`."""
     return Grid(finest_scale(limit - HALF, reach), limit)
 
 

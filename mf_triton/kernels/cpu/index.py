@@ -10,24 +10,29 @@ from mf_triton.kernels.cpu.aliases import Ints, Records
 from mf_triton.kernels.cpu.rows import BYTES, FP32, NARROW
 from mf_triton.storage.tables import BIAS, Table
 
-TAGS = {1: BYTES, 2: NARROW, 4: 0}  # of an address, by the bytes of a value
+TAGS = {1: BYTES, 2: NARROW, 4: 0}  # the tag added to a row's address, by its bytes per value
 RECORD = np.dtype([("address", np.int64), ("bias", np.float32), ("group", np.uint32)], align=True)
 PAGE = 4096
 GAP = PAGE // RECORD.itemsize
 
 
 def addresses_in(pools: list[torch.Tensor], tiers: Ints, indices: Ints) -> Ints:
+    """Return each row's tagged address, given its pool (`tiers`) and its index in that pool."""
     starts = np.array([pool.data_ptr() + TAGS[pool.itemsize] for pool in pools])
     strides = np.array([pool.shape[1] * pool.itemsize for pool in pools])
     return starts[tiers] + strides[tiers] * indices
 
 
 def addresses_of(table: Table, rows: Ints | slice) -> Ints:
+    """Return the tagged addresses of some rows of a table."""
     return addresses_in(table.pools, table.row_tiers.numpy()[rows], table.indices.numpy()[rows])
 
 
 def storage_of_tables(tables: Collection[Table]) -> tuple[int, int, int]:
-    """The arguments of `rows.storage_of` for the kernel that trains these tables as they are."""
+    """Return (width, format, stochastic), which select the kernel for the tables as they are now.
+
+    These are the arguments of `rows.storage_of`. The format is FP32 if every row is in fp32.
+    """
     table = next(iter(tables))
     if not any(len(pool) for each in tables for pool in each.pools[:-1]):
         return table.width, FP32, 0
@@ -35,7 +40,10 @@ def storage_of_tables(tables: Collection[Table]) -> tuple[int, int, int]:
 
 
 class Index:
-    """A page is left free between stripes, so that no core prefetches what another writes.
+    """Holds a record for each row of a table, with the row's address, bias and group.
+
+    A stripe is a range of adjacent rows in one partition. A page is left free between the records
+    of different stripes, so that no core prefetches what another writes.
 
     Attributes:
         partitions: each row's partition.
@@ -55,7 +63,7 @@ class Index:
         self._placed: torch.Tensor | None = None
 
     def load(self) -> Records:
-        """The records, brought up to date with the table."""
+        """Bring the records' addresses and biases up to date with the table, and return them."""
         if self._placed is not self.table.indices:
             self._placed = self.table.indices
             self.records["address"][self.slots] = addresses_of(self.table, slice(None))
@@ -64,12 +72,12 @@ class Index:
         return self.records
 
     def by_row(self) -> Records:
-        """A copy of the up-to-date records, without the gaps."""
+        """Return an up-to-date copy of the records without the gaps, so that rows index it."""
         words = self.load().view(np.int64).reshape(-1, 2)  # NumPy copies records field by field.
         parts = [words[slots] for _, slots in self._stripes]
         return np.concatenate(parts).view(RECORD).ravel()
 
     def store(self) -> None:
-        """Give the table the biases that were trained in the records."""
+        """Copy the trained biases from the records back to the table."""
         for rows, slots in self._stripes:
             self.table.columns[BIAS].numpy()[rows] = self.records["bias"][slots]

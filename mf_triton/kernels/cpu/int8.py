@@ -1,7 +1,8 @@
-"""Writing int8 rows. A new scale needs the whole new row, so that is first put in a spare one.
+"""Write int8 rows. A row's scale depends on all its new values, so they go to an fp32 row first.
 
-`output(row, spare)` is where to put a row's new values, `opened` is the same holding its old ones,
-and `close(row, new, key)` rounds them into it. A row of another format is its own output.
+`output(row, spare)` returns the row to write the new values to. `opened(row, spare)` returns that
+row already filled with the old values. `close(row, new, key)` rounds the new values into the stored
+row. A row of any other format is written directly: it is its own output, and `close` does nothing.
 """
 
 from collections.abc import Callable
@@ -33,20 +34,22 @@ from mf_triton.kernels.cpu.vectors import (
 )
 from mf_triton.storage.formats import INT8_TOP, NOISE_STRIDE
 
-FRACTION_BITS = 16  # of a value on its way to being rounded
-# A little under the top, so that rounding errors cannot take the largest value past it.
+FRACTION_BITS = 16  # the fractional bits of a fixed-point value, before it is rounded to int8
+# This is a little under the int8 limit, so that rounding errors cannot take the largest value past
+# it.
 SCALED_TOP = np.float32(INT8_TOP * 2**FRACTION_BITS - 2)
 TO_SCALE = np.float32(2**FRACTION_BITS) / SCALED_TOP
 
 
 @intrinsic
 def _scale(_: Context, row: Row) -> Lowering:
+    """Return a pointer to an int8 row's scale."""
     return types.CPointer(types.float32)(row), lambda _, b, __, args: row.scale(b, args[0])
 
 
 @intrinsic
 def _store(_: Context, row: Row, index: types.Type, vector: Vector, key: types.Type) -> Lowering:
-    """Add noise to values with FRACTION_BITS, and cut those off."""
+    """Round a vector, scaled by 2^FRACTION_BITS, stochastically to int8, and store it."""
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         (address, at, values, key), lanes = args, vector.lanes
@@ -65,6 +68,7 @@ def _store(_: Context, row: Row, index: types.Type, vector: Vector, key: types.T
 
 
 def _round(row: Row, values: Row, key: Key) -> None:
+    """Store fp32 values in an int8 row, with a new scale that fits the largest of them."""
     sizes = zeros(values)
     for c in range(len(values)):
         sizes = maximum(sizes, magnitude(values[c]))
@@ -77,6 +81,7 @@ def _round(row: Row, values: Row, key: Key) -> None:
 
 @inlined
 def copy(source: Row, target: Row, key: Key) -> None:
+    """Copy a row, rounding it to the target's format, which must not be int8."""
     for c in range(len(source)):
         put(target, c, source[c], key)
 
@@ -87,6 +92,7 @@ def _widened(row: Row, spare: Row) -> Row:
 
 
 def _for_int8(function: Callable[..., Any], otherwise: Callable[..., Any]) -> Any:
+    """Return a function that compiles to `function` for an int8 row, and else to `otherwise`."""
     return specialised(lambda row: function if row.tag == BYTES else otherwise)
 
 

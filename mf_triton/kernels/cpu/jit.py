@@ -19,7 +19,7 @@ _INLINED_FROM = "*.py", "../contract.py", "../../storage/formats.py", "../../obj
 _SOURCES = [path for pattern in _INLINED_FROM for path in Path(__file__).parent.glob(pattern)]
 SOURCE_HASH = zlib.crc32(b"".join(map(Path.read_bytes, sorted(_SOURCES))))
 
-# Without the runtime, arrays are not reference-counted, and nothing can be allocated.
+# Without Numba's runtime (NRT), arrays are not reference-counted, and nothing can be allocated.
 _BARE: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 _CALLED = _BARE | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _INLINED = _CALLED | {"forceinline": True}
@@ -31,7 +31,7 @@ inlined: Callable[[Callable[..., Any]], Any] = njit(**_INLINED)
 
 @intrinsic
 def rarely(_: Context, condition: types.Type) -> Lowering:
-    """A condition whose branch should cost the common path no registers."""
+    """Return the condition, marked as unlikely so that its branch takes no registers elsewhere."""
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         (flag,) = args
@@ -41,7 +41,11 @@ def rarely(_: Context, condition: types.Type) -> Lowering:
 
 
 def by_kind(default: Any) -> Any:
-    """`functools.singledispatch` at compile time, on the class of a leading named tuple."""
+    """Make a function dispatch at compile time on the class of its first argument, a named tuple.
+
+    This is `functools.singledispatch` for Numba: the decorated function is the default, and
+    `@function.register(SomeTuple)` adds an implementation.
+    """
     kinds: dict[type, Callable[..., Any]] = {}
 
     @overload(default, jit_options=_INLINED, strict=False)
@@ -53,10 +57,10 @@ def by_kind(default: Any) -> Any:
 
 
 def specialised(choose: Callable[[Any], Callable[..., Any]]) -> Any:
-    """An inlined function whose code is chosen by the type of its first argument."""
+    """Return an inlined function whose body is `choose(the Numba type of its first argument)`."""
 
     def function(*_: Any) -> None:
-        """Stands for the code that is chosen."""
+        """Do nothing. This is a placeholder, which Numba replaces with the chosen body."""
 
     overload(function, jit_options=_INLINED, strict=False)(lambda first, *_: choose(first))
     return function

@@ -1,7 +1,8 @@
-"""Ratings laid out for the threads: conflict-free blocks of chunks of tiles of runs.
+"""Lay out the ratings for the CPU's threads, in blocks that can train without conflicts.
 
-Each side's rows are assigned to partitions, and a block has the ratings of one partition of users
-for one of items. A tile is one or two runs, equally long and of different users, interleaved.
+Each side's rows are assigned to partitions. A block has the ratings that one partition of users
+gave to one partition of items, and is cut into chunks of tiles. A tile is one or two runs, of equal
+length and different users, whose ratings are interleaved. A run is some ratings of one user.
 """
 
 from collections.abc import Iterator
@@ -27,24 +28,28 @@ SHORTEST_CHUNK, LONGEST_CHUNK = 16, 1024  # runs
 # must be many, or a sample would miss whole groups.
 BANDS_WANTED, WIDEST_BAND = 4000, 64
 # More stripes to a partition balance it better, but cores disturb each other at the edges.
-FEWEST_STRIPES, MOST_STRIPES, NARROWEST_STRIPE = 2, 8, 16  # the last in rows, on average
-OVERRUN = 64  # zeros after the last run and rating, for prefetches to look at
+FEWEST_STRIPES, MOST_STRIPES, NARROWEST_STRIPE = 2, 8, 16  # the narrowest is in rows, on average
+OVERRUN = 64  # zeros after the last run and rating, so that prefetching can read past the end
 
 # A `Split`'s offsets, items and values; the partition's users; and each item's partition.
 Source = tuple[Ints, Ints, Floats, Ints, Ints]
 
 
 class Layout(NamedTuple):
-    """One partition's ratings. Slots are unsigned, which spares Numba a test."""
+    """The ratings of one partition of users.
+
+    Users and items are given as slots, which are positions in `Index.records`. They are unsigned,
+    so that Numba skips its test for negative indices.
+    """
 
     tiles: Ints  # (tiles + 1, 2) int32: each tile's first run and first rating
-    users: Ints  # (runs,) uint32, slots of the `Index`
-    items: Ints  # (ratings,) uint32, likewise
-    values: Floats  # (ratings,) fp32, as trained
+    users: Ints  # (runs,) uint32: the slot of each run's user
+    items: Ints  # (ratings,) uint32: the slot of each rating's item
+    values: Floats  # (ratings,) fp32, on the training scale
 
 
 def assign(counts: Ints, partitions: int) -> Ints:
-    """Each row's partition, given each row's number of ratings.
+    """Return each row's partition, given each row's number of ratings.
 
     Rows are sorted by count, so one range each would give a thread only rare or only popular rows,
     and single rows in rotation would make each core prefetch rows that another is writing. So
@@ -69,7 +74,11 @@ def lay_out(
     run_length: int,
     seed: int,
 ) -> tuple[Layout, list[Ints]]:
-    """The runs of one partition of users, and each block's (chunks, 2) ranges of tiles."""
+    """Lay out the ratings of one partition of users.
+
+    Returns the `Layout` and, for each partition of items, that block's chunks as a (chunks, 2)
+    array of ranges of tiles.
+    """
     user_rows, item_rows = (rows.of_code.numpy() for rows in shard.rows.values())
     split, loss = shard.ratings, shard.loss
     assert isinstance(loss, SquaredLoss)
@@ -79,7 +88,10 @@ def lay_out(
     source = split.offsets, split.items, split.values, codes[by_row], items.partitions[item_rows]
 
     def batches() -> Iterator[Ints]:
-        """Positions among the partition's users, whose ratings are near each other in the split."""
+        """Yield batches of positions among the partition's users, one for each batch of the split.
+
+        The ratings of a batch's users are therefore near each other in the split.
+        """
         positions = np.argsort(by_row)
         for batch, _ in split.batches():
             yield np.sort(positions[slice(*np.searchsorted(codes, [batch.start, batch.stop]))])
@@ -87,7 +99,8 @@ def lay_out(
     counts = np.zeros((partitions, len(codes)), np.int32)
     for batch in batches():
         _count(source, batch, counts)
-    # Runs are numbered by block, and then by user. This is each user's first in each block.
+    # Runs are numbered by block, and then by user. `firsts` has each user's first run in each
+    # block.
     firsts = offsets_of(-(-counts.ravel() // run_length))
     bounds = firsts[np.arange(partitions + 1) * len(codes)]
     chunks = max(CHUNKS_TO_A_PARTITION, partitions * CHUNKS_TO_A_BLOCK)
@@ -113,7 +126,7 @@ def lay_out(
 
 @compiled
 def count_users(layout: Layout, chunks: Ints, steps: Ints) -> None:
-    """Add up how many steps each user takes in some chunks."""
+    """Add to `steps`, which is indexed by slot, how many steps each user takes in the chunks."""
     for first_tile, end_tile in chunks:
         for tile in range(first_tile, end_tile):
             (first, start), (last, end) = layout.tiles[tile], layout.tiles[tile + 1]
@@ -123,7 +136,7 @@ def count_users(layout: Layout, chunks: Ints, steps: Ints) -> None:
 
 @compiled
 def count_items(layout: Layout, chunks: Ints, steps: Ints) -> None:
-    """Add up how many steps each item takes in some chunks."""
+    """Add to `steps`, which is indexed by slot, how many steps each item takes in the chunks."""
     for first_tile, end_tile in chunks:
         for item in layout.items[layout.tiles[first_tile, 1] : layout.tiles[end_tile, 1]]:
             steps[item] += 1
@@ -131,7 +144,7 @@ def count_items(layout: Layout, chunks: Ints, steps: Ints) -> None:
 
 @compiled
 def users_of(tiles: Ints, users: Ints) -> Ints:
-    """The user of each rating, from the first of some tiles up to the last."""
+    """Return the user of each rating in a slice of `Layout.tiles`, whose last row marks the end."""
     found = np.empty(tiles[-1, 1] - tiles[0, 1], np.uint32)
     for tile in range(len(tiles) - 1):
         (first, start), (last, end) = tiles[tile], tiles[tile + 1]
@@ -142,7 +155,7 @@ def users_of(tiles: Ints, users: Ints) -> Ints:
 
 @compiled
 def _count(source: Source, batch: Ints, counts: Ints) -> None:
-    """How many ratings each block has of some of the partition's users."""
+    """Add to `counts`, (blocks, users), how many ratings each user of a batch has in each block."""
     offsets, items, _, users, item_partitions = source
     for index in batch:
         for item in items[offsets[users[index]] : offsets[users[index] + 1]]:
@@ -188,7 +201,10 @@ def _place(
 
 @inner
 def _shuffle_runs(firsts: Ints, band: int, state: Ints) -> Ints:
-    """A block's runs in random order, except that the nth runs of a band's users stay together."""
+    """Return a block's runs in random order, but with the nth runs of a band's users together.
+
+    A band is `band` neighbouring users. `firsts` has each user's first run, and then the end.
+    """
     # These are loops because NumPy's diff, max and repeat take Numba ten seconds to compile.
     users = len(firsts) - 1
     taken, bands, size = (
@@ -216,7 +232,10 @@ def _shuffle_runs(firsts: Ints, band: int, state: Ints) -> Ints:
 
 @inner
 def _take_distinct(waiting: Ints, owners: Ints, placed: Ints) -> int:
-    """Place the users of the last waiting runs until the tile is full or one comes again."""
+    """Fill a tile from the end of `waiting`, and return how many runs it takes.
+
+    The runs' users are written to `placed`. It stops when the tile is full or a user repeats.
+    """
     limit = min(LANES, len(waiting))
     for lane in range(limit):
         owner = owners[waiting[-1 - lane]]
@@ -243,7 +262,7 @@ def _fill(
 ) -> None:
     """Spread the ratings of each user of a batch, in random order, over that user's runs.
 
-    `piles` has room for any user's ratings in each block.
+    `piles` is scratch space, (blocks, the most ratings that any user has in a block).
     """
     offsets, items, values, users, item_partitions = source
     starts, strides = places
@@ -252,7 +271,7 @@ def _fill(
         user, heights[:] = users[index], 0
         for rating in range(np.uint64(offsets[user]), np.uint64(offsets[user + 1])):
             block = item_partitions[np.uint32(items[rating])]
-            place = np.uint64(draw_below(heights[block] + 1, state))  # a shuffle from the inside
+            place = np.uint64(draw_below(heights[block] + 1, state))  # inside-out Fisher-Yates
             piles[block, heights[block]] = piles[block, place]
             piles[block, place] = rating
             heights[block] += 1

@@ -1,4 +1,4 @@
-"""fp32 arithmetic that leaves a user's decay until the run ends.
+"""The fp32 arithmetic that defers a user's weight decay until the end of the run.
 
 After n steps a lane holds p / keep^n, where keep = 1 - lr reg. That takes a step from six
 multiplications a value to three. The powers come from a table, as a division would stall the step.
@@ -21,16 +21,21 @@ from mf_triton.kernels.cpu.sgd import (
 )
 from mf_triton.kernels.cpu.vectors import Vector
 
-LARGEST_DECAY = 0.5  # lr reg; with more, 1 / keep^n could overflow within a run
+LARGEST_DECAY = 0.5  # the limit on lr * reg; above it, 1 / keep^n could overflow within a run
 SCALE, NEXT_SCALE, PULL_P, PULL_Q = range(4)
 
 
 class Lazy(NamedTuple):
-    keep: np.float32  # of an item's row
-    powers: Floats  # (run length, 4) fp32
+    keep: np.float32  # 1 - lr * reg for an item's row, whose decay is not deferred
+    powers: Floats  # (run length, 4) fp32: SCALE, NEXT_SCALE, PULL_P and PULL_Q for each step
 
 
 class LazyRule(NamedTuple):
+    """The coefficients of one step, whose update is p += pull_p q and q = keep q + pull_q p.
+
+    The true user row is the held p times `scale` before the step, and times `next_scale` after it.
+    """
+
     e: Float
     reg: Float
     keep: Float
@@ -41,6 +46,7 @@ class LazyRule(NamedTuple):
 
 
 def lazy(user_lr: float, item_lr: float, reg: float, run_length: int) -> Lazy:
+    """Build the lazy arithmetic, with its coefficients for each step of a run."""
     keep = 1 - user_lr * reg
     scales = keep ** np.arange(run_length)
     columns = scales, scales * keep, user_lr / (scales * keep), item_lr * scales
@@ -49,7 +55,7 @@ def lazy(user_lr: float, item_lr: float, reg: float, run_length: int) -> Lazy:
 
 @user_row.register(Lazy)
 def _user_row(arithmetic: Kind, storage: Row, spare: Floats) -> Row:
-    return held(storage, spare)  # The other arithmetics need the registers themselves.
+    return held(storage, spare)  # Other arithmetics have no registers to spare for the row.
 
 
 @backward.register(Lazy)

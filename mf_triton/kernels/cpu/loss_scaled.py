@@ -25,14 +25,17 @@ class InBf16(NamedTuple):
 
 
 class ScaledRule(NamedTuple):
+    """The inputs of a 16-bit update: the error and the weight decay, both times the loss scale."""
+
     arithmetic: Kind
-    overflowed: np.bool_  # then e and reg are as given, and the step is taken in fp32
+    overflowed: np.bool_  # if so, e and reg are unscaled, and the step is taken in fp32
     e: Vector
     reg: Vector
 
 
 @by_kind
 def half(arithmetic: Kind, vector: Vector) -> Vector:
+    """Round a vector to the arithmetic's 16-bit format, and return it as fp32."""
     return rounded(vector, FP16)
 
 
@@ -58,6 +61,7 @@ def _forward(
 
 @inlined
 def _scaled_gradients(rule: Rule, p: Vector, q: Vector) -> tuple[Vector, Vector]:
+    """Return both gradients times the loss scale, computed in 16 bits."""
     kind = rule.arithmetic
     p, q = half(kind, p), half(kind, q)
     g_p = half(kind, rule.e * q - half(kind, rule.reg * p))
@@ -70,6 +74,7 @@ def _scaled_gradients(rule: Rule, p: Vector, q: Vector) -> tuple[Vector, Vector]
 def _backward(
     arithmetic: Kind, p: Row, q: Row, e: Float, reg: Float, nth: Position, key: Key, totals: Floats
 ) -> Rule:
+    """Return the 16-bit rule or, if its gradients would overflow, count that and use fp32."""
     largest = zero = zeros(p)
     scaled_e = half(arithmetic, zero + arithmetic.scale * e)
     scaled_reg = half(arithmetic, zero + arithmetic.scale * reg)

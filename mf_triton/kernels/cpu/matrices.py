@@ -1,4 +1,4 @@
-"""Small fp32 matrices that stay in a core's cache: their vectors, and their product."""
+"""Vector access to, and multiplication of, small fp32 matrices that stay in a core's cache."""
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -22,7 +22,7 @@ from mf_triton.kernels.cpu.vectors import F32, Vector, constant
 # A product is summed for ROWS x WIDEST results at a time, which fill half the vector registers.
 ROWS = 4
 WIDEST = 64 if not config.CPU_NAME and llvm.get_host_cpu_features().get("avx512f") else 16
-DEPTH = 64  # terms at a time, so that their part of the right-hand matrix stays in L1
+DEPTH = 64  # terms summed at a time, so that their part of the right-hand matrix stays in L1
 MARGIN = 16  # unused columns; rows a power of two apart would crowd into a few sets of the cache
 
 
@@ -36,7 +36,7 @@ def _pointer(
 
 @intrinsic(prefer_literal=True)
 def zeros_of(_: Context, lanes: types.Type) -> Lowering:
-    """A vector of a constant number of zeros."""
+    """Return a vector of zeros. `lanes` must be a compile-time constant."""
     return Vector(lanes.literal_value)(lanes), lambda *_: constant(F32, lanes.literal_value, 0.0)
 
 
@@ -47,7 +47,7 @@ def lanes_of(_: Context, vector: Vector) -> Lowering:
 
 @intrinsic
 def load(_: Context, matrix: types.Array, i: types.Type, j: types.Type, like: Vector) -> Lowering:
-    """The vector that starts at matrix[i, j]."""
+    """Load the vector that starts at matrix[i, j], with as many lanes as `like`."""
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         return builder.load(_pointer(context, builder, matrix, args, like.lanes), align=4)
@@ -59,6 +59,8 @@ def load(_: Context, matrix: types.Array, i: types.Type, j: types.Type, like: Ve
 def store(
     _: Context, matrix: types.Array, i: types.Type, j: types.Type, vector: Vector
 ) -> Lowering:
+    """Store a vector, starting at matrix[i, j]."""
+
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         builder.store(args[3], _pointer(context, builder, matrix, args, vector.lanes), align=4)
 
@@ -67,9 +69,11 @@ def store(
 
 @inlined
 def multiply(a: Floats, b: Floats, out: Floats, shape: tuple[int, int, int], zero: Vector) -> None:
-    """out = a b, for the (rows, terms, columns) of `shape`, in whole ROWS and vectors like `zero`.
+    """Compute out = a @ b, where `shape` is (rows, terms, columns).
 
-    Each result is summed in the order of its terms, so the vectors' size does not change it.
+    The rows are rounded up to a multiple of ROWS, and the columns to whole vectors of the size of
+    `zero`. Each result is summed in the order of its terms, so the vectors' size does not change
+    it.
     """
     rows, terms, columns = shape
     for first in range(0, terms, DEPTH):

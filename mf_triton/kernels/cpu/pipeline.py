@@ -1,7 +1,7 @@
-"""The SGD kernel, which keeps a core busy with the steps of `sgd`.
+"""The SGD kernel: the loop around the steps of `sgd`, arranged so that the core seldom waits.
 
 A step is one pass over its two rows, which also multiplies the new user row by the run's next item
-and fetches a later item. Two runs alternate, and each adds up the other's error.
+and prefetches a later item. Two runs alternate, and each one's pass adds up the other's error.
 """
 
 from collections.abc import Callable
@@ -41,14 +41,14 @@ from mf_triton.kernels.cpu.rows import (
 from mf_triton.kernels.cpu.sgd import Rates, Terms, error
 from mf_triton.kernels.cpu.vectors import Vector, here, partial_sums, pin
 
-# How many ratings, or for a user runs, before their use a row and its record are fetched.
+# How far ahead a row and its record are prefetched: in ratings for an item, and in runs for a user.
 ROW_AHEAD, RECORD_AHEAD = np.uint64(6), np.uint64(16)
 ONE = np.uint64(1)
-SPARE_ROWS = 3  # a user for each lane, and an int8 item
+SPARE_ROWS = 3  # fp32 working rows: one for each lane's user, and one for an int8 item
 
 
 class Work(NamedTuple):
-    """What one partition of users trains on, and with."""
+    """The kernel's arguments for one partition of users: its data, its sums and its settings."""
 
     layout: Layout
     users: Records  # (slots,), from `Index`
@@ -68,7 +68,7 @@ class Tile(NamedTuple):
     """One or two runs, whose ratings alternate."""
 
     lanes: Position
-    end: Position  # of its ratings
+    end: Position  # the position after its last rating
     sampled: bool
 
 
@@ -81,6 +81,7 @@ class Lane(NamedTuple):
 
 @inlined
 def item_at(work: Work, at: Position) -> Record:
+    """Return the record of the item of the rating at position `at`."""
     return work.items[work.layout.items[at]]
 
 
@@ -88,7 +89,10 @@ def item_at(work: Work, at: Position) -> Record:
 def terms_of(
     work: Work, tile: Tile, lane: Lane, q: Row, scale: Float, products: Vector, at: Position
 ) -> Terms:
-    """Of the error of the rating `at`. Past the tile's end only their scale means anything."""
+    """Run the forward pass for the rating `at`, and return the terms of its error.
+
+    If `at` is past the end of the tile, only the `scale` of the result is meaningful.
+    """
     r, kind = work.layout.values[at], work.arithmetic
     if at < tile.end:
         r, products, kind = sgd.forward(
@@ -100,6 +104,7 @@ def terms_of(
 
 @either_pool
 def load_user(storage: Row, home: Row, work: Work, p: Row, run: Position) -> None:
+    """Copy a user's stored row, `home`, into the working row `p`, and prefetch later users."""
     coming = work.users[work.layout.users[run + ROW_AHEAD]].address
     prefetch_record(work.users[work.layout.users[run + RECORD_AHEAD]])
     for c in range(len(p)):
@@ -110,6 +115,7 @@ def load_user(storage: Row, home: Row, work: Work, p: Row, run: Position) -> Non
 
 @either_pool
 def store_user(storage: Row, home: Row, p: Row, scale: Float, key: Key) -> None:
+    """Round `scale * p` into the user's stored row, `home`."""
     new = output(home, p)
     for c in range(len(p)):
         put(new, c, scale * p[c], key)
@@ -118,6 +124,7 @@ def store_user(storage: Row, home: Row, p: Row, scale: Float, key: Key) -> None:
 
 @either_pool
 def first_terms(storage: Row, q: Row, work: Work, tile: Tile, lane: Lane, at: Position) -> Terms:
+    """Return the error terms of a run's first rating, which no earlier pass has computed."""
     products = zeros(q)
     for c in range(len(q)):
         products = products + lane.p[c] * q[c]
@@ -136,7 +143,11 @@ def pass_over(
     due: Terms,
     at: Position,
 ) -> tuple[Terms, Float]:
-    """Update both rows, begin the error of the run's next rating, and finish the one `due`."""
+    """Update the user's and the item's row in one pass.
+
+    Returns the error terms of this run's next rating, whose item row is `q_next`, and the error
+    that the terms `due` add up to.
+    """
     coming, key = item_at(work, at + ROW_AHEAD).address, mix(work.key, at)
     new, products, e = opened(q, held(storage, work.spare[2])), zeros(q), np.float32(0)
     for c in range(len(q)):
@@ -168,7 +179,11 @@ def step(
     at: Position,
     nth: Position,
 ) -> tuple[Terms, Float]:
-    """Train on the rating `at`, its run's nth, whose error is `e`."""
+    """Train on the rating `at`, which is the nth of its run and has the error `e`.
+
+    `own` has this rating's error terms, and `due` those of the other lane. Returns the terms of
+    this run's next rating, and the other lane's error.
+    """
     item, key = item_at(work, at), mix(work.key, at)
     prefetch_record(item_at(work, at + RECORD_AHEAD))
     sgd.step_biases(lane.user, item, e, work.bias_lr, work.reg)
@@ -183,6 +198,7 @@ def step(
 
 @inlined
 def train_tile(storage: Row, work: Work, index: Position, sampled: bool) -> None:
+    """Train a tile's one or two runs, alternating their steps, and add to the total loss."""
     tiles, users = work.layout.tiles, work.layout.users
     run, at = uint64(tiles[index, 0]), uint64(tiles[index, 1])
     tile = Tile(uint64(tiles[index + ONE, 0]) - run, uint64(tiles[index + ONE, 1]), sampled)
@@ -217,11 +233,14 @@ def train_tile(storage: Row, work: Work, index: Position, sampled: bool) -> None
 
 @cache
 def sgd_kernel(width: int, format: int, stochastic: int) -> Callable[..., int]:
-    """The kernel for one storage (see `storage_of`). Numba specialises it for each arithmetic."""
+    """Return the SGD kernel for a row width, format and rounding (see `storage_of`).
+
+    Numba specialises it further for each arithmetic.
+    """
     source_hash = SOURCE_HASH
 
     def train(work: Work, chunks: Ints, sampled: Flags) -> int:
-        """Train (chunks, 2) ranges of tiles, summing the gradients of the (chunks,) sampled."""
+        """Train the chunks, (chunks, 2) ranges of tiles, and sum the `sampled` ones' gradients."""
         storage = storage_of(width, format, stochastic)
         for chunk, sample in enumerate(sampled):
             for tile in range(uint64(chunks[chunk, 0]), uint64(chunks[chunk, 1])):

@@ -1,4 +1,4 @@
-"""Asking for memory before it is needed."""
+"""Prefetch rows and records into the cache before they are needed."""
 
 from llvmlite import ir
 from numba import types
@@ -19,7 +19,7 @@ from mf_triton.kernels.cpu.rows import I64, Row, is_narrow, narrow, size_of, wid
 from mf_triton.kernels.cpu.vectors import I32, call
 
 CACHE_LINE = 64
-LONGEST = 16 * CACHE_LINE  # Past this many bytes of a row, the hardware follows by itself.
+LONGEST = 16 * CACHE_LINE  # After this many bytes of a row, the hardware prefetcher takes over.
 POINTER = ir.IntType(8).as_pointer()
 
 
@@ -29,6 +29,7 @@ def _fetch(builder: Builder, pointer: Value) -> None:
 
 @intrinsic
 def _line(_: Context, address: types.Type) -> Lowering:
+    """Prefetch the cache line at an address."""
     return types.void(types.int64), lambda _, b, __, args: _fetch(b, b.inttoptr(args[0], POINTER))
 
 
@@ -39,7 +40,7 @@ def prefetch_record(_: Context, record: types.Type) -> Lowering:
 
 @intrinsic
 def _lines(_: Context, row: Row, done: Row) -> Lowering:
-    """What a row has beyond the size of another."""
+    """Prefetch the part of `row` beyond the size of `done`, and its end if it straddles lines."""
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         offsets = list(range(done.size, min(row.size, done.size + LONGEST), CACHE_LINE))
@@ -53,9 +54,11 @@ def _lines(_: Context, row: Row, done: Row) -> Lowering:
 
 @inlined
 def prefetch_part(storage: Row, address: Address, c: Position) -> None:
-    """Part of a row, in each pass of a loop over vectors: a burst of requests would stall.
+    """Prefetch the part of a row that corresponds to its c-th vector.
 
-    The parts add up to a row of the storage's format. `prefetch_rest` does what may be left.
+    Call this in each iteration of a loop over vectors, since a burst of requests would stall the
+    core. The parts add up to a row of the storage's format, and `prefetch_rest` covers any
+    remainder.
     """
     offset = c * (size_of(storage) // len(storage))
     if offset % CACHE_LINE == 0:
@@ -64,6 +67,7 @@ def prefetch_part(storage: Row, address: Address, c: Position) -> None:
 
 @inlined
 def prefetch_rest(storage: Row, address: Address) -> None:
+    """Prefetch what `prefetch_part` leaves out, such as the rest of a row in a wider format."""
     if rarely(not is_narrow(storage, address)):
         _lines(wide(storage, address), storage)
     else:

@@ -1,4 +1,4 @@
-"""Multiplying a narrow matrix by the 0/1 matrix of pairs, and then by its transpose."""
+"""Multiply a narrow matrix by the 0/1 matrix of user-item pairs, and then by its transpose."""
 
 from collections.abc import Callable
 from functools import cache
@@ -18,12 +18,15 @@ def _add(total: Row, scale: Float, row: Row) -> None:
 
 @cache
 def projection_kernel(width: int) -> Callable[..., int]:
+    """Return the projection kernel for a basis with `width` columns."""
     source_hash = SOURCE_HASH
 
     def project(offsets: Ints, items: Ints, basis: Floats, users: Floats, sums: Floats) -> int:
-        """Sum each user's items' rows of the basis into `users`, and add that to their `sums`.
+        """Project each user onto the basis, and add the result to each of the user's items.
 
-        Both are divided by the root of the user's number of items.
+        A row of `users` is set to the sum of the `basis` rows of that user's items. It is then
+        added to those items' rows of `sums`. Both steps divide by the square root of the user's
+        number of items.
         """
         storage = storage_of(width, FP32, 0)
         for user in range(len(users)):

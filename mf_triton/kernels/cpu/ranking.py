@@ -30,8 +30,8 @@ from mf_triton.kernels.cpu.rows import (
 from mf_triton.kernels.cpu.vectors import Vector, total
 from mf_triton.objective.optimisers import EPSILON
 
-AHEAD = 6  # rows between the prefetch of a record, that of its row, and their use
-LANES = 16  # of a vector of scores
+AHEAD = 6  # A row is prefetched this many rows before its use, and its record twice as many.
+LANES = 16  # scores in one vector
 ONE = np.float32(1)
 RECORD = np.dtype(
     [("address", np.int64), ("squares", np.float32), ("group", np.uint32), ("steps", np.int32)],
@@ -52,14 +52,16 @@ class Scratch(NamedTuple):
     u: Floats  # (B, width): the users' rows, at unit length
     i: Floats  # (B, width)
     j: Floats  # (N, width)
-    j_across: Floats  # (width, N)
-    p: Floats  # (B, N): first u.j, and then the loss's slope against it
+    j_across: Floats  # (width, N): j transposed
+    p: Floats  # (B, N): first the scores u.j, and then the loss's slope with respect to each
     pulls: Floats  # (B,): each row of p, summed
     g_u: Floats  # (B, width)
     g_j: Floats  # (N, width)
 
 
 class Work(NamedTuple):
+    """The kernel's arguments for one partition of users."""
+
     users: Side
     items: Side
     scratch: Scratch
@@ -71,6 +73,7 @@ class Work(NamedTuple):
 
 @inlined
 def _row(storage: Row, matrix: Floats, n: Position) -> Row:
+    """Return the nth row of an fp32 matrix as a `Row`."""
     return wide(storage, matrix[n].ctypes.data)
 
 
@@ -81,6 +84,7 @@ def _read(storage: Row, x: Row, unit: Row) -> None:
 
 @called
 def _read_rows(storage: Row, side: Side, rows: Ints, matrix: Floats) -> None:
+    """Copy the given rows of a table into a matrix, in fp32 and at unit length."""
     for n, row in enumerate(rows):
         prefetch_record(side.records[rows[min(n + 2 * AHEAD, len(rows) - 1)]])
         prefetch_row(storage, side.records[rows[min(n + AHEAD, len(rows) - 1)]].address)
@@ -91,7 +95,11 @@ def _read_rows(storage: Row, side: Side, rows: Ints, matrix: Floats) -> None:
 def _adagrad(
     storage: Row, x: Row, g: Row, spare: Row, record: Record, lr: Float, key: Key
 ) -> Float:
-    """Step a row against `g`, which is left without its part along the row. Returns |g|^2."""
+    """Take an Adagrad step on the row `x`, and leave it at unit length.
+
+    The component along `x` is first removed from the gradient `g`, in place. Returns the squared
+    norm of what remains.
+    """
     inverse, product = ONE / (dot(x, x) + TINY), dot(g, x)
     along = product * inverse
     square = max(dot(g, g) - along * product, np.float32(0))
@@ -111,7 +119,8 @@ def _adagrad(
 def _step_rows(
     storage: Row, side: Side, rows: Ints, gradients: Floats, work: Work, key: Key, sampled: bool
 ) -> None:
-    spare = _row(storage, work.scratch.j, 0)  # which is done with
+    """Step each row against its gradient and, if `sampled`, add that to its group's sums."""
+    spare = _row(storage, work.scratch.j, 0)  # This matrix is no longer needed, so reuse it.
     for n, row in enumerate(rows):
         g, record = _row(storage, gradients, n), side.records[row]
         square = _adagrad(storage, record.address, g, spare, record, work.lr, mix(key, n))
@@ -125,7 +134,10 @@ def _step_rows(
 
 @inlined
 def _slopes(work: Work, n: Position, own: Float, weight: Float, count: int) -> tuple[Float, Float]:
-    """Turn a pair's scores u.j into slopes, given its `own` u.i. Returns its loss and their sum."""
+    """Replace the nth pair's scores u.j by the loss's slopes, given its positive score `own`.
+
+    Returns the pair's weighted loss, and the sum of its slopes.
+    """
     p, zero, sharpness = work.scratch.p, zeros_of(LANES), ONE / (work.temperature * np.float32(LN2))
     slopes = losses = zero
     for at in range(0, count, LANES):
@@ -148,6 +160,10 @@ def _slopes(work: Work, n: Position, own: Float, weight: Float, count: int) -> t
 def _train_tile(
     storage: Row, work: Work, pairs: Records, negatives: Ints, key: Key, sampled: bool, zero: Vector
 ) -> float:
+    """Train a tile of pairs against its negatives, and return the loss.
+
+    `zero` only sets the size of the vectors with which the gradients are multiplied out.
+    """
     u, i, j, j_across, p, pulls, g_u, g_j = work.scratch
     size, count, width = len(pairs), len(negatives), len(j_across)
     _read_rows(storage, work.users, pairs["user"], u)
@@ -170,7 +186,7 @@ def _train_tile(
         user, item, gradient = _row(storage, u, n), _row(storage, i, n), _row(storage, g_u, n)
         for c in range(len(user)):
             put(gradient, c, gradient[c] - pulls[n] * item[c], 0)
-            put(item, c, -pulls[n] * user[c], 0)  # its gradient, from here on
+            put(item, c, -pulls[n] * user[c], 0)  # From here on, `i` holds the items' gradients.
 
     _step_rows(storage, work.users, pairs["user"], g_u, work, mix(key, 0), sampled)
     _step_rows(storage, work.items, pairs["item"], i, work, mix(key, 1), sampled)
@@ -180,7 +196,7 @@ def _train_tile(
 
 @cache
 def ranking_kernel(width: int, format: int, stochastic: int) -> Callable[..., tuple[float, int]]:
-    """The kernel for one storage (see `storage_of`)."""
+    """Return the ranking kernel for a row width, format and rounding (see `storage_of`)."""
     source_hash, lanes = SOURCE_HASH, min(WIDEST, 1 << (width - 1).bit_length())
 
     def train(

@@ -1,4 +1,4 @@
-"""Runs the ranking kernel on a pool of threads."""
+"""The CPU back end for the ranking losses, which runs the kernel on a pool of threads."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -22,17 +22,21 @@ from mf_triton.pieces import read_only
 from mf_triton.storage.tables import SIDES, Table
 
 SMALLEST_BLOCK = 4000  # pairs; with fewer, waking a thread costs more than it saves
-FEWEST_ITEMS = 32  # to a partition, or its negatives would say little about the others
-FEWEST_TILES, SMALLEST_TILE, USUAL_TILE = 256, 16, 256  # in an epoch; and pairs
+FEWEST_ITEMS = 32  # in a partition; with fewer, its negatives would say little about other items
+# Tiles in an epoch; then two sizes, in pairs.
+FEWEST_TILES, SMALLEST_TILE, USUAL_TILE = 256, 16, 256
 
 
 def tile_pairs(pairs: int, negatives: int) -> int:
-    """Enough that reading and stepping the negatives' rows is a small part of a tile's work."""
+    """Return the number of pairs in a tile.
+
+    It should be large enough that reading and updating the negatives is a small part of the work.
+    """
     return int(np.clip(pairs // FEWEST_TILES, SMALLEST_TILE, max(USUAL_TILE, negatives // 2)))
 
 
 class Epoch(NamedTuple):
-    """The layout that one key decides."""
+    """The shuffled layout of one epoch, which its key determines."""
 
     key: int
     blocks: list[
@@ -67,7 +71,10 @@ class CpuRankingBackend(Threaded):
         self.use(shard.section(0))
 
     def use(self, section: Shard) -> None:
-        """The layout is the `Source` that each epoch shuffles, and each partition's users in it."""
+        """Set the layout to the section's `Source`, and the user codes of each partition.
+
+        The pairs themselves are shuffled into blocks in each epoch, by `_lay_out`.
+        """
         split, rows = section.ratings, [x.of_code.numpy() for x in section.rows.values()]
         weights = read_only(self._loss.as_trained(split.values))
         users = [np.flatnonzero(self._homes[rows[0]] == n) for n in range(self._partitions)]
@@ -113,6 +120,7 @@ class CpuRankingBackend(Threaded):
         return ranking_kernel(*storage_of_tables(self._tables.values()))
 
     def _lay_out(self, key: int) -> Epoch:
+        """Partition the items and shuffle the pairs into tiles, unless already done for `key`."""
         if self._epoch and self._epoch.key == key:
             return self._epoch
         random, count = np.random.default_rng([key, 2]), self._partitions
@@ -138,7 +146,10 @@ class CpuRankingBackend(Threaded):
         return self._epoch
 
     def _works(self, step: Step) -> list[Work]:
-        """One for each partition of users. Only their sums and their scratch are their own."""
+        """Refresh the records, and return the kernel's arguments for each partition of users.
+
+        The partitions share the records. Each has its own gradient sums and scratch matrices.
+        """
         for side, table in self._tables.items():
             records = self._records[side]
             records["address"], records["steps"] = addresses_of(table, slice(None)), 0
@@ -158,7 +169,10 @@ class CpuRankingBackend(Threaded):
         ]
 
     def _scratch(self) -> Scratch:
-        """A product fills whole ROWS and vectors, so there is room for what it writes beyond."""
+        """Allocate the scratch matrices for one partition of users.
+
+        They are padded, because `multiply` writes whole multiples of ROWS rows and whole vectors.
+        """
         size, count, width = self._tile + ROWS, self._loss.negatives, self._tables["user"].width
         columns = -(-width // WIDEST) * WIDEST + MARGIN
         return Scratch(

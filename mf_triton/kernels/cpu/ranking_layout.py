@@ -1,4 +1,4 @@
-"""An epoch's pairs laid out for the threads, and the negatives that are drawn for them.
+"""Lay out an epoch's pairs for the threads, and draw their negatives.
 
 A thread may touch only its block's partition of items, so its negatives come from there. The items
 are partitioned afresh in each epoch, so that every item is compared with every other.
@@ -20,9 +20,9 @@ Source = tuple[Ints, Ints, Floats, Ints, Ints]
 def shuffle_into_blocks(
     source: Source, users: Ints, item_partitions: Ints, partitions: int, pairs: Records, state: Ints
 ) -> Ints:
-    """Fill `pairs` with those of some user codes, by their item's partition and else at random.
+    """Fill `pairs` with the given users' pairs, grouped by item partition and shuffled within it.
 
-    Returns where each partition's pairs start, and where the last end.
+    `users` are user codes. Returns where each partition's pairs start, and where the last ones end.
     """
     offsets, items, weights, user_rows, item_rows = source
     starts = np.zeros(partitions + 1, np.int64)
@@ -36,7 +36,7 @@ def shuffle_into_blocks(
         for at in range(offsets[user], offsets[user + 1]):
             item = item_rows[items[at]]
             block = item_partitions[item]
-            place = starts[block] + draw_below(sizes[block] + 1, state)  # a shuffle from the inside
+            place = starts[block] + draw_below(sizes[block] + 1, state)  # inside-out Fisher-Yates
             pairs[starts[block] + sizes[block]] = pairs[place]
             pair = pairs[place]
             pair.user, pair.item, pair.weight = user_rows[user], item, weights[at]

@@ -38,6 +38,7 @@ class Converter:
         self.b, self.lanes = builder, lanes
 
     def widen(self, bits: Value, format: Format) -> Value:
+        """Convert the int16 bit patterns of a 16-bit format to fp32."""
         b = self.b
         if format == Format.BF16:
             return self._floats(b.shl(b.zext(bits, self._of(I32)), self._int(16)))
@@ -46,7 +47,7 @@ class Converter:
         return self._fp16_from_integers(b.zext(bits, self._of(I32)))
 
     def nearest(self, value: Value, format: Format) -> Value:
-        """Round to nearest, ties to even."""
+        """Round fp32 values to the nearest of a 16-bit format, ties to even, as int16 bits."""
         b = self.b
         if format == Format.BF16:
             return b.trunc(self._shift_to_even(self._bits(value), 16), self._of(I16))
@@ -57,14 +58,19 @@ class Converter:
         return b.trunc(self._fp16_with_integers(value), self._of(I16))
 
     def stochastic(self, value: Value, format: Format, noise: Value) -> Value:
-        """Round up with a chance equal to the distance from below. `noise` is uniform int32."""
+        """Round fp32 values stochastically to a 16-bit format, as int16 bits.
+
+        The chance of rounding up is the value's share of the way from its lower neighbour to its
+        upper one. `noise` is uniform int32.
+        """
         b = self.b
-        if format == Format.BF16:  # The format is fp32 cut short: add noise, then cut.
+        if format == Format.BF16:  # bf16 is truncated fp32, so add noise and truncate.
             noisy = b.add(self._bits(value), b.lshr(noise, self._int(16)))
             return b.trunc(b.lshr(noisy, self._int(16)), self._of(I16))
         if self.f16c:
-            # Cutting likewise settles every normal number. A subnormal keeps bits too many, and is
-            # rounded again with other bits of the noise; two fair roundings make one.
+            # Adding noise and truncating rounds every normal number. A subnormal still has too many
+            # bits, so it is rounded again with other bits of the noise. Two unbiased roundings in a
+            # row are unbiased.
             noisy = b.add(self._bits(value), b.lshr(noise, self._int(32 - FP16_DROPPED_BITS)))
             cut = self._floats(b.and_(noisy, self._int(-(2**FP16_DROPPED_BITS))))
             nudge = self.uniform(b.shl(noise, self._int(FP16_DROPPED_BITS)), FP16_FINEST)
@@ -75,27 +81,33 @@ class Converter:
         return self.nearest(b.fmul(steps, spacing), format)
 
     def uniform(self, noise: Value, top: float = 1.0) -> Value:
-        """Noise as numbers in [0, top), a power of two. With only 13 bits, sums are exact."""
+        """Convert noise to numbers in [0, top), where `top` is a power of two.
+
+        The numbers have only 13 bits, so that sums with them are exact.
+        """
         b = self.b
         fraction = b.and_(b.lshr(noise, self._int(9)), self._int(0x7FFC00))
         return b.fsub(self._floats(b.or_(fraction, self._bits(self._float(top)))), self._float(top))
 
     def _fp16_by_f16c(self, value: Value, rounding: Value) -> Value:
+        """Convert fp32 to fp16 bits with the x86 instruction, in the given rounding mode."""
         if self.lanes == 16 and self.avx512:
-            spare = constant(I16, 16, 0), I16(-1)  # for lanes that are masked out: none
+            spare = constant(I16, 16, 0), I16(-1)  # an unused fill value, and a mask of all lanes
             name, arguments = "llvm.x86.avx512.mask.vcvtps2ph.512", (value, rounding, *spare)
             parts = [call(self.b, name, self._of(I16), *arguments)]
         else:
             eights = (pick(self.b, value, range(at, at + 8)) for at in range(0, self.lanes, 8))
             name, eight = "llvm.x86.vcvtps2ph.256", ir.VectorType(I16, 8)
             parts = [call(self.b, name, eight, x, rounding) for x in eights]
-        # Through a register: converting straight to memory takes Zen twice as long.
+        # Force the result into a register: converting straight to memory takes twice as long on AMD
+        # Zen.
         parts = [
             self.b.asm(ir.FunctionType(x.type, [x.type]), "", "=x,0", [x], False) for x in parts
         ]
         return pick(self.b, parts[0], range(self.lanes), parts[-1])
 
     def _fp16_from_integers(self, half: Value) -> Value:
+        """Convert fp16 bits, held in int32, to fp32 without fp16 instructions."""
         b = self.b
         size = b.and_(half, self._int(0x7FFF))
         bits = b.add(b.shl(size, self._int(FP16_DROPPED_BITS)), self._int(FP16_REBIAS))
@@ -105,6 +117,7 @@ class Converter:
         return self._floats(b.or_(bits, b.and_(b.shl(half, self._int(16)), self._int(SIGN))))
 
     def _fp16_with_integers(self, value: Value) -> Value:
+        """Round fp32 to the nearest fp16 bits, held in int32, without fp16 instructions."""
         b = self.b
         size = unary(b, "fabs", value)
         bits = self._bits(size)
@@ -117,6 +130,7 @@ class Converter:
         return b.or_(half, b.lshr(b.and_(self._bits(value), self._int(SIGN)), self._int(16)))
 
     def _shift_to_even(self, bits: Value, shift: int) -> Value:
+        """Shift integers right, rounding to nearest with ties to even."""
         b = self.b
         odd = b.and_(b.lshr(bits, self._int(shift)), self._int(1))
         return b.lshr(b.add(b.add(bits, self._int(2 ** (shift - 1) - 1)), odd), self._int(shift))

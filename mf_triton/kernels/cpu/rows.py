@@ -39,13 +39,15 @@ from mf_triton.kernels.cpu.vectors import (
 from mf_triton.storage.formats import NOISE_PERIOD, NOISE_STRIDE, Format
 
 FP32 = int(Format.FP32)
-NARROW, BYTES = 1, 2  # added to the address of a row of 16 bits, and of 8
-TINY = np.float32(1e-30)  # which keeps a row of zeros from being divided by its length
+NARROW, BYTES = 1, 2  # tags that are added to the address of a 16-bit row and of an 8-bit row
+TINY = np.float32(1e-30)  # prevents a division by zero when a row is all zeros
 I8, I64 = ir.IntType(8), ir.IntType(64)
-HELD_REGISTERS = 8  # the most for a row, of AVX-512's 32
+HELD_REGISTERS = 8  # the most registers that one row may occupy, of the 32 in AVX-512
 
 
 class Row(types.Type):
+    """The Numba type of a row. Its run-time value is only the row's int64 address."""
+
     def __init__(self, width: int, format: int, stochastic: int) -> None:
         self.width, self.format, self.stochastic = width, Format(format), bool(stochastic)
         self.size = self.format.row_bytes(width)
@@ -54,12 +56,13 @@ class Row(types.Type):
         super().__init__(f"Row({width}, {self.format.name}, {self.stochastic})")
 
     def pointer(self, builder: Builder, address: Value, index: Value) -> Value:
+        """Emit a pointer to the row's vector at `index`, in its stored format."""
         element = F32 if self.format == FP32 else ir.IntType(self.format.bits)
         stored = ir.VectorType(element, self.vector.lanes)
         return builder.gep(builder.inttoptr(address, stored.as_pointer()), [index])
 
     def scale(self, builder: Builder, address: Value) -> Value:
-        """A pointer to an int8 row's."""
+        """Emit a pointer to the fp32 scale that follows an int8 row's values."""
         return builder.inttoptr(builder.add(address, I64(self.width)), F32.as_pointer())
 
 
@@ -73,7 +76,7 @@ class _RowModel(models.PrimitiveModel):
 def storage_of(
     _: Context, width: types.Type, format: types.Type, stochastic: types.Type
 ) -> Lowering:
-    """A null row, whose type carries these constants to the functions that it is passed to.
+    """Return a null row, whose type carries these constants to the functions that receive it.
 
     The format is the precision's, or FP32 if no row is narrower.
     """
@@ -82,7 +85,11 @@ def storage_of(
 
 
 def _tier(row_of: Callable[[Row], Row]) -> tuple[Any, Any]:
-    """Whether an address is in a tier below fp32, and the row at one that is."""
+    """Build two intrinsics for a tier narrower than fp32, whose row type is `row_of(storage)`.
+
+    The first tests whether a tagged address is in the tier. The second returns the row at one that
+    is.
+    """
 
     def holds(_: Context, storage: Row, address: types.Type) -> Lowering:
         def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -107,12 +114,15 @@ _is_between, _between = _tier(
 
 @intrinsic
 def wide(_: Context, storage: Row, address: types.Type) -> Lowering:
-    """The fp32 row at an address."""
+    """Return the fp32 row at an address."""
     return Row(storage.width, FP32, False)(storage, types.int64), lambda _, b, __, args: args[1]
 
 
 def either_pool(function: Callable[..., Any]) -> Any:
-    """Let `function(storage, row, ...)` be called with an address in place of the row."""
+    """Let `function(storage, row, ...)` be called with a tagged address in place of the row.
+
+    The function is compiled for each format that the row may have, and the tag chooses at run time.
+    """
     typed = inlined(function)
 
     def dispatch(storage: Row, address: Address, *rest: Any) -> Any:
@@ -127,7 +137,7 @@ def either_pool(function: Callable[..., Any]) -> Any:
 
 @intrinsic
 def size_of(_: Context, row: Row) -> Lowering:
-    """In bytes."""
+    """Return the size of a row in bytes."""
     return types.int64(row), lambda *_: I64(row.size)
 
 
@@ -159,13 +169,17 @@ def _lower_load(context: Context, builder: Builder, signature: Signature, args: 
 
 
 def _noise(builder: Builder, key: Value, lanes: int) -> Value:
+    """Emit a vector of 32-bit rounding noise, spread over the lanes from one key."""
     strides = [lane % NOISE_PERIOD * NOISE_STRIDE % 2**32 for lane in range(lanes)]
     return builder.add(broadcast(builder, key, lanes), ir.VectorType(I32, lanes)(strides))
 
 
 @intrinsic
 def put(_: Context, row: Row, index: types.Type, vector: Vector, key: types.Type) -> Lowering:
-    """Store a row's vector. Only stochastic rounding looks at the key. For int8 see `int8.py`."""
+    """Store a vector at `index` of a row, rounding it to the row's format.
+
+    Only stochastic rounding uses the key. Rows of int8 are written by `int8.py` instead.
+    """
     assert row.format != Format.INT8
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
@@ -182,13 +196,13 @@ def put(_: Context, row: Row, index: types.Type, vector: Vector, key: types.Type
 
 @intrinsic
 def zeros(_: Context, row: Row) -> Lowering:
-    """A vector of zeros that fits the row."""
+    """Return a vector of zeros with as many lanes as the row's vectors."""
     return row.vector(row), lambda *_: constant(F32, row.vector.lanes, 0.0)
 
 
 @intrinsic
 def uniform(_: Context, row: Row, key: types.Type) -> Lowering:
-    """The row's rounding noise as a vector of fractions."""
+    """Return the rounding noise for a key, as a vector of fractions in [0, 1)."""
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         lanes = row.vector.lanes
@@ -199,7 +213,7 @@ def uniform(_: Context, row: Row, key: types.Type) -> Lowering:
 
 @intrinsic(prefer_literal=True)
 def rounded(_: Context, vector: Vector, format: types.Type) -> Lowering:
-    """The nearest values of a constant 16-bit format, still as fp32."""
+    """Round a vector to the nearest values of a constant 16-bit format, and return it as fp32."""
     target = Format(format.literal_value)
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -211,7 +225,7 @@ def rounded(_: Context, vector: Vector, format: types.Type) -> Lowering:
 
 @inlined
 def mix(key: Key, position: Position) -> Key:
-    """32 well-mixed bits from a key and a position; `triton.rounding.mix` gives the same."""
+    """Hash a key and a position to 32 well-mixed bits, exactly as `triton.rounding.mix` does."""
     bits = np.uint32(np.uint32(key ^ position) * np.uint32(0x85EBCA6B))
     bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(15))) * np.uint32(0xC2B2AE35))
     return np.uint32(bits ^ (bits >> np.uint32(13)))
@@ -219,7 +233,7 @@ def mix(key: Key, position: Position) -> Key:
 
 @intrinsic
 def held(_: Context, storage: Row, spare: types.Type) -> Lowering:
-    """An fp32 row to work in: in registers if the processor has enough, or else the spare array."""
+    """Return an fp32 working row: in registers if the processor has enough, or else in `spare`."""
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         lanes = storage.vector.lanes
@@ -241,6 +255,7 @@ def dot(a: Row, b: Row) -> Float:
 
 @inlined
 def normalise(row: Row, unit: Row) -> None:
+    """Write `row`, scaled to unit length, into `unit`."""
     scale = np.float32(1) / np.sqrt(dot(row, row) + TINY)
     for c in range(len(row)):
         put(unit, c, scale * row[c], 0)

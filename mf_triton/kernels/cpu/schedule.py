@@ -22,17 +22,20 @@ MOST_PASSES, ROUNDS_WANTED = 4, 24
 
 
 class Task(NamedTuple):
-    """Some chunks of one block."""
+    """Some chunks of one block, which one thread trains in one call of the kernel."""
 
-    users: int  # the partition
+    users: int  # the block's partition of users; `items` is its partition of items
     items: int
     chunks: Ints
-    sampled: Flags  # a flag for each chunk
-    key: int  # of the rounding noise
+    sampled: Flags  # for each chunk, whether to sum its gradients
+    key: int  # the seed of the rounding noise
 
 
 def plan(blocks: list[list[Ints]], step: Step, span: Span) -> list[Task]:
-    """A span's tasks, given the chunks of `blocks[users][items]`. The step's key decides all."""
+    """Return a span's tasks in order, given each block's chunks as `blocks[users][items]`.
+
+    All the random choices follow from the step's key.
+    """
     partitions, random = len(blocks), np.random.default_rng(step.key)
     orders = [[random.permutation(len(chunks)) for chunks in row] for row in blocks]
     passes = (
@@ -59,7 +62,8 @@ class Scheduler:
 
     def __init__(self, tasks: list[Task], train: Callable[[Task], object]) -> None:
         self._waiting, self._train = list(tasks), train
-        self._running: dict[int, int] = {}  # from partitions of users to those of items
+        # Each running task's user partition -> its item partition.
+        self._running: dict[int, int] = {}
         self._partitions = len({task.users for task in tasks})
         self._changed = Condition()
 
@@ -77,6 +81,7 @@ class Scheduler:
                 self._changed.notify_all()
 
     def _take(self) -> Task | None:
+        """Wait until a task is ready and claim it. Return None if no task is left."""
         with self._changed:
             while self._waiting:
                 if (ready := self._first_ready()) is not None:
@@ -87,6 +92,10 @@ class Scheduler:
         return None
 
     def _first_ready(self) -> int | None:
+        """Return the index of the first waiting task that can start, or None.
+
+        A task can start if it shares no partition with a running task or an earlier waiting one.
+        """
         users, items = set(self._running), set(self._running.values())
         for place, task in enumerate(self._waiting):
             if task.users not in users and task.items not in items:

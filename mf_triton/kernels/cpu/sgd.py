@@ -1,4 +1,4 @@
-"""The step, for a rating r of the user row p and the item row q. `pipeline` is the loop around it.
+"""The SGD step for a rating r, with user row p and item row q. `pipeline` is the loop around it.
 
 Functions marked `by_kind` are written here for fp32, and another arithmetic registers its own.
 p and q are whole rows where they are typed `Row`, and otherwise one vector of each.
@@ -15,26 +15,31 @@ from mf_triton.kernels.cpu.vectors import Vector, here, pin, total
 
 
 class Terms(NamedTuple):
-    """An error whose last additions are still to be done."""
+    """The terms of a prediction error, which `error` adds up later to avoid stalling the core."""
 
     r_less_biases: Float  # r - (b_u + b_i)
     scale: Float
-    products: Vector  # which add up to p.q / scale
+    products: Vector  # partial sums, whose total is p.q / scale
     arithmetic: Kind  # as `forward` left it
 
 
 class Rates(NamedTuple):
+    """The learning rate of each side."""
+
     user: Float
     item: Float
 
 
 class PlainRule(NamedTuple):
+    """The inputs of an fp32 update: the prediction error and the weight decay."""
+
     e: Float
     reg: Float
 
 
 @inlined
 def error(terms: Terms) -> Float:
+    """Add up the terms, and return the error r - (p.q + b_u + b_i)."""
     p_dot_q = terms.scale * total(here(terms.products))
     e = terms.r_less_biases - p_dot_q
     return here(e)
@@ -42,6 +47,7 @@ def error(terms: Terms) -> Float:
 
 @by_kind
 def gradients(rule: Rule, p: Vector, q: Vector) -> tuple[Vector, Vector]:
+    """Return the descent directions (the negative gradients) for one vector of p and of q."""
     e, reg = rule
     g_p = e * q - reg * p
     g_q = e * p - reg * q
@@ -50,12 +56,14 @@ def gradients(rule: Rule, p: Vector, q: Vector) -> tuple[Vector, Vector]:
 
 @by_kind
 def stepped(rule: Rule, p: Vector, q: Vector, lr: Rates) -> tuple[Vector, Vector]:
+    """Return one vector of p and one of q after the update."""
     g_p, g_q = gradients(rule, p, q)
     return p + lr.user * g_p, q + lr.item * g_q
 
 
 @inlined
 def step_biases(user: Record, item: Record, e: Float, lr: Rates, reg: Float) -> None:
+    """Take an SGD step on the user's and the item's bias, in place."""
     user.bias = (np.float32(1) - lr.user * reg) * user.bias + lr.user * e
     item.bias = (np.float32(1) - lr.item * reg) * item.bias + lr.item * e
 
@@ -64,10 +72,11 @@ def step_biases(user: Record, item: Record, e: Float, lr: Rates, reg: Float) -> 
 def forward(
     arithmetic: Kind, p: Row, q: Row, products: Vector, r: Float, key: Key, totals: Floats
 ) -> tuple[Float, Vector, Kind]:
-    """r - p.q, as a number and a vector whose total is to be taken from it.
+    """Run the forward pass, and return (a number, a vector, the arithmetic).
 
-    Last comes the arithmetic, with whatever `backward` can use again. `products` add up to p.q in
-    fp32. `totals` is where to count, as in `contract.TOTALS`.
+    The number minus the vector's total is r - p.q. The returned arithmetic carries whatever
+    `backward` can reuse. The argument `products` adds up to p.q in fp32, and `totals` has the
+    counters that `contract.TOTALS` names.
     """
     return r, products, arithmetic
 
@@ -76,25 +85,31 @@ def forward(
 def backward(
     arithmetic: Kind, p: Row, q: Row, e: Float, reg: Float, nth: Position, key: Key, totals: Floats
 ) -> Rule:
-    """Prepare the backward pass of a run's nth step: the rule that each vector then follows."""
+    """Return the rule by which `gradients` and `stepped` treat each vector in a run's nth step."""
     return PlainRule(e, reg)
 
 
 @by_kind
 def user_row(arithmetic: Kind, storage: Row, spare: Floats) -> Row:
-    """Where a user's row stays, in fp32, during a run."""
+    """Return the fp32 working row that holds a user's factors during a run."""
     return wide(storage, spare.ctypes.data)
 
 
 @by_kind
 def unscaled(rule: Rule, value: Vector) -> Vector:
-    """The true value of the user's row, or of a product with it, from what `stepped` gave."""
+    """Return the true value of a user vector from `stepped`, or of a product with one.
+
+    Only the lazy arithmetic holds the user's row scaled, so the default changes nothing.
+    """
     return value
 
 
 @inlined
 def gather_statistics(rule: Rule, p: Row, q: Row, user_sums: Floats, item_sums: Floats) -> None:
-    """Add a step's gradients, and last their squared norms, to its two groups' sums."""
+    """Add a step's gradients to its user's and its item's group sums, each (width + 1,) fp32.
+
+    The last entry of each sum accumulates the gradients' squared norms.
+    """
     s_p, s_q = wide(p, user_sums.ctypes.data), wide(p, item_sums.ctypes.data)
     n_p = n_q = zeros(p)
     for c in range(len(p)):

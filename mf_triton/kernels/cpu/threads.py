@@ -1,4 +1,4 @@
-"""A back end's threads, and memory for each to itself."""
+"""The thread pool of a CPU back end, and arrays that are private to one thread."""
 
 import math
 from collections.abc import Callable
@@ -10,15 +10,19 @@ from mf_triton.kernels.cpu.index import PAGE
 
 
 class Threaded:
+    """A base class that gives a back end a pool of threads."""
+
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._pool = ThreadPoolExecutor(threads, "mf-triton")
 
     def _on_each_thread(self, task: Callable[[int], None]) -> None:
-        """Run task(0) here and the others on the pool, and wait for them all."""
+        """Call `task(n)` for each thread n, and wait for them all. Task 0 runs on this thread."""
 
         def run(thread: int, keep_alive: Threaded) -> None:
-            task(thread)  # It has rows by address alone, and after Ctrl-C may outlast its caller.
+            # The task holds only raw addresses of rows, and after Ctrl-C it may outlast its caller.
+            # `keep_alive` stops the tables from being freed under it.
+            task(thread)
 
         others = [self._pool.submit(run, thread, self) for thread in range(1, self.threads)]
         task(0)
@@ -27,7 +31,7 @@ class Threaded:
 
 
 def private(*shape: int, dtype: type = np.float32) -> np.ndarray:
-    """Zeros on pages of their own, where no other core's prefetcher will reach."""
+    """Return zeros on memory pages of their own, out of reach of other cores' prefetchers."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 2 * PAGE, np.uint8)
     return memory[-memory.ctypes.data % PAGE :][:size].view(dtype).reshape(shape)

@@ -31,15 +31,17 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def target_features(context: Context) -> list[str]:
+    """Return the features of the processor that Numba compiles for, such as "+avx"."""
     return context.codegen().magic_tuple()[2].split(",")
 
 
 def constant(element: ir.Type, lanes: int, value: float) -> ir.Constant:
+    """Return a constant vector with the same value in every lane."""
     return ir.Constant(ir.VectorType(element, lanes), [value] * lanes)
 
 
 def pick(builder: Builder, value: Value, lanes: Sequence[int], second: Value = None) -> Value:
-    """The given lanes of a vector, or of two laid end to end."""
+    """Emit a shuffle that selects the given lanes of a vector, or of two laid end to end."""
     mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
     return builder.shuffle_vector(value, second or value, mask)
 
@@ -56,10 +58,12 @@ def call(builder: Builder, name: str, result: ir.Type, *args: Value) -> Value:
 
 
 def unary(builder: Builder, name: str, value: Value) -> Value:
+    """Emit a call of a one-argument LLVM intrinsic, such as `floor`, on an fp32 vector."""
     return call(builder, f"llvm.{name}.v{value.type.count}f32", value.type, value)
 
 
 def larger(builder: Builder, a: Value, b: Value) -> Value:
+    """Emit the elementwise maximum, which is `b` wherever either value is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
@@ -68,6 +72,8 @@ def _smaller(builder: Builder, a: Value, b: Value) -> Value:
 
 
 def _arithmetic(name: str) -> Callable[..., Value]:
+    """Return an emitter of the named LLVM operation, for int32 or floating-point vectors."""
+
     def emit(builder: Builder, a: Value, b: Value) -> Value:
         if a.type.element == I32:
             return getattr(builder, name)(a, b)
@@ -77,6 +83,8 @@ def _arithmetic(name: str) -> Callable[..., Value]:
 
 
 def _elementwise(function: Any, emit: Callable[..., Value]) -> Any:
+    """Define the binary `function` in Numba for two vectors, or for a vector and a scalar."""
+
     @type_callable(function)
     def result_type(context: Context) -> Any:
         return lambda a, b: next((x for x in (a, b) if isinstance(x, Vector)), None)
@@ -100,7 +108,7 @@ def _elementwise(function: Any, emit: Callable[..., Value]) -> Any:
 
 
 def _narrowed(builder: Builder, emit: Callable[..., Value], value: Value, lanes: int) -> Value:
-    """Combine a vector's halves until so many lanes are left."""
+    """Combine a vector's two halves with `emit`, repeatedly, until `lanes` lanes are left."""
     while (half := value.type.count // 2) >= lanes:
         halves = range(half), range(half, 2 * half)
         value = emit(builder, *(pick(builder, value, part) for part in halves))
@@ -108,6 +116,8 @@ def _narrowed(builder: Builder, emit: Callable[..., Value], value: Value, lanes:
 
 
 def _reduction(emit: Callable[..., Value]) -> Any:
+    """Return an intrinsic that reduces a vector to a scalar with `emit`."""
+
     def reduce(_: Context, vector: Vector) -> Lowering:
         def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
             return builder.extract_element(_narrowed(builder, emit, args[0], 1), I32(0))
@@ -129,7 +139,7 @@ highest = _reduction(larger)
 
 @intrinsic
 def partial_sums(_: Context, vector: Vector) -> Lowering:
-    """Four lanes with the same total."""
+    """Reduce a vector to four lanes that have the same total."""
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         return _narrowed(builder, _arithmetic("add"), args[0], 4)
@@ -149,7 +159,10 @@ def magnitude(_: Context, vector: Vector) -> Lowering:
 
 @intrinsic
 def pin(_: Context, vector: Vector) -> Lowering:
-    """Have a vector computed here. LLVM may put a sum off until its use, and spill every term."""
+    """Force a vector to be computed at this point in the code.
+
+    Otherwise LLVM may defer a sum until it is used, and spill every term to memory until then.
+    """
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         features = target_features(context)
@@ -169,7 +182,11 @@ def pin(_: Context, vector: Vector) -> Lowering:
 
 @intrinsic
 def here(_: Context, value: types.Type) -> Lowering:
-    """A number, or a vector of up to 8 lanes, that LLVM can neither finish later nor use sooner."""
+    """Return the value unchanged, through a barrier that fixes its place in the code.
+
+    LLVM can neither finish computing it later nor use it sooner. The value is a number, or a vector
+    of up to 8 lanes.
+    """
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         if "+avx" not in target_features(context):

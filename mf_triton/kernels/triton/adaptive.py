@@ -15,19 +15,20 @@ LONGEST_INTERVAL = tl.constexpr(arithmetics.LONGEST_INTERVAL)
 
 @triton.jit
 def fresh_quantiser(V: tl.constexpr) -> tl.tuple:
-    """An adaptive quantiser before its first check: scale, limit, range and steps to wait."""
+    """Return a quantiser's state before its first check: scale, limit, range and steps to wait."""
     zeros = lane_zeros(V)
     return zeros, zeros, zeros, zeros
 
 
 @triton.jit
 def adaptive_scale(room: tl.constexpr, largest: tl.tensor) -> tl.tensor:
+    """Return the finest scale at which `largest` fits in `room` steps, or 1 if it is zero."""
     return tl.where(largest > 0, power_below(room, largest), 1.0)
 
 
 @triton.jit
 def sizes(values: tl.tensor, largest: tl.tensor) -> tl.tuple:
-    """Elementwise |x| and |x| - |x^| on the 8-bit grid for `largest`, both in its steps."""
+    """Return |x| and |x| - |x^| in grid steps, with x^ rounded to the 8-bit grid for `largest`."""
     scaled = values * adaptive_scale(LIMIT_8BIT - 1, largest)
     return tl.abs(scaled), tl.abs(scaled) - tl.abs(tl.floor(scaled + 0.5))
 
@@ -36,7 +37,11 @@ def sizes(values: tl.tensor, largest: tl.tensor) -> tl.tuple:
 def advance(
     quantiser: tl.tuple, largest: tl.tensor, size: tl.tensor, lost: tl.tensor, rules: tl.tuple
 ) -> tl.tuple:
-    """An adaptive quantiser one step on. Every lane computes a check; those due take it."""
+    """Return a quantiser's state after one more step.
+
+    Every lane computes a refit, and only the lanes whose check is due keep it. `rules` is the
+    `Adaptive` settings, whether every step is a check, and the mask of live lanes.
+    """
     scale, limit, reach, wait = quantiser
     settings, eager, live = rules
     diff = tl.log2(1 + tl.abs(lost) / tl.maximum(size, 1e-30))
@@ -77,7 +82,10 @@ def adaptive(
     keys: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """`afp`. Returns e, g_p, g_q, and the user, item and backward quantisers one step on."""
+    """Return e, g_p and g_q in the arithmetic of `afp`, and the advanced quantisers.
+
+    The quantisers are those of the user, the item and the backward pass, in that order.
+    """
     largest_p, largest_q = row_max(tl.abs(p)), row_max(tl.abs(q))
     user = _advance_on_row(quantisers[0], p, largest_p, rules)
     item = _advance_on_row(quantisers[1], q, largest_q, rules)
@@ -97,6 +105,7 @@ def adaptive(
 
 @triton.jit
 def count_8bit(counts: tl.tuple, quantisers: tl.tuple, live: tl.tensor) -> tl.tuple:
+    """Add 1 to each quantiser's count in the live lanes where it is using 8 bits."""
     return (
         counts[0] + (live & (quantisers[0][1] == LIMIT_8BIT)),
         counts[1] + (live & (quantisers[1][1] == LIMIT_8BIT)),

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels."""
+"""The GPU back end for the squared loss, which launches the Triton kernels."""
 
 import sys
 from dataclasses import replace
@@ -31,8 +31,9 @@ from mf_triton.settings import TrainSettings
 from mf_triton.storage.tables import BIAS, SIDES, Table
 from mf_triton.storage.transfers import threads_on
 
-EVALUATION_WARPS = 2**13  # at most: about as many as the largest GPUs hold
-SCORED_RATINGS = 2**22  # of the layout, at a time
+# The most warps in an evaluation launch: about as many as the largest GPUs hold.
+EVALUATION_WARPS = 2**13
+SCORED_RATINGS = 2**22  # ratings of the layout that are evaluated at a time
 # Triton compiles with `ast.parse`, which on earlier Pythons fails now and then in several threads.
 PARSES_IN_THREADS = sys.version_info >= (3, 11, 8)
 
@@ -40,7 +41,7 @@ PARSES_IN_THREADS = sys.version_info >= (3, 11, 8)
 class TritonBackend:
     """Trains thousands of runs at once, and adds their damped changes atomically.
 
-    With `promotes`, the kernels for after a promotion are compiled together with the first.
+    If `promotes` is set, the kernels that are needed after a promotion are compiled at the start.
     """
 
     name = "triton"
@@ -83,7 +84,7 @@ class TritonBackend:
         self._scratch = torch.zeros(4 + len(TOTALS), dtype=torch.float64, device=self.device)
         *counters, self._totals = self._scratch.split([2, 2, len(TOTALS)])
         self._taken = [counter.view(torch.int32) for counter in counters]
-        self._programs: dict[Variant, int] = {}  # of each kernel that is compiled
+        self._programs: dict[Variant, int] = {}  # the grid size of each compiled kernel
 
     def use(self, section: Shard) -> None:
         shape = self._launch.tiles, self.details["run_length"], self._launch.tile_lanes
@@ -144,6 +145,7 @@ class TritonBackend:
         return errors, norms
 
     def _steps(self, side: str, step: Step, part: slice) -> torch.Tensor:
+        """Return how many steps each row of a side takes in a part of the epoch."""
         users, items, _ = self.layout
         chunks = Order.draw(len(users), step.key).of(part, self.device)
         items = items[chunks]
@@ -151,14 +153,15 @@ class TritonBackend:
         return rows.add_(1).flatten().bincount(minlength=1 + len(self._tables[side]))[1:]
 
     def _variant(self, step: Step) -> Variant:
-        """The kernel for a step on the tables as they are now."""
+        """Return the variant of the kernel for this step, given the tables' current formats."""
         pools = pools_in_use(self._tables.values(), LOOKUPS[self._lookup])
-        if pools == NARROW.value and self._lookup == "search":  # even one pool, as it was published
+        # `search` looks rows up even when they are all in one pool, as the published method does.
+        if pools == NARROW.value and self._lookup == "search":
             pools = LOOKUPS[self._lookup]
         return replace(self._base, pools=pools, arithmetic=type(step.arithmetic).__name__)
 
     def _compile(self, variants: list[Variant], step: Step) -> None:
-        """Compile these kernels and the evaluation's side by side, and size their grids."""
+        """Compile these variants and the evaluation kernel in parallel, and size their grids."""
         nothing = torch.zeros(0, dtype=torch.int32, device=self.device)
         no_pairs = Pairs(nothing, nothing, nothing.float())
         calls = [(sgd_kernel, self._arguments(step, 0, 0, variant)) for variant in variants]
@@ -170,15 +173,17 @@ class TritonBackend:
         with threads_on(self.device, usable_cores() if PARSES_IN_THREADS else 1) as pool:
             built = pool.map(build, *zip(*calls, strict=True))
         self._programs |= zip(variants, map(self._launch.programs, built), strict=False)
-        self.evaluate(no_pairs)  # which loads its kernel
+        self.evaluate(no_pairs)  # This loads the evaluation kernel onto the GPU.
 
     def _options(self, variant: Variant) -> dict[str, Any]:
+        """Return a variant's launch options, which give the large variants more registers."""
         adaptive = variant.arithmetic == Adaptive.__name__
         large = variant.statistics or adaptive or not variant.vector_atomics
         large |= variant.overwrite and (variant.int8 or variant.stochastic)
         return launch_options(self._launch.warps, large=large)
 
     def _arguments(self, step: Step, first: int, end: int, variant: Variant) -> tuple[Any, ...]:
+        """Return the arguments of `sgd_kernel` for places `first` to `end` of the epoch's order."""
         (chunks, tiles, run_length, _), sgd = self.layout.items.shape, step.optimiser
         assert isinstance(sgd, Sgd)
         return (
@@ -199,7 +204,7 @@ class TritonBackend:
         )
 
     def _scored(self, pairs: Pairs, sums: torch.Tensor) -> tuple[Any, ...]:
-        """The evaluation kernel's arguments."""
+        """Return the arguments of `evaluate_kernel`."""
         pairs = pairs._replace(low=float(pairs.low), high=float(pairs.high))
         views = (side.view() for side in self._sides.values())
         biases = tuple(table.columns[BIAS] for table in self._tables.values())

@@ -1,4 +1,4 @@
-"""The rows' part of `kernels.changes`. PyTorch sums the terms, and a kernel adds and rounds."""
+"""The GPU code behind `kernels.changes`. PyTorch sums the terms, and a kernel adds and rounds."""
 
 from typing import NamedTuple
 
@@ -30,11 +30,16 @@ class StoredRows(NamedTuple):
 
 
 def subtract_rows(table: Table, rows: Tensor, base: Table, slots: Tensor, change: Tensor) -> None:
+    """Write the factors `table[rows] - base[slots]` into `change`, (rows, width) fp32."""
     change[:, : table.factors] = (table.read(rows) - base.read(slots))[:, : table.factors]
     change[:, table.factors :] = 0
 
 
 def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: bool) -> None:
+    """Add the weighted terms to the factors of `rows`, as `kernels.changes.add` describes.
+
+    Each term's own `rows` are positions in `rows`.
+    """
     total, tiers = torch.zeros(len(rows), table.width, device=table.device), table.row_tiers[rows]
     origins = table.read(rows)[:, : table.factors] if moved else None
     for term in terms:
@@ -51,6 +56,7 @@ def add_rows(table: Table, rows: Tensor, terms: list[Term], key: int, moved: boo
 
 
 def add_to_rows(table: Table, rows: Tensor, change: Tensor, key: int) -> None:
+    """Add `change`, (rows, width) fp32, to distinct rows. `key` seeds any rounding noise."""
     tile_columns = triton.next_power_of_2(table.width)
     tile = table.width, tile_columns, TILE_VALUES // tile_columns, table.precision
     variant = Variant(*tile, pools=DIRECT.value, overwrite=True)

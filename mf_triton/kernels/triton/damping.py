@@ -1,21 +1,26 @@
-"""The damping of `objective/optimisers.py`, for the writers that a launch expects on a row."""
+"""The damping of `objective/optimisers.py`, using the expected number of writers to each row."""
 
 import triton
 import triton.language as tl
 
-SERIES_BELOW = tl.constexpr(1 / 16)  # where 1 - exp(-x) has lost 4 bits, and the series none
+# Below this, use the series: 1 - exp(-x) has lost 4 bits to cancellation, and the series none.
+SERIES_BELOW = tl.constexpr(1 / 16)
 
 
 @triton.jit
 def _mean_progress(x: tl.tensor) -> tl.tensor:
-    """(1 - exp(-x)) / x."""
+    """Return (1 - exp(-x)) / x."""
     series = 1.0 - x * (1 / 2 - x * (1 / 6 - x * (1 / 24)))
     return tl.where(x < SERIES_BELOW, series, (1.0 - tl.exp(-x)) / tl.maximum(x, SERIES_BELOW))
 
 
 @triton.jit
 def damping(shares: tl.tensor, rows: tl.tensor, pace: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """For a flat tensor of rows. `pace` is that of all the steps between a read and a write."""
+    """Return the factor that scales the change to each of a flat tensor of rows.
+
+    `shares` has each row's share of the ratings. `pace` is `Step.pace` times the number of steps
+    between reading a row and writing it. The factor is 1 if changes overwrite each other.
+    """
     if V.overwrite:
         return tl.full(rows.shape, 1.0, tl.float32)
     else:

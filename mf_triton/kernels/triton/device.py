@@ -7,13 +7,13 @@ import torch
 import triton
 
 OLDEST_ARCH = 75  # Turing, such as the T4
-TENSOR_CORES_ARCH = 80  # before which Triton does not use them
-VECTOR_ATOMICS_ARCH = 90  # before which an atomic adds one 32-bit word
+TENSOR_CORES_ARCH = 80  # Triton does not use tensor cores before this architecture.
+VECTOR_ATOMICS_ARCH = 90  # Before this architecture, an atomic adds only one 32-bit word.
 WARP = 32  # threads
 
 # From NVIDIA's occupancy tables: the most warps and programs on a multiprocessor, by architecture.
 RESIDENT_LIMITS = {75: (32, 16), 80: (64, 32), 89: (48, 24), 90: (64, 32), 100: (64, 32)}
-USUAL_RESIDENT_LIMITS = 48, 16  # of sm_86, and no more than any later card has
+USUAL_RESIDENT_LIMITS = 48, 16  # those of sm_86; no later card has lower limits
 SCHEDULERS = 4  # on a multiprocessor; each has its own share of the registers
 REGISTER_UNIT = 8  # a thread is given registers in multiples of this
 RESERVED_SHARED = 1024  # bytes of shared memory that CUDA takes for each program
@@ -32,7 +32,11 @@ class Gpu:
     shared_bytes: int  # the most that one program may have
 
     def resident_programs(self, warps: int, registers: int, shared_bytes: int) -> int:
-        """How many programs run at once, given a thread's registers and a program's memory."""
+        """Return how many programs the GPU can run at once.
+
+        `registers` is the number for each thread, and `shared_bytes` is each program's shared
+        memory.
+        """
         most_warps, most_programs = RESIDENT_LIMITS.get(self.arch, USUAL_RESIDENT_LIMITS)
         warp_registers = WARP * REGISTER_UNIT * triton.cdiv(registers, REGISTER_UNIT)
         by_registers = self.registers // SCHEDULERS // warp_registers * SCHEDULERS
@@ -42,7 +46,7 @@ class Gpu:
 
 
 def active_gpu() -> Gpu:
-    """The GPU that a launch would go to, if our kernels compile for it."""
+    """Return the GPU that a launch would use. Raise `NoGpuError` if the kernels cannot run."""
     try:
         driver = triton.runtime.driver.active  # The first use builds Triton's C launcher.
     except (RuntimeError, AssertionError, OSError, CalledProcessError) as error:

@@ -1,4 +1,4 @@
-"""The evaluation kernel, which reads the pools where they are."""
+"""The evaluation kernel, which reads rows in place, in their stored formats."""
 
 import triton
 import triton.language as tl
@@ -11,6 +11,7 @@ from mf_triton.kernels.triton.tiles import by_lane, lane_zeros, row_sum
 def _read(
     side: TableView, biases: tl.tensor, rows: tl.tensor, live: tl.tensor, V: tl.constexpr
 ) -> tl.tuple:
+    """Return the factors and biases of the rows whose numbers are stored at the pointers `rows`."""
     row = tl.load(rows, live, 0)
     factors = load_rows(side, tl.load(side.places + row, live, 0), live, V)
     return factors, tl.load(biases + row, live, 0.0)

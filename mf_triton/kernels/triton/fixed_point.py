@@ -1,6 +1,6 @@
 """Fixed-point grids, and the arithmetic of `muppet`, which fits a grid to every row.
 
-A grid is (scale, limit): the multiples of 1 / scale, from -limit to limit - 1 of them.
+A grid is (scale, limit): the values n / scale for integers n from -limit to limit - 1.
 Each lane has its own.
 """
 
@@ -17,14 +17,17 @@ FINEST = tl.constexpr(FINEST_SCALE)
 
 @triton.jit
 def power_below(room: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """2^floor(log2(room / size)). The partitioning is exact, since ties decide the result."""
+    """Return 2^floor(log2(room / size)), up to FINEST.
+
+    The division is correctly rounded, since ties decide the result.
+    """
     ratio = tl.div_rn(tl.zeros_like(size) + room, tl.maximum(size, 1e-30))
     return tl.minimum(float_of(bits_of(ratio) & EXPONENT), FINEST)
 
 
 @triton.jit
 def fit_grid(minus_low: tl.tensor, high: tl.tensor, limit: tl.tensor) -> tl.tuple:
-    """The finest grid that holds both extremes."""
+    """Return the finest grid that holds both extremes, `-minus_low` and `high`."""
     above, below = tl.abs(high), tl.abs(minus_low)
     scale = tl.minimum(power_below(limit - 0.5, above), power_below(limit + 0.5, below))
     return scale, limit + tl.zeros_like(scale)
@@ -34,7 +37,7 @@ def fit_grid(minus_low: tl.tensor, high: tl.tensor, limit: tl.tensor) -> tl.tupl
 def steps(
     values: tl.tensor, grid: tl.tuple, keys: tl.tensor, stream: tl.constexpr, V: tl.constexpr
 ) -> tl.tensor:
-    """Values as whole numbers of grid steps. Each operand of a step has its own noise stream."""
+    """Quantise values to whole numbers of grid steps. Each operand has its own noise `stream`."""
     scale, limit = grid
     if not V.stochastic:
         nudge = 0.5
@@ -49,6 +52,7 @@ def steps(
 def grid_dot(
     p: tl.tensor, q: tl.tensor, grid_p: tl.tuple, grid_q: tl.tuple, keys: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
+    """Quantise both rows and return their dot product, summed as integers if both are 8-bit."""
     x, y = steps(p, grid_p, keys, 1, V), steps(q, grid_q, keys, 2, V)
     whole = row_sum(x.to(tl.int32) * y.to(tl.int32)).to(tl.float32)
     products = tl.where(tl.maximum(grid_p[1], grid_q[1]) == LIMIT_8BIT, whole, row_sum(x * y))
@@ -65,6 +69,7 @@ def grid_gradients(
     keys: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tuple:
+    """Return g_p and g_q, computed with every operand quantised to one grid."""
     unit = 1.0 / (grid[0] * grid[0])
     p, q = steps(p, grid, keys, 3, V), steps(q, grid, keys, 4, V)
     minus_reg = steps(tl.zeros_like(e) - reg, grid, keys, 5, V) * unit
@@ -83,7 +88,7 @@ def fixed_point(
     keys: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """`muppet`. Returns e, g_p and g_q."""
+    """Return the error e and the gradients g_p and g_q in the arithmetic of `muppet`."""
     below_p, high_p, below_q, high_q = row_max(-p), row_max(p), row_max(-q), row_max(q)
     grid_p, grid_q = fit_grid(below_p, high_p, limit), fit_grid(below_q, high_q, limit)
     e = r - grid_dot(p, q, grid_p, grid_q, keys, V) - bias

@@ -18,19 +18,20 @@ from mf_triton.storage.transfers import upload
 
 
 def group_table(table: Table, slots: int) -> torch.Tensor:
+    """Build the (2, slots) table of groups on the device. Unused slots end after every row."""
     spare = slots - len(table.ends)
     rows = [table.ends + [2**31 - 1] * spare, _entries(table) + [0] * spare]
     return upload(rows, table.device, torch.int32)
 
 
 def places_of(table: Table) -> torch.Tensor:
-    """Every row's place."""
+    """Return every row's place, as (rows,) int32."""
     entries = table.per_row(_entries(table))
     return (torch.arange(len(table), device=table.device).int() + (entries >> 1)) ^ -(entries & 1)
 
 
 def _entries(table: Table) -> list[int]:
-    """The second row of the table of groups."""
+    """Return the second row of the table of groups: 2 * shift, plus 1 for a group in fp32."""
     formats = (table.precision.tiers[tier] for tier in table.tiers)
     return [
         2 * (shift + FIRST_PLACE.value * (format == Format.INT8)) + (format == Format.FP32)
@@ -40,19 +41,20 @@ def _entries(table: Table) -> list[int]:
 
 @triton.jit
 def load_cache(table: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """The whole table, to keep on chip. The compiler drops it from variants that never look."""
+    """Load the whole table of groups on chip. The compiler drops this where it is unused."""
     slots = tl.arange(0, V.slots)
     return tl.load(table + slots), tl.load(table + V.slots + slots)
 
 
 @triton.jit
 def _place(rows: tl.tensor, entries: tl.tensor) -> tl.tensor:
+    """Return the rows' places, given their groups' entries in the table."""
     return (rows + (entries >> 1)) ^ -(entries & 1)
 
 
 @triton.jit
 def look_up(side: TableView, cache: tl.tuple, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """The groups and places of a flat tensor of rows, from the cache or a direct read."""
+    """Return the groups and places of a flat tensor of rows, from the cache or by a direct read."""
     ends, entries = cache
     groups = tl.zeros_like(rows)
     if V.pools == CACHED or V.statistics:
@@ -68,7 +70,7 @@ def look_up(side: TableView, cache: tl.tuple, rows: tl.tensor, V: tl.constexpr) 
 
 @triton.jit
 def search(table: tl.tensor, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """The same search without the cache: every probe goes past L1 to global memory."""
+    """Return the rows' groups and places by a binary search whose every probe bypasses L1."""
     groups = tl.zeros_like(rows)
     for level in tl.static_range(1, 11):
         if V.slots >> level > 0:
@@ -82,7 +84,10 @@ def search(table: tl.tensor, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
 def locate(
     side: TableView, found: tl.tuple, first: tl.tensor, rows: tl.tensor, V: tl.constexpr
 ) -> tl.tuple:
-    """The groups and places of the lanes' rows, which start at `first` in a `look_up`."""
+    """Return the groups and places of the lanes' rows.
+
+    `found` is the result of `look_up` for the chunk, in which these rows start at `first`.
+    """
     if V.pools == NARROW:
         return pick(found[0], first, V), rows
     elif V.pools == WIDE:

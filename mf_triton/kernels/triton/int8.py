@@ -1,4 +1,7 @@
-"""Rows of int8, each followed by its scale. A change moves the scale, so it is a plain store."""
+"""Read and write rows of int8, each of which is followed by its fp32 scale.
+
+A change to a row also changes its scale, so it is written by a plain store, not an atomic add.
+"""
 
 import triton
 import triton.language as tl
@@ -8,7 +11,7 @@ from mf_triton.kernels.triton.tiles import columns, in_first_thread, inside, row
 from mf_triton.kernels.triton.variant import NARROW, WIDE
 from mf_triton.storage import formats
 
-FIRST_PLACE = tl.constexpr(2**29)  # of an int8 row, where other pools have rows too
+FIRST_PLACE = tl.constexpr(2**29)  # the first int8 row's place, if other pools have rows too
 TOP, SCALE_BYTES = tl.constexpr(formats.INT8_TOP), tl.constexpr(formats.SCALE_BYTES)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding this leaves the nearest integer in the low bits.
 
@@ -20,7 +23,7 @@ def is_int8(places: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _pointers(pool: tl.tensor, places: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """To the rows' values, and to their scales."""
+    """Return pointers to the rows' values, and to their scales."""
     starts = pool + (places & (FIRST_PLACE - 1)).to(tl.int64) * (V.width + SCALE_BYTES)
     return starts + columns(V), (starts + V.width).to(tl.pointer_type(tl.float32))
 
@@ -42,7 +45,10 @@ def store_int8(
     keys: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """Round stochastically. A reader may see the new values with the old scale, which is near."""
+    """Round the live lanes' int8 rows stochastically, and store them with their new scales.
+
+    A concurrent reader may see the new values with the old scale, which is close to the new one.
+    """
     values, scales = _pointers(pool, places, V)
     live = live & is_int8(places, V)
     largest = tl.max(tl.abs(rows), 1, keep_dims=True) if V.matrix else row_max(tl.abs(rows))
@@ -58,7 +64,10 @@ def store_int8(
 def unless_int8(
     damped: tl.tensor, places: tl.tensor, V: tl.constexpr, undamped: tl.float32 = 1.0
 ) -> tl.tensor:
-    """What a row's change is multiplied by. Stores do not add up, so they are not damped."""
+    """Return the factor for a row's change: `damped`, or `undamped` if the row is int8.
+
+    Rows of int8 are written by stores, which do not add up and so need no damping.
+    """
     if V.int8 and V.pools != WIDE:
         return tl.where(is_int8(places, V), undamped, damped)
     else:

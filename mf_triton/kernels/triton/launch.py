@@ -1,4 +1,4 @@
-"""The shape of a chunk, and how many programs to run, for this GPU and this much data."""
+"""Choose the shape of a chunk and the number of programs, for a GPU and an amount of data."""
 
 import json
 from dataclasses import dataclass
@@ -22,24 +22,33 @@ from mf_triton.storage.formats import Format
 # Written by the GPU benchmark: {"sm_90": {tile columns: {"warps", "lanes_per_multiprocessor"}}}.
 LAUNCH_TABLE = Path(__file__).with_name("launch_table.json")
 
-VALUES_PER_WARP = 512  # 16 values of each tile a thread, which leaves registers for the rest
+# A thread then holds 16 values of each tile, which leaves registers for other work.
+VALUES_PER_WARP = 512
 # A warp holds a chunk's ratings in registers, and picking one takes a shuffle for each register.
 RATINGS_PER_WARP, FEWEST_LANES = 64, 4
-INTERPRETED_WARPS = 8  # The interpreter's time goes by the tile, so it is given larger ones.
-CHUNK_STEPS = 8  # Shorter runs share a chunk, or programs would queue at its counter.
-FEWEST_CHUNKS = 2**14  # but not if that leaves too few to sample from and to share out evenly
-MOST_IN_FLIGHT = 0.02  # of all ratings; past this, stale rows start to cost accuracy
-MOST_REGISTERS, REGISTER_FILE = 255, 2**16  # that a thread may have, and a program
+# The interpreter's time depends on the number of tiles, so it is given larger ones.
+INTERPRETED_WARPS = 8
+# Runs shorter than this share a chunk, or programs would queue at the counter of chunks.
+CHUNK_STEPS = 8
+# Runs do not share chunks if that would leave fewer than this, which is too few to sample from and
+# to share out evenly.
+FEWEST_CHUNKS = 2**14
+# The largest share of all ratings that lanes may hold at once. Past this, stale rows cost accuracy.
+MOST_IN_FLIGHT = 0.02
+MOST_REGISTERS, REGISTER_FILE = 255, 2**16  # the most registers for a thread, and for a program
 # The ranking kernel's tile of pairs. Tensor cores take no side under 16.
 RANKING_WARPS, RANKING_VALUES, SMALLEST_SIDE, MOST_PAIRS = 8, 2**14, 16, 128
 # The top-N kernel: a program's warps and queries, and the most columns in one of its products.
 TOP_WARPS, TOP_QUERIES, TOP_DEPTH = 8, 128, 128
-TOP_PROGRAMS = 4  # that are wanted for each multiprocessor
-SHORTEST_STRETCH = 1024  # items; a program spends the first of them filling its lists
+TOP_PROGRAMS = 4  # the programs wanted for each multiprocessor
+# The fewest items for one program, which spends its first items just filling its lists.
+SHORTEST_STRETCH = 1024
 
 
 @dataclass(frozen=True)
 class Launch:
+    """The tile shape and the limits with which a training kernel is launched."""
+
     gpu: Gpu | None  # None in the interpreter, which runs one program at a time
     columns: int
     tile_lanes: int
@@ -50,10 +59,10 @@ class Launch:
     block: int = 0  # rows that the ranking kernel steps at a time
 
     def programs(self, kernel: Any) -> int:
-        """The grid for a compiled kernel: no more programs than are resident at once."""
+        """Return the grid size for a compiled kernel: at most the programs resident at once."""
         if self.gpu is None:
             return 1
-        kernel._init_handles()  # loads it, which is how Triton learns its registers
+        kernel._init_handles()  # Triton learns the kernel's register count by loading it.
         resident = self.gpu.resident_programs(self.warps, kernel.n_regs, kernel.metadata.shared)
         return min(resident, self.most_programs)
 
@@ -61,7 +70,7 @@ class Launch:
 def plan_launch(
     gpu: Gpu | None, width: int, ratings: int, run_length: int, lanes: int | None, warps: int | None
 ) -> Launch:
-    """`lanes` and `warps` are the user's choice, if any."""
+    """Plan the SGD kernel's launch. `lanes` and `warps` are the user's settings, or None."""
     columns, runs = triton.next_power_of_2(width), ratings // run_length
     tuned = {"warps": INTERPRETED_WARPS}
     if gpu is not None:
@@ -81,7 +90,10 @@ def plan_launch(
 def plan_ranking_launch(
     gpu: Gpu | None, width: int, pairs: int, lanes: int | None, warps: int | None
 ) -> Launch:
-    """A lane is a pair. `lanes` and `warps` are the user's choice, if any."""
+    """Plan the ranking kernel's launch, in which a lane is one pair.
+
+    `lanes` and `warps` are the user's settings, or None.
+    """
     columns = max(SMALLEST_SIDE, triton.next_power_of_2(width))
     arch = gpu.arch if gpu else VECTOR_ATOMICS_ARCH
     values = RANKING_VALUES // (1 if arch >= TENSOR_CORES_ARCH else 4)
@@ -100,7 +112,11 @@ class TopLaunch(NamedTuple):
 
 
 def plan_top_n(queries: DeviceMatrix, items: DeviceMatrix, n: int) -> TopLaunch:
-    """Where the queries alone would leave the GPU idle, several programs share their items."""
+    """Plan the top-N kernel's launch.
+
+    If the queries alone would leave the GPU idle, the items are cut into stretches, and each block
+    of queries gets a program for each stretch.
+    """
     gpu = None if INTERPRETED else active_gpu()
     depth = min(max(SMALLEST_SIDE, triton.next_power_of_2(items.width)), TOP_DEPTH)
     size, warps = TOP_QUERIES, TOP_WARPS
@@ -121,6 +137,10 @@ def plan_top_n(queries: DeviceMatrix, items: DeviceMatrix, n: int) -> TopLaunch:
 
 
 def launch_options(warps: int, *, large: bool = False) -> dict[str, Any]:
-    """Left to choose, the assembler spills from a `large` kernel to fit in more warps."""
+    """Return the keyword options for a kernel launch.
+
+    A `large` kernel is allowed as many registers as possible. Left to choose, the assembler would
+    spill from it in order to fit in more warps.
+    """
     registers = min(MOST_REGISTERS, REGISTER_FILE // (WARP * warps)) if large else None
     return {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}

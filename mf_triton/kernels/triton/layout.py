@@ -1,4 +1,4 @@
-"""Ratings laid out for the GPU, on the GPU, and the order in which an epoch takes them.
+"""Lay out the ratings for the GPU, on the GPU, and choose the order in which an epoch takes them.
 
 A tile is one run for each lane, all padded to one length. A chunk is a few tiles.
 """
@@ -21,7 +21,7 @@ PARTS, SMALLEST_PART = 16, 2**12
 class Layout(NamedTuple):
     users: Tensor  # (chunks, tiles, lanes) int32 rows, -1 for padding
     items: Tensor  # (chunks, tiles, run length, lanes) int32 rows, -1 for padding
-    ratings: Tensor  # the same shape, fp32, as trained
+    ratings: Tensor  # the same shape as `items`, fp32, on the training scale
 
 
 class Order(NamedTuple):
@@ -37,24 +37,27 @@ class Order(NamedTuple):
 
     @classmethod
     def draw(cls, chunks: int, key: int) -> "Order":
+        """Draw a random order from a key. The stride is coprime to the number of chunks."""
         source, modulus = random.Random(key), max(chunks, 1)
         while math.gcd(stride := source.randrange(modulus), modulus) != 1:
             pass
         return cls(modulus, stride, source.randrange(modulus))
 
     def of(self, part: slice, device: torch.device) -> Tensor:
+        """Return the numbers of the chunks in a slice of the epoch's order."""
         nth = torch.arange(part.start, part.stop, device=device)
         return (nth * self.stride + self.shift) % self.chunks
 
 
 def choose_run_length(user_counts: Tensor, longest: int) -> int:
-    """The longest runs that need little padding."""
+    """Return the longest run length, up to `longest`, that pads by at most `MOST_PADDING`."""
     allowed = (1 + MOST_PADDING) * int(user_counts.sum())
     lengths = range(longest, 0, -1)
     return next(n for n in lengths if int(_runs_of(user_counts, n).sum()) * n <= allowed)
 
 
 def lay_out(shard: Shard, tiles: int, run_length: int, lanes: int, seed: int) -> Layout:
+    """Shuffle each user's ratings, cut them into runs, and place the runs at random in chunks."""
     split, loss = shard.ratings, shard.loss
     user_rows, item_rows = (rows.of_code for rows in shard.rows.values())
     device, ratings = user_rows.device, len(split.values)
@@ -96,7 +99,7 @@ def lay_out(shard: Shard, tiles: int, run_length: int, lanes: int, seed: int) ->
 
 
 def _permutation(count: int, source: torch.Generator) -> Tensor:
-    """A random int32 permutation, of PARTS interleaved parts that are each shuffled alone."""
+    """Return a random int32 permutation, made of PARTS interleaved parts shuffled separately."""
     values = torch.arange(count, dtype=torch.int32, device=source.device)
     for first in range(PARTS):
         part = values[first::PARTS]
@@ -105,4 +108,5 @@ def _permutation(count: int, source: torch.Generator) -> Tensor:
 
 
 def _runs_of(counts: Tensor, run_length: int) -> Tensor:
+    """Return how many runs each count of ratings needs."""
     return (counts + run_length - 1) // run_length

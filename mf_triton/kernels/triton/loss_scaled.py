@@ -17,7 +17,10 @@ def loss_scaled(
     scale: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """`mpt`. Returns e, g_p, g_q, and whether the step overflowed and was taken in fp32."""
+    """Return e, g_p and g_q in the arithmetic of `mpt`, and whether the step overflowed.
+
+    The gradients of a step that overflowed are computed in fp32 instead.
+    """
     x, y = nearest(p, V), nearest(q, V)
     e = nearest(r, V) - nearest(row_sum(nearest(x * y, V)), V) - bias
     big_e, big_reg = nearest(scale * e, V), nearest(tl.zeros_like(e) + scale * reg, V)

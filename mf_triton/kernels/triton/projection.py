@@ -1,4 +1,4 @@
-"""Multiplying a narrow matrix by the 0/1 matrix of pairs, and then by its transpose."""
+"""Multiply a narrow matrix by the 0/1 matrix of user-item pairs, and then by its transpose."""
 
 import torch
 import triton
@@ -15,10 +15,11 @@ ITEMS_AT_ONCE = tl.constexpr(32)
 def project(
     split: Split, basis: NDArray, user_rows: NDArray, device: torch.device
 ) -> tuple[NDArray, NDArray]:
-    """Each user's sum of their items' rows of the basis, and each item's sum of its users' sums.
+    """Project the users onto a basis of the items, and the result back onto the items.
 
-    Both are divided by the root of the user's number of items. The first is fp16 and by row, and
-    the second fp32 and by code.
+    Returns two arrays. The first is fp16 and indexed by user row: the sum of the basis rows of each
+    user's items. The second is fp32 and indexed by item code: the sum of the first over each item's
+    users. In both sums, each term is divided by the square root of its user's number of items.
     """
     matrix, rows, offsets = (upload(x, device) for x in (basis, user_rows, split.offsets))
     users = matrix.new_empty(len(rows), matrix.shape[1], dtype=torch.float16)

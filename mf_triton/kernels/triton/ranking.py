@@ -15,7 +15,9 @@ from mf_triton.kernels.triton.variant import NARROW, WIDE
 from mf_triton.objective import optimisers
 
 EPSILON = tl.constexpr(optimisers.EPSILON)
-MARGIN = tl.constexpr(8)  # columns after a gradient in the scratch; the first has its pair's pull
+# The spare columns after each gradient in the scratch. The first holds the sum of the pair's
+# slopes.
+MARGIN = tl.constexpr(8)
 _RUN_TIME = ["draws", "count", "chunks", "stride", "shift", "first", "middle", "end", "key"]
 
 
@@ -52,12 +54,12 @@ def ranking_kernel(
         middle: the gradients of the tiles before this one are added to their groups' sums.
         key: 31 bits that decide the rounding noise.
         users, items: the tables, which are changed in place. Their column is Adagrad's sum.
-        groups: for each of the two, (rows,) int32.
+        groups: for each of the two tables, (rows,) int32: each row's group.
         scratch: (programs, V.lanes, V.columns + MARGIN) fp32. Gradients pass through here, or the
             optimiser would inherit the tensor cores' layout, which spreads a row over all warps.
         total: (1,) float64, to which the loss is added.
         sharpness: 1 / temperature.
-        SOFTMAX: or else bpr.
+        SOFTMAX: whether the loss is the softmax, and not bpr.
         J, V: the variants for a block of rows, and for the tile of pairs.
     """
     pairs, block = tl.arange(0, V.lanes), tl.arange(0, J.lanes)
@@ -89,7 +91,7 @@ def ranking_kernel(
             negative = tl.load(drawn + done)
             j, length = _read(items, negative, J)
             odds = tl.exp((tl.dot(u, tl.trans(j.to(tl.float16))) - own) * sharpness)
-            if SOFTMAX:  # The bound is for a row that has been moved since.
+            if SOFTMAX:  # The bound matters if a row has moved since the first pass.
                 p = tl.minimum(odds * (1.0 / z)[:, None], 1.0)
             else:
                 p = odds / ((1.0 + odds) * count)
@@ -125,7 +127,7 @@ def ranking_kernel(
 
 @triton.jit
 def _hand_over(pointers: tl.tensor, values: tl.tensor) -> None:
-    """Store once the program's threads have read what was there, and before they read on."""
+    """Store values after all the threads have read the old ones, and before any reads again."""
     tl.debug_barrier()
     tl.store(pointers, values)
     tl.debug_barrier()
@@ -143,7 +145,7 @@ def _places(side: TableView, rows: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _read(side: TableView, rows: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """Rows at unit length, and the lengths that they are stored at."""
+    """Return the rows scaled to unit length, and their lengths as stored."""
     x = load_rows(side, _places(side, rows, V), rows[:, None] >= 0, V)
     length = tl.sqrt(tl.sum(x * x, 1) + 1e-30)
     return x * (1.0 / length)[:, None], length

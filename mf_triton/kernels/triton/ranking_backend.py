@@ -1,4 +1,4 @@
-"""Launches the ranking kernel."""
+"""The GPU back end for the ranking losses, which launches the ranking kernel."""
 
 from dataclasses import replace
 from itertools import count
@@ -25,7 +25,8 @@ from mf_triton.objective.optimisers import SQUARES
 from mf_triton.settings import TrainSettings
 from mf_triton.storage.tables import Table
 
-# An epoch draws this many negatives at most, and its tiles then go through them again.
+# An epoch draws at most the larger of these two amounts of negatives, and its tiles then reuse
+# them.
 MOST_DRAWN, MOST_DRAWN_PER_ITEM = 2**22, 8
 
 
@@ -61,7 +62,7 @@ class TritonRankingBackend:
         )
         self._total = torch.zeros(1, dtype=torch.float64, device=self.device)
         self._drawn: tuple[int, Tensor] | None = None  # an epoch's key, and its negatives
-        self._programs: dict[Variant, int] = {}  # of each kernel that is compiled
+        self._programs: dict[Variant, int] = {}  # the grid size of each compiled kernel
         self.details = {"lanes": 0, "warps": launch.warps, "tile": launch.tile_lanes}
 
     def use(self, section: Shard) -> None:
@@ -94,6 +95,7 @@ class TritonRankingBackend:
         )
 
     def _steps(self, side: str, step: Step, part: slice) -> Tensor:
+        """Return how many steps each row of a side takes in a part of the epoch, negatives too."""
         (users, items, _), negatives = self.layout, self._negatives(step.key)
         chunks = Order.draw(len(users), step.key).of(part, self.device)
         rows = (users if side == "user" else items)[chunks].flatten()
@@ -103,7 +105,10 @@ class TritonRankingBackend:
         return rows.add_(1).bincount(minlength=1 + len(self._tables[side]))[1:]
 
     def _negatives(self, key: int) -> Tensor:
-        """(draws, negatives) item rows, each within one of its expected number of times."""
+        """Return the epoch's negatives, (draws, negatives) int32 item rows.
+
+        The draws are evenly spaced, so each item comes within one of its expected number of times.
+        """
         if self._drawn is None or self._drawn[0] != key:
             items, each = len(self._cumulative), self._loss.negatives
             most = max(MOST_DRAWN, MOST_DRAWN_PER_ITEM * items) // each
@@ -122,6 +127,7 @@ class TritonRankingBackend:
         return launch_options(self._launch.warps, large=True)
 
     def _arguments(self, step: Step, part: slice) -> tuple[Any, ...]:
+        """Return the arguments of `ranking_kernel` for a slice of the epoch's order."""
         negatives, variant = self._negatives(step.key), self._variant()
         sampled = triton.cdiv(part.stop - part.start, step.sample_every) if step.sample_every else 0
         return (

@@ -24,7 +24,7 @@ def float_of(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mix(key: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """32 well-mixed bits from a key and a position; `cpu.rows.mix` gives the same."""
+    """Hash a key and a position to 32 well-mixed bits, exactly as `cpu.rows.mix` does."""
     bits = (key ^ position).to(tl.uint32) * 0x85EBCA6B
     bits = (bits ^ (bits >> 15)) * 0xC2B2AE35
     return bits ^ (bits >> 13)
@@ -32,18 +32,19 @@ def mix(key: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def noise(keys: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Uniform bits for a tile, from one key a lane."""
+    """Return uniform random bits for a tile, from one key for each lane."""
     return keys + (columns(V) % NOISE_PERIOD).to(tl.uint32) * NOISE_STRIDE
 
 
 @triton.jit
 def uniform(bits: tl.tensor) -> tl.tensor:
-    """Fractions in [0, 1) with 13 bits, so that adding one to an fp16 value is exact."""
+    """Convert bits to fractions in [0, 1) with 13 bits, so adding one to an fp16 value is exact."""
     return (bits >> 19).to(tl.float32) * (1.0 / 8192)
 
 
 @triton.jit
 def widen(stored: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Convert values of the variant's 16-bit format to fp32."""
     if V.bf16:
         return float_of(stored.to(tl.uint16, bitcast=True).to(tl.uint32) << 16)
     else:
@@ -52,10 +53,10 @@ def widen(stored: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(values: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The nearest 16-bit values."""
+    """Round fp32 values to the nearest in the variant's 16-bit format."""
     if not V.bf16:
         return values.to(tl.float16)
-    elif INTERPRETED:  # whose own conversion to bf16 truncates
+    elif INTERPRETED:  # The interpreter's own conversion to bf16 truncates.
         bits = bits_of(values)
         top = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return top.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -65,14 +66,14 @@ def narrow(values: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def nearest(values: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The nearest 16-bit values, as fp32."""
+    """Round values to the nearest in the 16-bit format, and return them as fp32."""
     return widen(narrow(values, V), V)
 
 
 @triton.jit
 def stochastic(values: tl.tensor, keys: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """A 16-bit neighbour of each value, as fp32: the nearer one is the likelier, without bias."""
-    if V.bf16:  # The format is fp32 cut short: add noise, then cut.
+    """Round each value at random to a 16-bit neighbour, without bias, and return it as fp32."""
+    if V.bf16:  # bf16 is truncated fp32, so add noise and truncate.
         return float_of((bits_of(values) + (noise(keys, V) >> 16)) >> 16 << 16)
     else:
         # fp16 has 2^10 steps to each power of two, and none finer than those above 2^-14.

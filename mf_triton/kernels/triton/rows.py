@@ -1,7 +1,7 @@
 """Reading and changing tiles of rows, in whichever pool they live.
 
 A row is addressed by its place, an int32: its index in the 16-bit pool, or ~index in the fp32 pool.
-That of an int8 row is its index plus `int8.FIRST_PLACE`, which a model of those alone leaves out.
+An int8 row's place is its index plus `int8.FIRST_PLACE`; if all rows are int8, its index will do.
 """
 
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class TableView(NamedTuple):
 
 
 def pools_of(table: Table) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The first three fields of a view."""
+    """Return the table's int8, 16-bit and fp32 pools, the first three fields of a `TableView`."""
     *int8, sixteen_bit, wide = table.pools
     return int8[0] if int8 else wide.new_empty(0, dtype=torch.int8), sixteen_bit, wide
 
@@ -60,7 +60,7 @@ def _has_16_bits(places: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_rows(pools: TableView, places: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The live lanes' rows as fp32, with zeros in the other lanes and past the rows' width."""
+    """Load the live lanes' rows as fp32, with zeros in other lanes and past the rows' width."""
     if V.pools == NARROW and V.int8:
         return load_int8(pools.int8, places, live, V)
     elif V.pools == NARROW:
@@ -76,7 +76,8 @@ def load_rows(pools: TableView, places: tl.tensor, live: tl.tensor, V: tl.conste
 
 @triton.jit
 def _add_narrow(pointers: tl.tensor, change: tl.tensor, mask: tl.tensor, V: tl.constexpr) -> None:
-    if INTERPRETED and V.bf16:  # It has no atomics in bf16, so take the lanes in turn.
+    """Add a change atomically to 16-bit values."""
+    if INTERPRETED and V.bf16:  # The interpreter has no bf16 atomics, so lanes take turns.
         lanes = tl.arange(0, V.lanes)[:, None] if V.matrix else by_lane(tl.arange(0, V.lanes))
         for lane in range(V.lanes):
             turn = mask & (lanes == lane)
@@ -120,6 +121,7 @@ def change_rows(
 
 @triton.jit
 def column_of(side: TableView, rows: tl.tensor) -> tl.tensor:
+    """Return pointers to the rows' entries in the view's column: the bias, or Adagrad's sum."""
     return side.column + rows.to(tl.int64) * COLUMN_STRIDE
 
 
@@ -137,6 +139,7 @@ def change_bias(
     live: tl.tensor,
     V: tl.constexpr,
 ) -> None:
+    """Add a change to the live lanes' biases, which were read as `bias`."""
     pointers, mask = in_first_thread(column_of(side, rows), live, V)
     if V.overwrite:
         tl.store(pointers, bias + change, mask)

@@ -31,7 +31,7 @@ _RUN_TIME = ["chunks", "stride", "shift", "first", "end", "tiles", "run_length",
 
 
 class Rates(NamedTuple):
-    """Of one side."""
+    """One side's learning rates, and the constant of its damping."""
 
     lr: float
     bias_lr: float

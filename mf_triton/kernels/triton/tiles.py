@@ -3,7 +3,7 @@
 Triton spreads threads along the last axis first. With rows cut into pieces, eight threads share a
 row where a whole warp would, so a warp does each scalar operation for four lanes at once and a
 row's sum takes three shuffles. A piece is still whole 32-byte sectors, read in one instruction.
-A figure of each lane has the same three axes, with two of length 1.
+A per-lane scalar has the same three axes, with two of length 1.
 """
 
 import triton
@@ -16,7 +16,7 @@ PIECE_AXIS = tl.constexpr(1 - LANE_AXIS.value)
 
 @triton.jit
 def columns(V: tl.constexpr) -> tl.tensor:
-    """Each position's column, for any lane."""
+    """Return the column of each position in a tile, shaped to broadcast over the lanes."""
     # Capping the vector gives 16-bit and fp32 tiles one layout, or they meet in shared memory.
     vector: tl.constexpr = V.vector
     if V.matrix:
@@ -29,12 +29,13 @@ def columns(V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def by_lane(flat: tl.tensor) -> tl.tensor:
+    """Reshape a flat tensor with one value for each lane to a tile's three axes."""
     return tl.expand_dims(flat[:, None], PIECE_AXIS)
 
 
 @triton.jit
 def pick(flat: tl.tensor, first: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Consecutive entries of a flat tensor, one a lane. Within one warp that is a shuffle."""
+    """Give each lane one consecutive entry of `flat`, from `first`. In a warp it is a shuffle."""
     return by_lane(tl.gather(flat, first + tl.arange(0, V.lanes), 0))
 
 
@@ -55,6 +56,7 @@ def row_max(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def inside(mask: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Return the mask without the columns that lie past the rows' width."""
     if V.width < V.columns:
         return mask & (columns(V) < V.width)
     else:
@@ -63,7 +65,7 @@ def inside(mask: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def in_first_thread(pointers: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """One address a lane and its mask, spread over the threads that share the lane's row.
+    """Spread each lane's address over the threads of its row, with a mask that picks the first.
 
     Written as one value a lane, a store gets a layout of its own, and the compiler reaches that
     through shared memory or by doing the step's scalar work a second time.

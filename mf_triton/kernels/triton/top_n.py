@@ -22,9 +22,8 @@ UNUSED = tl.constexpr(2**63 - 1)  # for the slots past the n-th, which are then 
 FP32, FP16, BF16, INT8 = (tl.constexpr(int(format)) for format in Format)
 NO_ROW = tl.constexpr(len(Format))
 INT8_MARGIN = tl.constexpr(SCALE_BYTES)
-LOW_PART = tl.constexpr(
-    2.0**11
-)  # What fp16 leaves of a value is kept times this, so as not to vanish.
+# A value's remainder after rounding to fp16 is multiplied by this, so that it does not underflow.
+LOW_PART = tl.constexpr(2.0**11)
 MARKED_AT_ONCE = tl.constexpr(128)
 
 
@@ -42,7 +41,7 @@ class Stored:
 
     @property
     def is_split(self) -> bool:
-        """Whether a value may need two fp16 parts. One holds those of fp16 and int8 exactly."""
+        """Return whether a value may need two fp16 parts. One part holds fp16 and int8 exactly."""
         return self.fp32 or self.bf16
 
 
@@ -62,7 +61,7 @@ def top_n_kernel(
     Q: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    """Find the n best of one stretch of the items, for so many QUERIES.
+    """Find the n best items in one stretch of the items, for a block of QUERIES queries.
 
     Args:
         queries, items: each a `DeviceMatrix`.
@@ -142,6 +141,7 @@ def mark_kernel(
 
 @triton.jit
 def _locate(matrix: tl.tuple, rows: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """Return the formats, places and shrinks of some rows of a `DeviceMatrix`."""
     formats, places = (
         tl.load(matrix.formats + rows, live, NO_ROW),
         tl.load(matrix.places + rows, live, 0),
@@ -153,7 +153,7 @@ def _locate(matrix: tl.tuple, rows: tl.tensor, live: tl.tensor) -> tl.tuple:
 def _stored(
     matrix: tl.tuple, rows: tl.tuple, first: tl.int32, FORMAT: tl.constexpr, V: tl.constexpr
 ) -> tl.tensor:
-    """V.depth values of each row that has a format, from a column on; zeros for the others."""
+    """Load V.depth columns, starting at `first`, of the rows in FORMAT. Other rows give zeros."""
     formats, places, _ = rows
     pitch: tl.constexpr = V.width + INT8_MARGIN if FORMAT == INT8 else V.width
     columns = (first + tl.arange(0, V.depth))[None, :]
@@ -163,7 +163,11 @@ def _stored(
 
 @triton.jit
 def _load(matrix: tl.tuple, rows: tl.tuple, first: tl.int32, V: tl.constexpr) -> tl.tuple:
-    """The same for rows of any format, in fp16: the nearest values, and any that they leave."""
+    """Load V.depth columns, starting at `first`, of rows in any format, as two fp16 parts.
+
+    The first part has the nearest fp16 values, and the second their remainders times LOW_PART. The
+    second is meaningful only if `V.is_split`.
+    """
     if V.fp16 or not (V.is_split or V.int8):
         high = _stored(matrix, rows, first, FP16, V)
     else:
@@ -184,7 +188,10 @@ def _load(matrix: tl.tuple, rows: tl.tuple, first: tl.int32, V: tl.constexpr) ->
 
 @triton.jit
 def _multiply(queries: tl.tuple, items: tl.tuple, Q: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    """On tensor cores, which sum in fp32. Two parts give 22 bits, where fp32 has 24."""
+    """Multiply the queries by the items on tensor cores, which sum in fp32.
+
+    Two fp16 parts keep 22 bits of a value, where fp32 has 24.
+    """
     if Q.is_split and V.is_split:
         small = tl.dot(queries[1], tl.trans(items[0]), tl.dot(queries[0], tl.trans(items[1])))
     elif Q.is_split:
@@ -199,13 +206,13 @@ def _multiply(queries: tl.tuple, items: tl.tuple, Q: tl.constexpr, V: tl.constex
 
 @triton.jit
 def _highest(scores: tl.tensor) -> tl.tensor:
-    """Each row's highest score. Adding 0 turns -0 into 0, and a row of NaN has nothing to list."""
+    """Return each row's highest score, with -0 turned into 0, and -inf for a row of NaN."""
     highest = tl.max(scores, 1)
     return tl.where(highest == highest, highest + 0.0, -float("inf"))
 
 
 @triton.jit
 def _ordered(scores: tl.tensor) -> tl.tensor:
-    """The scores' bits, as int32 that sort as they do. Doing this again gives the bits back."""
+    """Return the scores' bits as int32 that sort as the scores do. The map is its own inverse."""
     bits = scores.to(tl.int32, bitcast=True)
     return bits ^ (bits >> 31 & 0x7FFFFFFF)

@@ -21,10 +21,10 @@ LOOKUPS = {"cache": CACHED.value, "search": SEARCHED.value, "direct": DIRECT.val
 @dataclass(frozen=True)
 class Variant:
     width: int  # of a stored row
-    columns: int  # of a tile: the width, up to a power of two
+    columns: int  # of a tile: the width, rounded up to a power of two
     lanes: int  # rows of a tile
-    precision: Precision  # of the rows, or else of the arithmetic
-    steps: int = 8  # the most that a lane takes in a chunk, up to a power of two
+    precision: Precision  # the format and rounding of the rows, or else of the arithmetic
+    steps: int = 8  # the most steps of a lane in a chunk, rounded up to a power of two
     slots: int = 1  # entries of the group table, a power of two
     pools: int = WIDE.value
     arithmetic: str = "Plain"  # the name of its class
@@ -47,7 +47,7 @@ class Variant:
 
     @property
     def vector(self) -> int:
-        """Adjacent values that a thread holds: as many as its narrowest access takes."""
+        """Return how many adjacent values a thread holds: as many as its narrowest access takes."""
         if (
             self.int8 and self.pools == NARROW.value and not self.statistics
         ):  # a row starts at any word
@@ -58,11 +58,12 @@ class Variant:
 
     @property
     def piece(self) -> int:
-        """Columns in each piece of a row; see `tiles`."""
+        """Return the number of columns in each piece of a row; see `tiles`."""
         return min(self.columns, THREADS_PER_ROW * self.vector)
 
 
 def pools_in_use(tables: Collection[Table], several: int) -> int:
+    """Return NARROW or WIDE if all rows are in the first or the last pool, and else `several`."""
     used = {tier for table in tables for tier, pool in enumerate(table.pools) if len(pool)}
     last = len(next(iter(tables)).pools) - 1
     return WIDE.value if used <= {last} else NARROW.value if used == {0} else several
