@@ -108,6 +108,8 @@ def plan_top_n(queries: DeviceMatrix, items: DeviceMatrix, n: int) -> TopLaunch:
         depth, size, warps = SMALLEST_SIDE, SMALLEST_SIDE, 4
     elif items.width > depth or (gpu and gpu.arch != VECTOR_ATOMICS_ARCH):
         depth = min(depth, TOP_DEPTH // 2)  # Only sm_90 multiplies straight from shared memory.
+        if (queries.present | items.present) - {Format.FP16}:  # Other rows are converted first.
+            depth = min(depth, TOP_DEPTH // 4)
     stored = (
         Stored(x.width, depth, *(format in x.present for format in Format))
         for x in (queries, items)
