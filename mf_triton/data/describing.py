@@ -3,19 +3,21 @@
 import re
 import unicodedata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mf_triton.data.dataset import Dataset
 from mf_triton.data.features import Features, Vocabulary
 from mf_triton.data.ids import TEXT, as_ids, encode, find, is_missing, lengths, typed_like
 from mf_triton.data.readers.columns import names_ids
 from mf_triton.data.readers.numbers import as_numbers, as_times
 from mf_triton.data.readers.whole import read_table
 from mf_triton.errors import UserError, warn
+
+if TYPE_CHECKING:  # A saved model is used without Numba.
+    from mf_triton.data.dataset import Dataset
 
 MOST_COLUMNS, MOST_OF_A_ROW = 512, 64  # of the regression; the commonest are kept
 KNOTS = 8  # A number is shared between the two nearest of so many quantiles.
@@ -45,7 +47,7 @@ class _Entries(NamedTuple):
     labels: pa.Array  # of the terms: the categories, or the knots' numbers as text
 
 
-def describe(dataset: Dataset, sources: dict[str, Any], encoding: str) -> None:
+def describe(dataset: "Dataset", sources: dict[str, Any], encoding: str) -> None:
     """Give a data set the features of each side that has a source of them."""
     for side, source in sources.items():
         if source is not None:

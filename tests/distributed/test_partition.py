@@ -124,4 +124,4 @@ def test_a_warmup_that_outlasts_the_run_is_pointed_out():
     world = SimpleNamespace(rank=0, size=2)
     exchange = ParameterServer(world, DistributedSettings(warmup="staircase"), None)
     exchange.spans = 16
-    assert "320 syncs" in exchange.warnings(20)[0] and not exchange.messages(150)
+    assert "320 syncs" in exchange.warnings(20)[0] and not exchange.warnings(150)

@@ -28,7 +28,7 @@ FOLDER = DatasetSettings(name="file", path="parts", cache_dir=None)
 
 @pytest.fixture(autouse=True)
 def _in_small_pieces(monkeypatch):
-    monkeypatch.setattr("mf_triton.data.sharing.PIECE", 150)
+    monkeypatch.setattr("mf_triton.distributed.sharing.PIECE", 150)
 
 
 @pytest.fixture(autouse=True)
