@@ -8,19 +8,21 @@ column's *spelling* is the way its numbers or dates are written.
 import re
 import unicodedata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mf_triton.data.dataset import Dataset
 from mf_triton.data.features import Features, Vocabulary
 from mf_triton.data.ids import TEXT, as_ids, encode, find, is_missing, lengths, typed_like
 from mf_triton.data.readers.columns import names_ids
 from mf_triton.data.readers.numbers import as_numbers, as_times
 from mf_triton.data.readers.whole import read_table
 from mf_triton.errors import UserError, warn
+
+if TYPE_CHECKING:  # A saved model is used without Numba.
+    from mf_triton.data.dataset import Dataset
 
 # The most terms in the regression, and the most for one id. The commonest terms are kept.
 MOST_COLUMNS, MOST_OF_A_ROW = 512, 64
@@ -56,7 +58,7 @@ class _Entries(NamedTuple):
     labels: pa.Array  # each term's name: a category, or a knot's index as text
 
 
-def describe(dataset: Dataset, sources: dict[str, Any], encoding: str) -> None:
+def describe(dataset: "Dataset", sources: dict[str, Any], encoding: str) -> None:
     """Read the features of each side that has a source, and store them in `dataset.features`."""
     for side, source in sources.items():
         if source is not None:

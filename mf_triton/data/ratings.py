@@ -17,12 +17,12 @@ class Columns(NamedTuple):
     """How a header's columns were assigned to roles, such as user, item and rating."""
 
     used: dict[str, str] = {}  # the name of each role's column
-    others: list[str] = []  # every name in the header, including those in `used`
+    header: list[str] = []  # every name, including those in `used`
     rating: str | None = None  # the rating column, which events use only if it holds labels
 
     def __str__(self) -> str:
         used = {role: name or self.rating for role, name in self.used.items()}
-        unused = [name for name in self.others if name not in used.values()]
+        unused = [name for name in self.header if name not in used.values()]
         said = ", ".join(f"{name} as the {role}" for role, name in used.items() if name)
         return said + (f"; not used: {', '.join(unused[:20])}" if unused else "")
 

@@ -129,14 +129,6 @@ def serve_ui(port: int) -> None:
     address = f"http://{LOOPBACK}:{port}{_latest_runs(database) if database else ''}"
     print(f"The MLflow UI is starting at {address}", file=sys.stderr, flush=True)
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-    options = [
-        "--backend-store-uri",
-        uri,
-        "--host",
-        LOOPBACK,
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-    ]
+    os.environ["MLFLOW_BACKEND_STORE_URI"] = uri  # An argument would show its password to all.
+    options = ["--host", LOOPBACK, "--port", str(port), "--workers", "1"]
     os.execv(sys.executable, [sys.executable, "-m", "mlflow", "ui", *options])
