@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -64,10 +65,15 @@ def _mapped(path: Path, file: Any, mode: Any) -> Arrays:
 def write_tensors(
     path: Path, kind: str, version: int, header: dict[str, Any], arrays: Arrays
 ) -> None:
-    """Write the header and the arrays atomically to a safetensors file, with checksums.
+    """Write the header and the arrays atomically to a safetensors file, with checksums."""
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines(serialised(kind, version, header, arrays))
 
-    The arrays are written a piece at a time, because the safetensors library's own writer would
-    hold them all in memory at once.
+
+def serialised(kind: str, version: int, header: dict[str, Any], arrays: Arrays) -> Iterator[Any]:
+    """Yield the bytes of such a file.
+
+    They come a piece at a time, where the safetensors library's own writer would hold them all.
     """
     metadata = {
         "format": f"mf_triton {kind}",
@@ -88,10 +94,24 @@ def write_tensors(
         }
     text = json.dumps(index, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.writelines(_bytes_of(arrays[name]))
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        yield from _bytes_of(arrays[name])
+
+
+def deserialised(data: bytes, version: int) -> tuple[dict[str, Any], Arrays]:
+    """Return the header and the arrays from the bytes that `serialised` gave, as in a pickle."""
+    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+    _refuse_newer(metadata, version, "The pickle")
+    return json.loads(metadata["header"]), safetensors.numpy.load(data)
+
+
+def _refuse_newer(metadata: dict[str, str], version: int, source: object) -> None:
+    if int(metadata["format_version"]) > version:
+        raise UserError(
+            f"{source} was written by a newer mf_triton: it has format version "
+            f"{metadata['format_version']}, and this one reads up to {version}. Upgrade."
+        )
 
 
 def read_tensors(
@@ -110,11 +130,7 @@ def read_tensors(
             metadata = file.metadata() or {}
             if metadata.get("format") != f"mf_triton {kind}":
                 raise foreign
-            if int(metadata["format_version"]) > version:
-                raise UserError(
-                    f"{path} was written by a newer mf_triton: it has format version "
-                    f"{metadata['format_version']}, and this one reads up to {version}. Upgrade."
-                )
+            _refuse_newer(metadata, version, path)
             if header_only or path.stat().st_size < MAPPED_FROM:
                 arrays = {
                     name: file.get_tensor(name) for name in ([] if header_only else file.keys())

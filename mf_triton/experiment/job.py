@@ -157,6 +157,7 @@ class Job:
         return whole
 
     def _claim_folder(self) -> None:
+        """Take the run's folder, unless it holds an unfinished run. Announce earlier results."""
         try:
             has_results = self._folder.claim()
         except UnfinishedRunError as error:
@@ -246,16 +247,16 @@ class Job:
                 raise Interrupted(message, 128 + stop.signal)
             self.console.now_and_then(line)
 
-        def checking(record: dict[str, Any]) -> None:
+        def report_safeguard(record: dict[str, Any]) -> None:
             progress(f"Checking the model against its baseline: epoch {record['epoch']}")
 
-        def judging(done: int, users: int) -> None:
+        def report_lists(done: int, users: int) -> None:
             progress(f"Judging the lists: {done:,} of {users:,} users")
 
         self.console.close()
-        model = as_factors(self._dataset, trained, trainer, checking)
+        model = as_factors(self._dataset, trained, trainer, report_safeguard)
         with self.timer("evaluation"):
-            closing = self.task.closing_metrics(model, self._dataset, trainer, judging)
+            closing = self.task.closing_metrics(model, self._dataset, trainer, report_lists)
         extra = {"trust": model.trust} | closing | extra
         extra["run_id"] = self._saved["run_id"]
         metrics, files = write_results(self.run, self._folder, self._dataset, trainer, model, extra)

@@ -258,8 +258,7 @@ class MatrixFactorization(Parameters):
         """
         model = self._model
         task = task_of(model)
-        usual_n, usual_least = task.list_defaults(model, self._settings().train)
-        n = usual_n if n is None else n
+        n = task.default_length(self._settings) if n is None else n
         check_length(n)
         given = task.read_judged(model, data, y, ratings, relevant_from=relevant_from)
         users, items = _positions(model, given.user_ids, given.item_ids)
@@ -269,7 +268,7 @@ class MatrixFactorization(Parameters):
                 f"{count:,} of the {len(users):,} pairs are also in training, which "
                 f"{task.overlap_effect}, since a list leaves out a user's training items."
             )
-        least = usual_least if relevant_from is None else relevant_from
+        least = task.lowest_relevant(model) if relevant_from is None else relevant_from
         earlier = None
         if exclude is not None:
             pairs = as_pairs(exclude)
@@ -277,7 +276,7 @@ class MatrixFactorization(Parameters):
         return {
             "ratings": len(given),
             "unknown": int(((users < 0) | (items < 0)).sum()),
-            **task.errors(model, users, items, given.values),
+            **task.prediction_errors(model, users, items, given.values),
             **metrics.evaluate(self._ranker(model), users, items, given.values, n, least, earlier),
         }
 

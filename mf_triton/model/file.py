@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from mf_triton.pieces import Arrays
 from mf_triton.settings import check_choice
 from mf_triton.storage.formats import Format
 from mf_triton.storage.matrices import Matrix, pack_matrix, unpack_matrix
-from mf_triton.tensor_files import read_tensors, write_tensors
+from mf_triton.tensor_files import deserialised, read_tensors, serialised, write_tensors
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 2
@@ -31,6 +30,28 @@ def save_model(
     A `precision` converts all factors to that format; with None, each row keeps its own.
     """
     check_choice("precision", precision, (None, *PRECISIONS))
+    write_tensors(_file(path), "model", FORMAT_VERSION, *_packed(model, params, precision))
+    return _file(path)
+
+
+def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
+    """Read a model file, and return the model and its estimator's parameters."""
+    return _unpacked(*read_tensors(_file(path), "model", FORMAT_VERSION), path)
+
+
+def model_to_bytes(model: Factors) -> bytes:
+    """Return the bytes of a model file that has no parameters."""
+    return b"".join(serialised("model", FORMAT_VERSION, *_packed(model, {}, None)))
+
+
+def model_from_bytes(data: bytes) -> Factors:
+    return _unpacked(*deserialised(data, FORMAT_VERSION), "The pickle")[0]
+
+
+def _packed(
+    model: Factors, params: dict[str, Any], precision: str | None
+) -> tuple[dict[str, Any], Arrays]:
+    """Return the header and the arrays of a model's file."""
     arrays: Arrays = {"rated.offsets": model.rated_offsets, "rated.items": model.rated_items}
     for name, side in (("user", model.users), ("item", model.items)):
         arrays |= pack_ids(f"{name}.ids", side.ids)
@@ -58,13 +79,13 @@ def save_model(
     if regressions := model.feature_models:
         header["features"] = {side: x.vocabulary._asdict() for side, x in regressions.items()}
         arrays |= {f"{side}.features.weights": x.weights for side, x in regressions.items()}
-    write_tensors(_file(path), "model", FORMAT_VERSION, header, arrays)
-    return _file(path)
+    return header, arrays
 
 
-def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
-    """Read a model file, and return the model and its estimator's parameters."""
-    header, arrays = read_tensors(_file(path), "model", FORMAT_VERSION)
+def _unpacked(
+    header: dict[str, Any], arrays: Arrays, source: object
+) -> tuple[Factors, dict[str, Any]]:
+    """Return the model and the parameters that a file's header and arrays hold."""
     try:
         users, items = (
             Side(
@@ -91,18 +112,7 @@ def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
         _check_shapes(model)
         return model, dict(header["params"])
     except (KeyError, ValueError, TypeError, IndexError) as error:
-        raise UserError(f"{path} is damaged: {error!r}. Copy or save it again.") from error
-
-
-def model_to_bytes(model: Factors) -> bytes:
-    with TemporaryDirectory() as folder:
-        return save_model(folder, model, {}).read_bytes()
-
-
-def model_from_bytes(data: bytes) -> Factors:
-    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # A large file stays mapped.
-        _file(folder).write_bytes(data)
-        return load_model(folder)[0]
+        raise UserError(f"{source} is damaged: {error!r}. Copy or save it again.") from error
 
 
 def _converted(factors: Matrix, precision: str | None) -> Matrix:

@@ -62,11 +62,17 @@ class Task(ABC):
         """Raise if training on this batch, or folding it in, would damage the model."""
 
     @abstractmethod
-    def list_defaults(self, model: Factors, train: TrainSettings) -> tuple[int, float | None]:
-        """Return `evaluate`'s default list length, and its default lowest relevant rating."""
+    def default_length(self, settings: Callable[[], Settings]) -> int:
+        """Return the length of the lists that `evaluate` makes, reading settings only if needed."""
 
     @abstractmethod
-    def errors(self, model: Factors, users: Positions, items: Positions, values: Any) -> Metrics:
+    def lowest_relevant(self, model: Factors) -> float | None:
+        """Return the rating from which `evaluate` counts a pair as relevant; None means any."""
+
+    @abstractmethod
+    def prediction_errors(
+        self, model: Factors, users: Positions, items: Positions, values: Any
+    ) -> Metrics:
         """Return the prediction errors of the model and its baseline, if the task has any.
 
         `users`, `items` and the ratings in `values` are parallel arrays.

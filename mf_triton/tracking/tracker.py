@@ -129,6 +129,8 @@ class Tracker:
 
     def end(self, status: str, reason: str | None = None) -> None:
         """Send the queued metrics, and end the run with a status and any failure's reason."""
+        if not self.run_id:
+            return
         self._flush()
         if reason:
             self._tag("failure", reason[:1000])

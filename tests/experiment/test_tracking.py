@@ -237,3 +237,16 @@ def test_a_new_command_tracks_its_run_to_the_end_or_to_its_interruption(store):
         os.killpg(process.pid, signal.SIGINT)
         assert "Traceback" not in process.communicate()[1]
     assert store[1]()[1].info.status == "KILLED"
+
+
+def test_a_run_that_is_interrupted_while_the_store_opens_ends_quietly(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tracking, "import_module", interrupt)
+    said = []
+    tracker = tracking.Tracker(tracking.TrackingSettings(), said.append)
+    with pytest.raises(KeyboardInterrupt):
+        tracker.open("run", {}, {})
+    tracker.end("KILLED")
+    assert not said

@@ -63,14 +63,14 @@ def _read_file(source: Source, encoding: str, is_id: Callable[[str], bool]) -> d
         return _as_columns(table, list(table), source)
     dialect = detect_table(head, source, is_id)
 
-    def whole(rows: Rows) -> dict[str, pa.Array]:
+    def checked_columns(rows: Rows) -> dict[str, pa.Array]:
         misshapen, describe = rows.misshapen(dialect)
         if misshapen.any():
             row = int(misshapen.argmax())
             raise UserError(f"{source.line(rows.lines, row)} cannot be read: {describe(row)}.")
         return rows.columns
 
-    blocks = list(split(source, dialect, encoding, whole))
+    blocks = list(split(source, dialect, encoding, checked_columns))
     nothing = pa.array([], TEXT)
     return {
         x: pa.concat_arrays([nothing, *(block[x] for block in blocks)]) for x in dialect.columns

@@ -61,10 +61,15 @@ class RankingTask(Task):
     def check_batch(self, model: Factors, batch: Ratings) -> None:
         """Accept any batch: rows keep their unit length, so no count can damage them."""
 
-    def list_defaults(self, model: Factors, train: TrainSettings) -> tuple[int, float | None]:
-        return train.top_n, None
+    def default_length(self, settings: Callable[[], Settings]) -> int:
+        return settings().train.top_n
 
-    def errors(self, model: Factors, users: Positions, items: Positions, values: Any) -> Metrics:
+    def lowest_relevant(self, model: Factors) -> float | None:
+        return None
+
+    def prediction_errors(
+        self, model: Factors, users: Positions, items: Positions, values: Any
+    ) -> Metrics:
         return {}
 
     def score(

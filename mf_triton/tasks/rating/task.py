@@ -68,15 +68,20 @@ class RatingTask(Task):
     def read_judged(
         self, model: Factors, *given: Any, relevant_from: float | None, **options: Any
     ) -> Ratings:
+        """Read the ratings to evaluate on, just as `read_later` does."""
         return self.read_later(model, *given, **options)
 
     def check_batch(self, model: Factors, batch: Ratings) -> None:
         _refuse_far_ratings(model, batch)
 
-    def list_defaults(self, model: Factors, train: TrainSettings) -> tuple[int, float | None]:
-        return JUDGED_LENGTH, model.mean
+    def default_length(self, settings: Callable[[], Settings]) -> int:
+        return JUDGED_LENGTH
 
-    def errors(self, model: Factors, users: Any, items: Any, values: Any) -> Metrics:
+    def lowest_relevant(self, model: Factors) -> float | None:
+        return model.mean
+
+    def prediction_errors(self, model: Factors, users: Any, items: Any, values: Any) -> Metrics:
+        """Return the RMSE and MAE of the model, and of predicting the mean."""
         metrics = {}
         for prefix, guesses in (("", model.predict(users, items)), ("mean_baseline_", model.mean)):
             errors = values.astype(np.float64) - guesses
