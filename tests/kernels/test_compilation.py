@@ -55,7 +55,7 @@ def test_other_shapes_compile(compiled, shape, capability):
     case = replace(MIXED, **shape)
     variant, code = compiled(case, capability, look=variants_of)["sgd"]
     assert case.factors <= variant.width <= variant.columns and variant.width < case.factors + 32
-    assert case.run_length <= variant.steps < 2 * case.run_length
+    assert variant.steps == {1: 8, 8: 8, 20: 32}[case.run_length]  # Short runs share a chunk.
     assert variant.slots >= case.groups
     assert f".target sm_{capability}" in code and re.search(r"\b(red|atom)\.", code)
 
