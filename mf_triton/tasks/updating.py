@@ -13,11 +13,11 @@ from mf_triton.model.factors import Factors, Side, with_rated
 from mf_triton.model.params import Callback
 from mf_triton.objective.losses import unit_length
 from mf_triton.storage.formats import Format
-from mf_triton.storage.matrices import Matrix, Piece, Snapshot
+from mf_triton.storage.matrices import Matrix
 from mf_triton.storage.tables import SIDES
 from mf_triton.tasks.fitting import orders_of
 from mf_triton.tasks.training import TaskTraining
-from mf_triton.tasks.warm import known_rows
+from mf_triton.tasks.warm import known_pieces
 from mf_triton.training.trainer import Record, Trainer
 
 
@@ -78,11 +78,7 @@ def copy_known_rows(
     `columns` maps each side to an array with a value for each of the model's ids. It fills the
     table's extra column: the bias, or the Adagrad accumulator.
     """
-    trainer.start_from(
-        Piece(side, rows, Snapshot(known.factors, known.biases[:, None]))
-        for side, order in orders_of(trainer.rows).items()
-        for _, rows, known in known_rows(model.side(side), dataset.ids[side], order, columns[side])
-    )
+    trainer.start_from(known_pieces(model, dataset, orders_of(trainer.rows), columns))
 
 
 def merged_with(old: Factors, new: Factors) -> Factors:

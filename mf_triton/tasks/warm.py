@@ -13,9 +13,9 @@ from mf_triton.errors import UserError
 from mf_triton.model.factors import Factors, Side
 from mf_triton.model.file import load_model
 from mf_triton.model.metrics import overlap
-from mf_triton.pieces import pieces
+from mf_triton.pieces import Arrays, pieces
 from mf_triton.settings import TrainSettings
-from mf_triton.storage.matrices import BATCH
+from mf_triton.storage.matrices import BATCH, Piece, Snapshot
 from mf_triton.tasks import task_for, task_of
 
 # A model does not store Adagrad's accumulators. Training adds about this much for each pair.
@@ -56,6 +56,18 @@ def warnings_about_earlier(model: Factors, dataset: Dataset) -> list[str]:
         for name, count in seen.items()
         if count
     ]
+
+
+def known_pieces(
+    model: Factors, dataset: Dataset, orders: Arrays, columns: Arrays
+) -> Iterator[Piece]:
+    """Yield, unchanged, the model's rows for those of the data set's ids that it knows.
+
+    `columns` has, for each side of the model, the value that each row trains beside its factors.
+    """
+    for side, ids in dataset.ids.items():
+        for _, rows, known in known_rows(model.side(side), ids, orders[side], columns[side]):
+            yield Piece(side, rows, Snapshot(known.factors, known.biases[:, None]))
 
 
 def known_rows(

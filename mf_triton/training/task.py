@@ -73,9 +73,9 @@ class LoopTask(ABC):
     ) -> EpochEvaluator:
         """Return the evaluator that measures the tables after each epoch."""
 
-    @abstractmethod
     def make_schedule(self, shard: Shard, ratings: int) -> Schedule:
         """Return the learning-rate schedule. `ratings` is the total over all workers."""
+        return Schedule(self.settings.train, warm=bool(self.settings.warm_start))
 
     @abstractmethod
     def optimiser(self, schedule: Schedule, epoch: int) -> Optimiser:

@@ -24,7 +24,7 @@ from mf_triton.objective.temperature import temperature_for
 from mf_triton.pieces import Arrays
 from mf_triton.scoring.quality import METRICS, baseline_key
 from mf_triton.storage.groups import Rows
-from mf_triton.storage.matrices import Piece, Snapshot
+from mf_triton.storage.matrices import Piece
 from mf_triton.storage.tables import Table
 from mf_triton.tasks.closing import held_out_parts
 from mf_triton.tasks.ranking.evaluator import RankingEvaluator, sample_users
@@ -33,7 +33,7 @@ from mf_triton.tasks.ranking.task import RankingTask
 from mf_triton.tasks.ranking.updating import with_pairs
 from mf_triton.tasks.task import Metrics
 from mf_triton.tasks.training import Progress, TaskTraining
-from mf_triton.tasks.warm import SQUARES_PER_PAIR, known_rows
+from mf_triton.tasks.warm import SQUARES_PER_PAIR, known_pieces
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.memory import CPU_BYTES_PER_PAIR
 from mf_triton.training.task import EpochEvaluator
@@ -85,20 +85,15 @@ class RankingTraining(TaskTraining):
     ) -> EpochEvaluator:
         return RankingEvaluator(shard, tables, self.settings, exchange)
 
-    def make_schedule(self, shard: Shard, ratings: int) -> Schedule:
-        return Schedule(self.settings.train, warm=bool(self.settings.warm_start))
-
     def optimiser(self, schedule: Schedule, epoch: int) -> Optimiser:
         return Adagrad(schedule.rate(epoch))
 
     def warm_rows(
         self, model: Factors, dataset: Dataset, loss: Loss, orders: Arrays
     ) -> Iterator[Piece]:
-        """Yield the earlier rows, each with an estimate of its final Adagrad accumulator."""
-        for side, ids in dataset.ids.items():
-            squares = SQUARES_PER_PAIR * model.counts(side)
-            for _, rows, known in known_rows(model.side(side), ids, orders[side], squares):
-                yield Piece(side, rows, Snapshot(known.factors, known.biases[:, None]))
+        """Return the earlier rows, each with an estimate of its final Adagrad accumulator."""
+        squares = {side: SQUARES_PER_PAIR * model.counts(side) for side in dataset.ids}
+        return known_pieces(model, dataset, orders, squares)
 
     def as_model(
         self, dataset: Dataset, users: Side, items: Side, trainer: Trainer[Any]

@@ -93,7 +93,7 @@ class RatingTraining(TaskTraining):
 
     def make_schedule(self, shard: Shard, ratings: int) -> Schedule:
         loss = cast(SquaredLoss, shard.loss)
-        schedule = Schedule(self.settings.train, warm=bool(self.settings.warm_start))
+        schedule = super().make_schedule(shard, ratings)
         schedule.allow_for(loss.largest / loss.curvature)
         per_row = {side: ratings / rows.ends[-1] for side, rows in shard.rows.items()}
         schedule.balance(per_row, loss.largest)
