@@ -15,7 +15,7 @@ from mf_triton.data.catalogue import load_dataset
 from mf_triton.data.dataset import Dataset
 from mf_triton.machine import peak_memory, usable_cores
 from mf_triton.model.factors import Factors, Side
-from mf_triton.model.metrics import evaluate
+from mf_triton.model.metrics import Trial, evaluate
 from mf_triton.model.ranking import Ranker
 from mf_triton.settings import RECIPES, DatasetSettings, Settings
 from mf_triton.storage.matrices import Matrix
@@ -45,7 +45,7 @@ def load_pairs(folder: Path | None, otherwise: str = "synthetic") -> Dataset:
 
 def judge(model: Factors, dataset: Dataset) -> Result:
     """Over every user, as `evaluate` does."""
-    return evaluate(Ranker(model, usable_cores()), *dataset.held_out["test"], N, None)
+    return evaluate(Ranker(model, usable_cores()), Trial.of_known(*dataset.held_out["test"][:2]), N)
 
 
 def time_ranking(dataset: Dataset, settings: Settings, enough: float = 0) -> Result:

@@ -24,7 +24,10 @@ GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _MEMORY_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
-def usable_cores() -> int:
+def usable_cores(asked: int | None = None) -> int:
+    """Return the number of threads that was asked for, or else of the cores that we may use."""
+    if asked:
+        return asked
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 

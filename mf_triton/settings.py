@@ -1,7 +1,9 @@
 """Every setting, with its default and its range. The library and Hydra both start from here."""
 
+import json
 import math
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -89,11 +91,21 @@ class TrainSettings:
     popularity: float = _within(0.5, 0)
     weighting: str = _one_of("log", "linear", "none")
     top_n: int = _within(20, 1)
+    # Whether the order of events is modelled, and what "next" then means.
+    sequential: bool = _one_of(False, True)
+    horizon: str | None = _one_of(None, "period", "event")
 
     @property
     def ranks(self) -> bool:
         """Return whether the loss is a ranking loss rather than the squared error."""
         return self.loss != "squared"
+
+    @property
+    def recipe(self) -> str:
+        """Return the name of the usual recipe for the kind of model that these settings train."""
+        if self.sequential:
+            return "next"
+        return "ranking" if self.ranks else "default"
 
 
 _AS_PUBLISHED: dict[str, Any] = {
@@ -124,6 +136,9 @@ RECIPES = {
         loss="softmax", lr=1.5, decay=0.03, reg=0.0, prior=0.0, schedule="decay"
     ),
 }
+RECIPES["next"] = replace(
+    RECIPES["ranking"], sequential=True, epochs=8, lr=1.0, top_n=10, safeguard=False
+)
 # The settings that only the squared loss reads, and those that only the ranking losses read.
 _FOR_RATINGS = (
     "reg",
@@ -137,6 +152,8 @@ _FOR_RATINGS = (
     "prior",
 )
 _FOR_RANKING = ("temperature", "negatives", "popularity", "weighting", "top_n")
+# The settings that `train=next` does not read, since it fits the weight of popularity itself.
+_NOT_FOR_NEXT = ("popularity", "safeguard")
 _QUANTISING = ("mpt", "muppet", "afp")
 
 
@@ -151,6 +168,8 @@ class ReadSettings:
     rating_column: str | None = None
     time_column: str | None = None
     count_column: str | None = None
+    event_column: str | None = None
+    event_weights: Any = None  # a mapping from kinds to weights, or text such as {view:1,buy:5}
     layout: str = _one_of("rows", "sequences")
     time_format: str | None = None  # as for strptime
     decimal: str | None = _one_of(None, "point", "comma")
@@ -159,6 +178,12 @@ class ReadSettings:
     max_rating: float | None = _within(None, -math.inf)
     bad_rows: str = _one_of("error", "skip")
     duplicates: str = _one_of("last", "first", "keep", "error")
+
+    def __post_init__(self) -> None:
+        """Keep `event_weights` as text, so that it is one setting like any other."""
+        if isinstance(self.event_weights, Mapping):
+            weights = {str(kind): weight for kind, weight in self.event_weights.items()}
+            self.event_weights = json.dumps(weights, default=float)
 
 
 class Published(NamedTuple):
@@ -178,7 +203,7 @@ class DatasetSettings(ReadSettings):
     test_path: str | None = None
     user_features: str | None = None
     item_features: str | None = None
-    split: str = _one_of("random", "last", "time", "kfold")
+    split: str = _one_of("random", "last", "time", "kfold", "latest")
     test_fraction: float = _within(0.1, 0, 1, "[)")
     valid_fraction: float = _within(0.0, 0, 1, "[)")
     test_from: str | None = None
@@ -280,22 +305,44 @@ def check_loss(settings: Settings) -> None:
             f"method={method} quantises the squared loss's arithmetic, so it cannot train with "
             f"train.loss={train.loss}. Choose one of {others}."
         )
-    usual = RECIPES["ranking" if train.ranks else "default"]
+    _check_order(settings)
+    usual = RECIPES[train.recipe]
+    unread = _FOR_RATINGS + _NOT_FOR_NEXT * train.sequential if train.ranks else _FOR_RANKING
     given = {
         f"train.{name}": getattr(train, name)
-        for name in (_FOR_RATINGS if train.ranks else _FOR_RANKING)
+        for name in unread
         if getattr(train, name) != getattr(usual, name)
     }
     if train.ranks and train.schedule == "bold_driver":
         given["train.schedule"] = train.schedule
-    for name in () if train.ranks else ("count_column", "positive_from"):
+    for name in () if train.ranks else ("count_column", "positive_from", "event_weights"):
         if (value := getattr(settings.dataset, name)) is not None:
             given[f"dataset.{name}"] = value
     for key, value in given.items():
+        if train.sequential:
+            raise UserError(f"{key}={value} has no meaning under train=next. Leave it out.")
         remedy = (
             "Start from train=ranking, and leave it out" if train.ranks else "Add train=ranking"
         )
         raise UserError(f"{key}={value} has no meaning under train.loss={train.loss}. {remedy}.")
+
+
+def _check_order(settings: Settings) -> None:
+    """Raise a `UserError` for what needs `train=next` without it, or cannot be done with it."""
+    train = settings.train
+    if not train.sequential:
+        if train.horizon is not None:
+            raise UserError(f"train.horizon={train.horizon} needs train=next.")
+        if settings.dataset.split == "latest":
+            raise UserError("dataset.split=latest needs train=next. Choose time or last.")
+    elif not train.ranks:
+        raise UserError("train=next needs a ranking loss: train.loss=softmax or bpr.")
+    elif settings.distributed.mode != "none":
+        raise UserError(
+            "train=next runs in one process, since its weights are fitted by a first training on "
+            f"the whole log. Leave out distributed={settings.distributed.mode}, or use "
+            "train=ranking."
+        )
 
 
 def _check_number(key: str, value: Any, whole: bool, low: float, high: float, ends: str) -> None:

@@ -13,7 +13,17 @@ from typing import Any
 
 from mf_triton.errors import UserError
 
-NAMES = ("predict", "recommend", "similar", "evaluate", "export", "groups", "report", "ui")
+NAMES = (
+    "predict",
+    "recommend",
+    "similar",
+    "explain",
+    "evaluate",
+    "export",
+    "groups",
+    "report",
+    "ui",
+)
 READ_OPTIONS = (
     "encoding",
     "delimiter",
@@ -27,6 +37,8 @@ READ_OPTIONS = (
     "bad_rows",
 )
 BOUNDS = ("min_rating", "max_rating")
+EVENT_OPTIONS = ("count_column", "event_column", "event_weights")
+ID_COLUMNS = ("user", "item", "similar_item", "because")
 ROWS_AT_ONCE = 2**16
 
 
@@ -59,16 +71,20 @@ def _parser() -> ArgumentParser:
                 help="the length of each list (default 10"
                 + ("; for a ranking model, its train.top_n)" if command is evaluate else ")"),
             )
-        if command in (predict, recommend, similar):
+        if command in (predict, recommend, similar, explain):
             sub.add_argument(
                 "--spreadsheet",
                 action="store_true",
                 help="put ' before each id, so that a spreadsheet keeps it as text",
             )
-        for option in READ_OPTIONS if command in (predict, evaluate, recommend) else ():
+        for option in READ_OPTIONS if command in (predict, evaluate, recommend, explain) else ():
             sub.add_argument("--" + option.replace("_", "-"), help=f"as dataset.{option}")
-        if command in (evaluate, recommend):
-            sub.add_argument("--count-column", help="as dataset.count_column")
+        if command in (evaluate, recommend, explain):
+            sub.add_argument(
+                "--history", type=Path, metavar="FILE", help="users' events since training"
+            )
+            for option in EVENT_OPTIONS:
+                sub.add_argument("--" + option.replace("_", "-"), help=f"as dataset.{option}")
             for option in BOUNDS:
                 flag = "--" + option.replace("_", "-")
                 sub.add_argument(flag, type=float, help=f"as dataset.{option}")
@@ -87,21 +103,34 @@ def _parser() -> ArgumentParser:
 
     sub = add(recommend, lists=True)
     _add_ids(sub, "user", "--users-from", "whom to recommend to (default: all)")
-    _add_ids(sub, "candidate", "--candidates-from", "choose only among these")
-    _add_ids(sub, "exclude", "--exclude-from", "never recommend these")
-    sub.add_argument("--include-rated", action="store_true", help="allow items already rated")
+    _add_filters(sub)
+    own = sub.add_mutually_exclusive_group()
+    for flag, excludes, what in (
+        ("--include-rated", False, "allow"),
+        ("--exclude-rated", True, "omit"),
+    ):
+        about = f"{what} the user's own items (default: allow them only if train=next saw repeats)"
+        own.add_argument(
+            flag, dest="exclude_rated", action="store_const", const=excludes, help=about
+        )
     sub.add_argument(
         "--fold-in", metavar="RATINGS", help="for new users, given a file of their ratings"
     )
     sub.add_argument("--positive-from", type=float, help="as dataset.positive_from")
 
-    _add_ids(
-        add(similar, lists=True), "item", "--items-from", "what to find the like of", required=True
-    )
+    sub = add(similar, lists=True)
+    _add_ids(sub, "item", "--items-from", "what to find the like of", required=True)
+    _add_filters(sub)
+
+    sub = add(explain, lists=True)
+    for side in ("user", "item"):
+        sub.add_argument(f"--{side}", action="append", required=True, metavar="ID")
 
     sub = add(export)
-    sub.add_argument("out", metavar="OUT", help="a folder for parquet, or else a file")
-    sub.add_argument("--format", choices=("parquet", "libmf", "model"), default="parquet")
+    sub.add_argument("out", metavar="OUT", help="a folder for parquet or vectors, or else a file")
+    sub.add_argument(
+        "--format", choices=("parquet", "vectors", "libmf", "model"), default="parquet"
+    )
     sub.add_argument("--precision", help="for a model: int8, fp16 or fp32 (default: as trained)")
 
     sub = add(groups, model=False)
@@ -127,6 +156,11 @@ def _parser() -> ArgumentParser:
 
     add(ui, model=False).add_argument("--port", type=int, default=5000)
     return parser
+
+
+def _add_filters(sub: ArgumentParser) -> None:
+    _add_ids(sub, "candidate", "--candidates-from", "choose only among these")
+    _add_ids(sub, "exclude", "--exclude-from", "never list these")
 
 
 def _add_ids(
@@ -162,10 +196,9 @@ def recommend(args: Namespace) -> None:
     if args.fold_in:
         read = task_of(model._model).read_later
         model = model.fold_in(read(model._model, args.fold_in, **_read_options(args)))
-    elif unused := _read_options(args):
-        raise UserError(f"--{next(iter(unused)).replace('_', '-')} is for the file of --fold-in.")
     choice = {
-        "exclude_rated": not args.include_rated,
+        "history": _history(model, args, has_other_file=bool(args.fold_in)),
+        "exclude_rated": args.exclude_rated,
         "candidates": args.candidate,
         "exclude": args.exclude,
     }
@@ -174,7 +207,15 @@ def recommend(args: Namespace) -> None:
 
 def similar(args: Namespace) -> None:
     """List the items most like others."""
-    _print_table(_model(args).similar_items(args.item, args.n), args)
+    filters = {"candidates": args.candidate, "exclude": args.exclude}
+    _print_table(_model(args).similar_items(args.item, args.n, **filters), args)
+
+
+def explain(args: Namespace) -> None:
+    """Name the user's events that add most to an item's score."""
+    model = _model(args)
+    history = _history(model, args, has_other_file=False)
+    _print_table(model.explain(args.user, args.item, args.n, history=history), args)
 
 
 def evaluate(args: Namespace) -> None:
@@ -184,7 +225,8 @@ def evaluate(args: Namespace) -> None:
     model, least = _model(args), args.relevant_from
     read = task_of(model._model).read_judged
     ratings = read(model._model, args.data, relevant_from=least, **_read_options(args))
-    metrics = model.evaluate(ratings, n=args.n, relevant_from=least, exclude=args.exclude_from)
+    earlier = {"exclude": args.exclude_from, "history": _history(model, args, has_other_file=True)}
+    metrics = model.evaluate(ratings, n=args.n, relevant_from=least, **earlier)
     _print_rows([("metric", "value"), *metrics.items()])
 
 
@@ -204,6 +246,11 @@ def groups(args: Namespace) -> None:
     if not asked:
         return _print_rows([header, *table])
     model, rows = _model(args)._model, [["id", "ratings", *header]]
+    if model.recency and "item" in asked:
+        raise UserError(
+            "Under train=next an item's group also goes by its pairs with context rows, which the "
+            "model does not keep. Leave out --item to list all the groups."
+        )
     for side, ids in asked.items():
         for id, at in zip(ids, find(as_ids(ids, side), model.side(side).ids), strict=True):
             if at < 0:
@@ -234,11 +281,23 @@ def _model(args: Namespace) -> Any:
     return MatrixFactorization.load(args.model)
 
 
+def _history(model: Any, args: Namespace, *, has_other_file: bool) -> Any:
+    """Read the file of `--history`, if any. Refuse options for reading if there is no file."""
+    from mf_triton.model.history import read_history
+
+    if args.history:
+        return read_history(model._model, args.history, **_read_options(args))
+    if (unused := _read_options(args)) and not has_other_file:
+        flag = "--" + next(iter(unused)).replace("_", "-")
+        raise UserError(f"{flag} is for the file of --fold-in or --history.")
+    return None
+
+
 def _read_options(args: Namespace) -> dict[str, Any]:
     """Return the options for reading a data file that were given on the command line."""
     given = {
         name: getattr(args, name, None)
-        for name in (*READ_OPTIONS, *BOUNDS, "count_column", "positive_from")
+        for name in (*READ_OPTIONS, *BOUNDS, *EVENT_OPTIONS, "positive_from")
     }
     return {name: value for name, value in given.items() if value is not None}
 
@@ -248,8 +307,9 @@ def _print_table(table: Any, args: Namespace) -> None:
     _print_rows([table.column_names])
     for batch in table.to_batches(ROWS_AT_ONCE):
         columns = [column.cast("large_string").to_pylist() for column in batch.columns]
-        if args.spreadsheet:  # Every table starts with its two columns of ids.
-            columns[:2] = [["'" + text for text in ids] for ids in columns[:2]]
+        for at, name in enumerate(table.column_names):
+            if args.spreadsheet and name in ID_COLUMNS:
+                columns[at] = ["'" + text for text in columns[at]]
         _print_rows(zip(*columns, strict=True))
 
 

@@ -18,6 +18,7 @@ Train:
   mf-triton                                       built-in synthetic data
   mf-triton dataset=file dataset.path=my.csv      predict your own ratings
   mf-triton train=ranking dataset=file ...        a top 10, from clicks, purchases or ratings
+  mf-triton train=next dataset=file ...           what each user picks next, from a log
   mf-triton -m method=fp32,mascot seed=0,1,2      a sweep
   mf-triton resume=RUN_FOLDER                     continue an interrupted run
   mf-triton --cfg job                             print every setting
@@ -35,7 +36,8 @@ Use a model, or look at runs (each has its own --help):
   mf-triton predict MODEL PAIRS                   mf-triton export MODEL OUT --format libmf
   mf-triton recommend MODEL [--user ID]           mf-triton report [RUN_FOLDER ...]
   mf-triton similar MODEL --item ID               mf-triton ui
-  mf-triton evaluate MODEL RATINGS                mf-triton groups RUN_FOLDER [--item ID]"""
+  mf-triton evaluate MODEL RATINGS                mf-triton groups RUN_FOLDER [--item ID]
+  mf-triton explain MODEL --user ID --item ID"""
 
 
 def program() -> NoReturn:

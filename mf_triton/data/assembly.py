@@ -1,7 +1,7 @@
 """Building a data set from ratings: grouping by user, computing statistics, and warning."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +47,13 @@ def assemble_together(
     given: dict[str, Ratings | None],
     peers: Peers,
     folder: Path | None,
+    unchecked: Collection[str] = (),
 ) -> Dataset | None:
     """Build a data set as `assemble` does, from ratings that may be divided into shares by user.
 
     `given` holds the held-out parts. The first reader gets the whole data set, and the others get
-    None. Shares are joined on disk in `folder`, if it is given.
+    None. Shares are joined on disk in `folder`, if it is given. The parts named in `unchecked` are
+    later events, among which new users and pairs from training are expected.
     """
     training = np.ones(len(ratings), bool) if training is None else training
     parts = {name: x for name, x in given.items() if x is not None and peers.sum(len(x))}
@@ -80,7 +82,11 @@ def assemble_together(
         own.held_out[name] = HeldOut(*codes, held.values)
         own.unknown_ids[f"{name}.users"] = held.user_ids.take(held.users[codes[0] < 0])
         own.unknown_ids[f"{name}.items"] = held.item_ids.take(held.items[codes[1] < 0])
-        messages += _warnings_about(own, name, held.user_ids is ratings.user_ids, peers)
+        is_split_off = held.user_ids is ratings.user_ids
+        if name not in unchecked:
+            messages += _unknown_ids(own, name, is_split_off, peers) + _leaks(own, name, peers)
+        elif name != "later" and not is_split_off and (codes[1] < 0).mean() > 1 / 2:
+            messages += _unknown_ids(own, name, is_split_off, peers)
     dataset: Dataset | None = own
     if ratings.firsts is not None:
         positions = {name: held.positions for name, held in parts.items()}
@@ -127,7 +133,8 @@ def _measure(dataset: Dataset) -> None:
 def fingerprint(dataset: Dataset) -> str:
     """Return a checksum of all the parts' codes and values, so a resumed run can check its data."""
     checksum, held_out = 0, (x for part in dataset.held_out.values() for x in part)
-    for array in (dataset.values, dataset.offsets, dataset.items, *held_out):
+    events = dataset.timelines.pack("").values() if dataset.timelines else ()
+    for array in (dataset.values, dataset.offsets, dataset.items, *held_out, *events):
         for part in pieces(array, size=BATCH):
             checksum = zlib.crc32(np.ascontiguousarray(array[part]).data, checksum)
     return f"{checksum:08x}"
@@ -151,8 +158,8 @@ def _outlier(values: NDArray[np.float32], metadata: Metadata) -> str:
     return ""
 
 
-def _warnings_about(dataset: Dataset, name: str, is_split_off: bool, peers: Peers) -> list[str]:
-    """Return warnings if a held-out part is mostly unknown ids, or shares pairs with training.
+def _unknown_ids(dataset: Dataset, name: str, is_split_off: bool, peers: Peers) -> list[str]:
+    """Return a warning if a held-out part is mostly of unknown ids.
 
     `is_split_off` says that the part was split from the same source as the training set, and was
     not supplied separately, which changes the advice.
@@ -173,6 +180,13 @@ def _warnings_about(dataset: Dataset, name: str, is_split_off: bool, peers: Peer
             f"{unseen:,} of {total:,} {name} ratings have a user or item that "
             f"is unknown in training. {cause}"
         )
+    return messages
+
+
+def _leaks(dataset: Dataset, name: str, peers: Peers) -> list[str]:
+    """Return a warning if a held-out part shares pairs with training."""
+    part, messages = dataset.held_out[name], []
+    seen = part.seen
     wanted = order_by(part.users[seen], len(dataset.user_ids))
     found = locate_pairs(
         dataset.offsets, dataset.items, len(dataset.item_ids), wanted, part.items[seen]

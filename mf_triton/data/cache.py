@@ -16,6 +16,7 @@ from filelock import FileLock
 from mf_triton.data.dataset import Dataset, HeldOut, Metadata
 from mf_triton.data.ids import pack_ids, unpack_ids
 from mf_triton.data.parts import parts_of
+from mf_triton.data.timelines import Timelines
 from mf_triton.errors import warn
 from mf_triton.pieces import pieces
 from mf_triton.tensor_files import checksum
@@ -97,8 +98,12 @@ def _store(dataset: Dataset, folder: Path) -> None:
         "values": dataset.values,
     }
     arrays |= pack_ids("user_ids", dataset.user_ids) | pack_ids("item_ids", dataset.item_ids)
-    for name, part in dataset.held_out.items():
+    for name, part in dataset.parts.items():
         arrays |= part.pack(name)
+    if dataset.timelines:
+        arrays |= dataset.timelines.pack("timelines")
+    if dataset.trend is not None:
+        arrays["trend"] = dataset.trend
     for name, ids in dataset.unknown_ids.items():
         arrays |= pack_ids(f"unknown.{name}", ids)
     folder.mkdir(exist_ok=True)
@@ -133,4 +138,7 @@ def _load(folder: Path) -> Dataset:
         unpack_ids("item_ids", arrays),
         Metadata(**contents["metadata"]),
         {name: unpack_ids(f"unknown.{name}", arrays) for name in contents["unknown"]},
+        timelines=Timelines.unpack("timelines", arrays),
+        later=HeldOut.unpack("later", arrays) if "later.users" in arrays else None,
+        trend=arrays.get("trend"),
     )

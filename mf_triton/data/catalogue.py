@@ -4,22 +4,26 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from mf_triton.data import contests, movielens
 from mf_triton.data.assembly import assemble_together, fingerprint
 from mf_triton.data.cache import cache_key, cached
 from mf_triton.data.dataset import Dataset
 from mf_triton.data.describing import describe
+from mf_triton.data.ids import find
+from mf_triton.data.logs import as_log, split_log
 from mf_triton.data.ordering import settle_repeats
 from mf_triton.data.peers import ALONE, Peers
-from mf_triton.data.ratings import Ratings, as_events, select
+from mf_triton.data.ratings import Ratings, as_events, order_warnings, select
 from mf_triton.data.readers import read_file
 from mf_triton.data.readers.collector import Collector, collector_for
 from mf_triton.data.readers.columns import NO_COLUMN, PAIR, RATED
 from mf_triton.data.sources import Source, existing
 from mf_triton.data.splits import TEST, TRAIN, VALID, kind_of_split, split, without_later_repeats
 from mf_triton.data.synthetic import SHAPES, generate
+from mf_triton.data.timelines import FEWEST_REPEATS, LATEST, Period
 from mf_triton.errors import UserError, recorded_warnings
 from mf_triton.settings import DatasetSettings, check_choice
 
@@ -36,12 +40,18 @@ class Origin:
 
 @dataclass(frozen=True)
 class Request:
-    """A data set to load. With `implicit`, its rows are counted as events."""
+    """A data set to load.
+
+    With `implicit`, its rows are counted as events. With `ordered` as well, their order is kept,
+    and `horizon` is `train.horizon`.
+    """
 
     settings: DatasetSettings
     data_dir: str
     seed: int
     implicit: bool
+    ordered: bool = False
+    horizon: str | None = None
 
     @property
     def one_by_one(self) -> bool:
@@ -51,10 +61,17 @@ class Request:
         training.
         """
         adds_up = self.settings.duplicates in ("first", "last")
-        return self.implicit and adds_up and kind_of_split(self.settings) == "time"
+        return (
+            self.implicit and adds_up and (self.ordered or kind_of_split(self.settings) == "time")
+        )
 
     def origin(self, peers: Peers = ALONE) -> Origin:
         """Locate the data. If `one_by_one` is true, its repeated pairs will be read unmerged."""
+        if self.ordered and (kind := kind_of_split(self.settings)) in ("random", "kfold"):
+            raise UserError(
+                f"A {kind} split would train on events that follow the test's. Under train=next, "
+                "choose dataset.split=time or last."
+            )
         reading = replace(self.settings, duplicates="keep") if self.one_by_one else self.settings
         return find_origin(reading, self.data_dir, implicit=self.implicit, peers=peers)
 
@@ -65,6 +82,8 @@ def load_dataset(
     seed: int,
     *,
     implicit: bool = False,
+    ordered: bool = False,
+    horizon: str | None = None,
     peers: Peers = ALONE,
     scratch: Path | None = None,
 ) -> Dataset:
@@ -73,9 +92,8 @@ def load_dataset(
     Any other readers in `peers` must be waiting in `Peers.help_load`. The shares that they read are
     joined on disk in the folder `scratch`.
     """
-    request = Request(
-        settings, data_dir, seed if settings.seed is None else settings.seed, implicit
-    )
+    seed = seed if settings.seed is None else settings.seed
+    request = Request(settings, data_dir, seed, implicit, ordered, horizon)
     origin = request.origin()
     notes: list[str] = []
 
@@ -101,26 +119,64 @@ def build_dataset(request: Request, peers: Peers, scratch: Path | None) -> Datas
     with recorded_warnings() as messages:
         ratings, test = request.origin(peers).read()
     messages = [message for own in peers.gather(messages) for message in own]
-    if kind_of_split(settings) == "last" and ratings.times is None:
-        messages.append(
-            "No time column was found, so each user's last ratings are those last in the file."
-        )
-    parts = split(ratings, settings, request.seed, test=test is None, peers=peers)
-    if request.one_by_one:
-        had_test, parts = peers.sum(TEST in parts), without_later_repeats(ratings, parts)
-        if had_test and not peers.sum(TEST in parts):
-            messages.append("There is no test set: every later event repeats an earlier pair.")
-    training: Any = parts == TRAIN
-    valid = select(ratings, parts == VALID)
-    held = select(ratings, parts == TEST) if test is None else test
-    if request.one_by_one:
-        trained = settle_repeats(select(ratings, training), settings.duplicates, peers)
-        ratings, training = replace(trained, duplicates=ratings.duplicates), None
-    dataset = assemble_together(ratings, training, {"valid": valid, "test": held}, peers, scratch)
+    skipped = 0 if test is None else test.skipped
+    dataset: Dataset | None
+    if request.ordered:
+        messages += order_warnings(ratings) if settings.time_column is None else []
+        dataset = split_log(as_log(ratings), settings, request.seed, request.horizon, test)
+    elif request.one_by_one:
+        dataset = _events_split_by_time(request, ratings, test, peers, scratch)
+    else:
+        if kind_of_split(settings) == "last" and ratings.times is None:
+            messages.append(
+                "No time column was found, so each user's last ratings are those last in the file."
+            )
+        parts = split(ratings, settings, request.seed, test=test is None, peers=peers)
+        held: dict[str, Ratings | None] = {
+            "valid": select(ratings, parts == VALID),
+            "test": select(ratings, parts == TEST) if test is None else test,
+        }
+        dataset = assemble_together(ratings, parts == TRAIN, held, peers, scratch)
     if dataset:
         dataset.metadata.fingerprint = fingerprint(dataset)
         dataset.metadata.warnings += [*dict.fromkeys(messages)]
-        dataset.metadata.skipped += 0 if test is None else test.skipped
+        dataset.metadata.skipped += skipped
+    return dataset
+
+
+def _events_split_by_time(
+    request: Request, events: Ratings, test: Ratings | None, peers: Peers, scratch: Path | None
+) -> Dataset | None:
+    """Split events by time, and only then add up the repeats of each training pair.
+
+    The held-out parts leave out the pairs of earlier parts. The data set also gets what its
+    baselines need: every pair of the test period, and the items' recent popularity.
+    """
+    parts = split(events, request.settings, request.seed, test=test is None, peers=peers)
+    later = select(events, parts == TEST) if test is None else test
+    parts = without_later_repeats(events, parts)
+    held: dict[str, Ratings | None] = {
+        "valid": select(events, parts == VALID),
+        "test": select(events, parts == TEST) if test is None else test,
+        "later": later,
+    }
+    training = select(events, parts == TRAIN)
+    assert training.times is not None
+    weights = Period.of(training.times, peers).faded(training.times, LATEST)
+    weights *= np.log2(1 + training.values)
+    trend = peers.sum(np.bincount(training.items, weights, len(events.item_ids)))
+    pairs = settle_repeats(training, request.settings.duplicates, peers)
+    has_repeats = pairs.duplicates >= FEWEST_REPEATS * peers.sum(len(training))
+    pairs = replace(pairs, duplicates=events.duplicates)
+    del training, weights
+    dataset = assemble_together(pairs, None, held, peers, scratch, unchecked=["later"])
+    if dataset:
+        dataset.later = dataset.held_out.pop("later", None)
+        dataset.trend = trend[find(dataset.item_ids, events.item_ids)].astype(np.float32)
+        dataset.metadata.has_repeats = bool(has_repeats)
+        if dataset.later and "test" not in dataset.held_out:
+            message = "There is no test set: every later event repeats an earlier pair."
+            dataset.metadata.warnings.append(message)
     return dataset
 
 
@@ -132,6 +188,7 @@ def _cached(request: Request, origin: Origin, build: Callable[[], Dataset]) -> D
     settings = request.settings
     assert settings.cache_dir is not None
     decisive = asdict(settings) | {"seed": request.seed, "implicit": request.implicit}
+    decisive |= {"ordered": request.ordered, "horizon": request.horizon}
     decisive |= dict.fromkeys(("cache_gb", "user_features", "item_features"))
     entry = (
         Path(settings.cache_dir).expanduser()
@@ -161,8 +218,8 @@ def find_origin(
     if own_test and (kind in ("last", "kfold") or settings.test_from):
         how = "dataset.test_from" if settings.test_from else f"a {kind} split"
         raise UserError(f"This data comes with its test set, so it cannot have {how}.")
-    timed = kind in ("time", "last")
-    time_optional = kind == "last" and settings.time_column in (None, NO_COLUMN)
+    timed = kind in ("time", "last", "latest")
+    time_optional = kind != "time" and timed and settings.time_column in (None, NO_COLUMN)
 
     def collector() -> Collector:
         return collector_for(

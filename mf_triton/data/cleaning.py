@@ -64,6 +64,7 @@ class Cleaner:
         label: the name of the label column, if the header has a usual name for one. If it is None,
             any labels come from the rating column.
         has_unread_times: whether the source has a time column that was not read.
+        keeps_log: whether to keep the rows from before repeats are settled, as `Ratings.log`.
     """
 
     settings: ReadSettings
@@ -71,6 +72,7 @@ class Cleaner:
     source: object
     label: str | None = None
     has_unread_times: bool = False
+    keeps_log: bool = False
 
     def clean(self, collect: Callable[[], Collected]) -> Ratings:
         """Check the rows, drop those that are not data, and resolve repeated pairs.
@@ -105,6 +107,8 @@ class Cleaner:
         settled = settle_repeats(ratings, self.settings.duplicates, self.peers)
         if settled.duplicates and not ratings.implicit:
             self._require_times(ratings)
+        if self.keeps_log and len(settled) < len(ratings):
+            return replace(settled, log=replace(ratings, duplicates=settled.duplicates))
         return settled
 
     def _labelled(self, rows: Ratings, counts: Any, labels: Any) -> tuple[Ratings, Any]:
@@ -145,7 +149,8 @@ class Cleaner:
             if peers.sum((deciding != np.arange(len(rows))).any()):
                 self._require_times(rows)
             rows = positives(rows, ratings[deciding], settings.positive_from, peers)
-        what = "label" if "label" in rows.columns.used else "count"
+        what = "count" if settings.event_weights is None else "weight"
+        what = "label" if "label" in rows.columns.used else what
         if not peers.sum(rows.values.any()):
             raise NoEventsError(f"{source} has no events: every {what} is 0.")
         if np.median(sample := self._sample(rows.values, 1000)) > SUSPICIOUS_COUNT:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from mf_triton.data.features import Features
 from mf_triton.data.ids import alike, find
 from mf_triton.data.ordering import copy_users, count, offsets_of
+from mf_triton.data.timelines import Timelines
 from mf_triton.machine import usable_cores
 from mf_triton.pieces import pieces, read_only, release
 
@@ -66,6 +67,9 @@ class Metadata:
     columns: str = ""
     definition: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    # The last two are for events that are judged on later ones.
+    horizon: str = ""  # "period" or "event", if the data set has timelines
+    has_repeats: bool = False  # whether users come back to the same items
 
 
 @dataclass(eq=False)
@@ -137,6 +141,16 @@ class Dataset(Split):
     # The original id of each held-out code of -1, in order, under keys such as "test.users".
     unknown_ids: dict[str, pa.Array]
     features: dict[str, Features] = field(default_factory=dict)  # under "user" or "item", if given
+    timelines: Timelines | None = None  # the training events, if their order is to be modelled
+    # Other events, when they are split by time, have these two for their baselines: every pair of
+    # the test period, including repeats, and each item's recent popularity.
+    later: HeldOut | None = None
+    trend: NDArray[np.float32] | None = None
+
+    @property
+    def parts(self) -> dict[str, HeldOut]:
+        """Return the held-out parts by name, together with any "later" one."""
+        return self.held_out | ({"later": self.later} if self.later else {})
 
     @property
     def ids(self) -> dict[str, pa.Array]:
@@ -151,7 +165,7 @@ class Dataset(Split):
 
     def as_table(self, name: str) -> pa.Table:
         """Return a held-out part as a table, with the original ids in place of codes."""
-        part, columns = self.held_out[name], {}
+        part, columns = self.parts[name], {}
         sides = ("user", part.users, self.user_ids), ("item", part.items, self.item_ids)
         for side, codes, known in sides:
             ids = pa.concat_arrays(alike(known, self.unknown_ids[f"{name}.{side}s"]))

@@ -41,6 +41,7 @@ class Ratings:
         firsts: the position among all those rows of each user's first rating; set with `positions`.
         columns: which of the header's columns were used.
         definition: the reading options that decided which rows are events, and what they count.
+        log: the rows as they were before repeated pairs were settled, if `read_ratings` found any.
     """
 
     users: NDArray[np.int32]  # positions in user_ids
@@ -48,7 +49,7 @@ class Ratings:
     values: NDArray[np.float32]
     user_ids: pa.Array
     item_ids: pa.Array
-    times: NDArray[np.float64] | None = None  # only their order matters
+    times: NDArray[np.float64] | None = None  # NaN where a time was unreadable and not needed
     duplicates: int = 0
     skipped: int = 0
     implicit: bool = False
@@ -57,6 +58,7 @@ class Ratings:
     firsts: NDArray[np.integer] | None = None
     columns: Columns = Columns()
     definition: dict[str, Any] = field(default_factory=dict)
+    log: "Ratings | None" = None
 
     def __len__(self) -> int:
         return len(self.values)
@@ -78,7 +80,27 @@ def select(ratings: Ratings, which: NDArray[Any]) -> Ratings:
     columns = {
         name: getattr(ratings, name) for name in ("users", "items", "values", "times", "positions")
     }
-    return replace(ratings, **{name: x[which] for name, x in columns.items() if x is not None})
+    chosen = {name: x[which] for name, x in columns.items() if x is not None}
+    return replace(ratings, **chosen, log=None)
+
+
+def in_time_order(ratings: Ratings) -> Ratings:
+    """Return the ratings sorted by time, if they have times. Equal times keep their order."""
+    if ratings.times is None:
+        return ratings
+    return select(ratings, np.argsort(ratings.times, kind="stable"))
+
+
+def order_warnings(events: Ratings) -> list[str]:
+    """Return a warning if events have no times, though a column that was not used may hold them."""
+    columns = events.columns
+    unused = [x for x in columns.header if x not in (*columns.used.values(), columns.rating)]
+    if events.times is not None or not unused:
+        return []
+    return [
+        "No time column was found, so the rows are taken to be in the order of the events. If the "
+        f"times are in {' or '.join(unused[:5])}, set dataset.time_column."
+    ]
 
 
 def without_unused_ids(ratings: Ratings) -> Ratings:

@@ -26,7 +26,7 @@ def kind_of_split(settings: DatasetSettings) -> str:
     implies "time".
     """
     if settings.test_from is not None:
-        if settings.split not in ("random", "time") or settings.fold is not None:
+        if settings.split not in ("random", "time", "latest") or settings.fold is not None:
             raise UserError("dataset.test_from splits by time, so it takes no other split or fold.")
         if settings.test_fraction != DatasetSettings.test_fraction:
             raise UserError("dataset.test_from decides the test set, so it takes no test_fraction.")
@@ -78,7 +78,7 @@ def split(
                 parts[_latest(ratings.times, ranks, parts == TRAIN, wanted, peers)] = label
         return parts
     if kind == "last" and test and settings.test_fraction:
-        parts[_last_of_each_user(ratings, settings.last)] = TEST
+        parts[last_of_each_user(ratings, settings.last)] = TEST
     elif kind == "kfold" and test:
         # Draw the folds in turn up to the wanted one, always from the same initial state, so that
         # they partition the ratings. VALID marks the earlier folds meanwhile.
@@ -167,7 +167,7 @@ def _draw(parts: Any, ranks: Any, left: int, wanted: int, label: int, state: Any
         wanted -= 1 if drawn < wanted else 0
 
 
-def _last_of_each_user(ratings: Ratings, last: int) -> Any:
+def last_of_each_user(ratings: Ratings, last: int) -> Any:
     """Return the positions of each user's `last` latest ratings, but leave each one to train on."""
     order, offsets = by_user_in_time(ratings)
     counts = np.diff(offsets)

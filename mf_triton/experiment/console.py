@@ -98,6 +98,7 @@ class Console:
             "Columns": metrics["columns"],
             "Method": f"{metrics['method']}, precision {metrics['precision']}{unused}{loss}",
             "Accuracy": accuracy,
+            **task.describe_lists(metrics),
             "Speed": f"{speed}, {metrics['seconds']['total']:.1f} s in all, on {_device(metrics)}",
             "Memory": f"factors {in_units(metrics['factor_bytes'])} "
             f"with {metrics['fp32_share']:.0%} "

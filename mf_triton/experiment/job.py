@@ -23,7 +23,7 @@ from mf_triton.machine import reset_peak_memory, trim_memory
 from mf_triton.pieces import Arrays, release
 from mf_triton.runs import PREVIOUS, Run, shown
 from mf_triton.storage.matrices import Piece, Snapshot
-from mf_triton.tasks import task_for, training_for
+from mf_triton.tasks import training_for
 from mf_triton.tasks.fitting import as_factors, orders_of
 from mf_triton.tasks.training import TaskTraining
 from mf_triton.tasks.warm import kept_of_factors, load_earlier, warnings_about_earlier
@@ -115,7 +115,7 @@ class Job:
         Only rank 0 calls this. Returns all the training data as one shard.
         """
         settings = self.settings
-        find_origin(settings.dataset, settings.data_dir, implicit=task_for(settings.train).implicit)
+        find_origin(settings.dataset, settings.data_dir, implicit=self.task.task.implicit)
         self._claim_folder()
         if settings.resume:
             self._saved = checkpoints.read_header(settings.resume)
@@ -129,7 +129,9 @@ class Job:
                 settings.dataset,
                 settings.data_dir,
                 settings.seed,
-                implicit=task_for(settings.train).implicit,
+                implicit=self.task.task.implicit,
+                ordered=self.task.task.ordered,
+                horizon=settings.train.horizon,
                 peers=self.exchange.peers,
                 scratch=self.run.folder,
             )

@@ -20,7 +20,8 @@ from mf_triton.tracking import passwords
 
 # Settings whose values are free text, which Hydra's grammar would reject or turn into numbers.
 _TEXT = re.compile(
-    r".*(path|dir|_column|delimiter|time_format|test_from|_features)|resume|warm_start|tracking\.(uri|experiment|run_name)"
+    r".*(path|dir|_column|delimiter|time_format|test_from|_features|event_weights)"
+    r"|resume|warm_start|tracking\.(uri|experiment|run_name)"
 )
 _KEYS = [*flatten(asdict(Settings())), "method", "dataset", "train", "distributed", "experiment"]
 STUDIES = ("methods", "ablation", "lookup", "sensitivity")
@@ -45,7 +46,8 @@ def quoted(text: Any) -> str:
 def quote_text(arguments: list[str]) -> list[str]:
     """Return the arguments with free-text values quoted, so that Hydra takes them as typed.
 
-    In a sweep, commas still separate the values, unless the whole text is an existing path.
+    In a sweep, commas outside braces still separate the values, unless the whole text is an
+    existing path.
     """
     sweeping, mended = bool({"-m", "--multirun"} & set(arguments)), []
     for argument in arguments:
@@ -58,7 +60,8 @@ def quote_text(arguments: list[str]) -> list[str]:
             and value != "null"
         ):
             is_list = sweeping and value != "," and not Path(value).exists() and "hydra." not in key
-            argument = f"{key}={','.join(map(quoted, value.split(',') if is_list else [value]))}"
+            values = re.split(r",(?![^{]*\})", value) if is_list else [value]
+            argument = f"{key}={','.join(map(quoted, values))}"
         mended.append(argument)
     return mended
 
@@ -92,14 +95,14 @@ def without_passwords(arguments: list[str]) -> list[str]:
 def for_ranking(arguments: list[str]) -> list[str]:
     """Return the arguments with the defaults that a ranking loss implies.
 
-    Such a loss selects the recipe `train=ranking` unless another is given. Under that recipe,
-    `experiment=tune` becomes `experiment=tune_ranking`, which has its own ranges to search.
+    Such a loss selects the recipe `train=ranking` unless another is given. Under that recipe and
+    `train=next`, `experiment=tune` becomes the recipe's own, which has other ranges to search.
     """
     chosen = given(arguments)
     if "train" not in chosen and "squared" not in chosen.get("train.loss", "squared"):
         arguments, chosen["train"] = ["train=ranking", *arguments], "ranking"
-    if chosen.get("train") == "ranking":
-        return ["experiment=tune_ranking" if x == "experiment=tune" else x for x in arguments]
+    if (recipe := chosen.get("train")) in ("ranking", "next"):
+        return [f"experiment=tune_{recipe}" if x == "experiment=tune" else x for x in arguments]
     return arguments
 
 
@@ -132,6 +135,7 @@ def for_studies(arguments: list[str]) -> list[str]:
         chosen.get("experiment") in STUDIES
         and all(x.startswith("ml") for x in datasets)
         and not splits & chosen.keys()
+        and chosen.get("train") != "next"
     ):
         return [*arguments, "dataset.fold=0,1,2,3,4"]
     return arguments

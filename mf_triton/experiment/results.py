@@ -19,7 +19,6 @@ from mf_triton.model.file import FILE_NAME, save_model
 from mf_triton.model.params import params_of
 from mf_triton.reports.groups import draw_groups, group_table
 from mf_triton.runs import GROUPS_FILE, METRICS_FILE, Run, training_seconds
-from mf_triton.storage.tables import SIDES
 from mf_triton.training.backends import device_name
 from mf_triton.training.trainer import Trainer
 
@@ -46,7 +45,7 @@ def write_results(
     metrics = _metrics(run, dataset, trainer) | extra
     if dataset.features:  # Features give the model more rows than were trained.
         metrics["factor_bytes"] = model.factor_bytes()
-    write_csv(staging / GROUPS_FILE, group_table(trainer, {x: model.counts(x) for x in SIDES}))
+    write_csv(staging / GROUPS_FILE, group_table(trainer, trainer.task.row_counts(model)))
     if any("group_bits/user/000" in record for record in trainer.history):
         try:
             drawn = draw_groups(trainer.history)

@@ -6,40 +6,31 @@ from pathlib import Path
 from threading import RLock
 from typing import Any, Self
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from mf_triton.data.ids import find
+from mf_triton.data.ratings import select
 from mf_triton.errors import NoEventsError, UserError, warn
-from mf_triton.machine import usable_cores
-from mf_triton.model import export, metrics, one_user
+from mf_triton.model import export, metrics
 from mf_triton.model.factors import Factors
 from mf_triton.model.file import load_model, model_from_bytes, model_to_bytes, save_model
-from mf_triton.model.filters import as_filter, as_id_list
+from mf_triton.model.history import read_history
 from mf_triton.model.inputs import (
     as_pairs,
     as_ratings,
     check_length,
-    positions,
 )
 from mf_triton.model.params import Callback, Parameters
-from mf_triton.model.ranking import Ranker
+from mf_triton.model.recommender import Recommender, pair_positions
 from mf_triton.settings import Settings, check_choice
 from mf_triton.tasks import task_for, task_of
 from mf_triton.tasks.cold import with_described_ids
 from mf_triton.tasks.fold_in import fold_in
 
 
-class NotFittedError(UserError, AttributeError):
-    """Raised when a model is used before it is fitted.
-
-    It is also an AttributeError, as in scikit-learn, so that `hasattr` is false before `fit`.
-    """
-
-
-class MatrixFactorization(Parameters):
+class MatrixFactorization(Parameters, Recommender):
     """Matrix factorization of ratings or, with `recipe="ranking"`, of clicks, purchases and plays.
+
+    With `recipe="next"` it predicts what each user picks next, from the order of their events.
 
     The parameters are the settings in `docs/settings.md`. Those left as None take their values from
     the `recipe`. `method_options` and `train_options` take any other `method.*` or `train.*`
@@ -54,7 +45,6 @@ class MatrixFactorization(Parameters):
     """
 
     history_: list[dict[str, Any]]
-    _factors: Factors | None = None
 
     def fit(
         self,
@@ -81,7 +71,7 @@ class MatrixFactorization(Parameters):
 
         settings = self._settings()
         task = task_for(settings.train)
-        read = partial(as_ratings, implicit=task.implicit, encoding=encoding)
+        read = partial(as_ratings, implicit=task.implicit, ordered=task.ordered, encoding=encoding)
         given = read(data, y, ratings)
         valid = None if valid is None else read(valid, definition=given.definition)
         features = {"user": user_features, "item": item_features}
@@ -124,7 +114,14 @@ class MatrixFactorization(Parameters):
             if self._factors is None and data is not None:
                 from mf_triton.tasks.fitting import fit
 
-                given = as_ratings(data, y, ratings, implicit=task.implicit, encoding=encoding)
+                given = as_ratings(
+                    data,
+                    y,
+                    ratings,
+                    implicit=task.implicit,
+                    ordered=task.ordered,
+                    encoding=encoding,
+                )
                 self._factors, self.history_ = fit(
                     given, None, task.training(settings), callback, features, encoding
                 )
@@ -158,84 +155,6 @@ class MatrixFactorization(Parameters):
         folded._factors = fold_in(task, model, task.read_later(model, data, y, ratings), train)
         return folded
 
-    def predict(self, users: Any, items: Any = None) -> NDArray[np.float32]:
-        """Return a score for each pair, given as two columns or as one source of pairs.
-
-        If one id of a pair is unknown, the score is the mean plus the other id's bias.
-        """
-        model = self._model
-        return model.predict(*_positions(model, *as_pairs(users, items)))
-
-    def predict_table(self, users: Any, items: Any = None) -> pa.Table:
-        """Return `predict`'s scores in a table of user, item, score, known_user and known_item."""
-        model, (users, items) = self._model, as_pairs(users, items)
-        u, i = _positions(model, users, items)
-        return pa.table(
-            {
-                "user": users,
-                "item": items,
-                "score": model.predict(u, i),
-                "known_user": u >= 0,
-                "known_item": i >= 0,
-            }
-        )
-
-    def recommend(
-        self,
-        users: Any = None,
-        n: int = 10,
-        *,
-        exclude_rated: bool = True,
-        candidates: Any = None,
-        exclude: Any = None,
-    ) -> pa.Table:
-        """Return up to n items for each of the given users, or for every user if none is given.
-
-        The table's columns are user, item, score, rank and known_user.
-
-        `candidates` are the only items that may be recommended, and `exclude` are items that may
-        not be. Each can be one list of items for all users. To give each user their own, pass a
-        mapping from users to lists, or (user, item) pairs such as the table that this returns. A
-        `Path` names a file that holds a list or pairs.
-        """
-        check_length(n)
-        model = self._model
-        is_plain = candidates is None and exclude is None
-        if is_plain and (table := one_user.table_for(model, users, n, exclude_rated)) is not None:
-            return table
-        users = model.users.ids if users is None else as_id_list(users, "user")
-        found = positions(users, model.users.ids, "users")
-        allowed, banned = (
-            None if given is None else as_filter(given, users, model.items.ids, what)
-            for given, what in ((candidates, "candidates"), (exclude, "exclusions"))
-        )
-        lists = self._ranker(model).recommend(
-            found, n, allowed, banned, exclude_rated=exclude_rated
-        )
-        columns = {"user": users.take(lists.queries), "item": model.items.ids.take(lists.items)}
-        return pa.table(
-            columns
-            | {"score": lists.scores, "rank": lists.ranks, "known_user": found[lists.queries] >= 0}
-        )
-
-    def similar_items(self, items: Any, n: int = 10) -> pa.Table:
-        """Return up to n other items for each given item, by the cosine of their factors.
-
-        The table's columns are item, similar_item, score and rank. An unknown item is an error.
-        """
-        check_length(n)
-        model = self._model
-        ids, items = model.items.ids, as_id_list(items, "item")
-        found = find(items, ids)
-        if len(unknown := items.filter(found < 0)):
-            raise UserError(
-                f"The item {unknown[0].as_py()!r} is unknown to the model, "
-                f"whose items look like {ids[0].as_py()!r}."
-            )
-        lists = self._ranker(model).similar(found, n)
-        columns = {"item": items.take(lists.queries), "similar_item": ids.take(lists.items)}
-        return pa.table(columns | {"score": lists.scores, "rank": lists.ranks})
-
     def evaluate(
         self,
         data: Any,
@@ -245,39 +164,46 @@ class MatrixFactorization(Parameters):
         n: int | None = None,
         relevant_from: float | None = None,
         exclude: Any = None,
+        history: Any = None,
     ) -> dict[str, Any]:
-        """Return RMSE, MAE, and precision, recall and NDCG at n on held-out data.
+        """Return RMSE and MAE, and the accuracy and reach of lists of n, on held-out data.
 
-        The result also has the metrics of two baselines: predicting the mean, and recommending the
-        most popular items.
+        The lists' metrics are precision, recall, NDCG, coverage and mean popularity. The result
+        also has those of the baselines, such as predicting the mean and the most popular items.
 
         A rating is relevant if it is at least `relevant_from`, which defaults to the training mean,
         and n defaults to 10. A ranking model has no RMSE or MAE; by default every pair is relevant
-        and n is `train.top_n`. The lists leave out the training pairs and the pairs in `exclude`,
-        such as a validation set.
+        and n is `train.top_n`. The lists are those of `recommend` with this `history`, without the
+        pairs in `exclude`, such as a validation set.
         """
         model = self._model
         task = task_of(model)
         n = task.default_length(self._settings) if n is None else n
         check_length(n)
         given = task.read_judged(model, data, y, ratings, relevant_from=relevant_from)
-        users, items = _positions(model, given.user_ids, given.item_ids)
+        users, items = pair_positions(model, given.user_ids, given.item_ids)
         users, items = users[given.users], items[given.items]
-        if count := metrics.overlap(model, users, items):
+        if not model.offers_repeats and (count := metrics.overlap(model, users, items)):
             warn(
                 f"{count:,} of the {len(users):,} pairs are also in training, which "
                 f"{task.overlap_effect}, since a list leaves out a user's training items."
             )
         least = task.lowest_relevant(model) if relevant_from is None else relevant_from
-        earlier = None
-        if exclude is not None:
-            pairs = as_pairs(exclude)
-            earlier = find(pairs[0], model.users.ids), find(pairs[1], model.items.ids)
+        trial = metrics.Trial.of_pairs(
+            model,
+            given if least is None else select(given, given.values >= least),
+            newcomers=task.ordered,
+            banned=None if exclude is None else as_pairs(exclude),
+            history=None if history is None else read_history(model, history),
+        )
         return {
             "ratings": len(given),
             "unknown": int(((users < 0) | (items < 0)).sum()),
             **task.prediction_errors(model, users, items, given.values),
-            **metrics.evaluate(self._ranker(model), users, items, given.values, n, least, earlier),
+            "n": n,
+            "relevant_from": least,
+            **metrics.evaluate(self._ranker(model), trial, n),
+            **task.other_baselines(model, trial, n),
         }
 
     def score(self, data: Any, y: Any = None, ratings: Any = None) -> float:
@@ -302,8 +228,9 @@ class MatrixFactorization(Parameters):
     ) -> list[Path]:
         """Write the model in the given format, and return the paths of the files written.
 
-        "parquet" writes a folder of tables, "libmf" a LIBMF model, and "model" the file that `save`
-        writes. Only "model" accepts a `precision`.
+        "parquet" writes a folder with the tables of factors, "vectors" one with those of vectors,
+        "libmf" a LIBMF model, and "model" the file that `save` writes. Only "model" accepts a
+        `precision`.
         """
         check_choice("format", format, (*export.FORMATS, "model"))
         if format == "model":
@@ -337,13 +264,6 @@ class MatrixFactorization(Parameters):
         return self._factors is not None
 
     @property
-    def _model(self) -> Factors:
-        """Return the fitted factors, or raise `NotFittedError`."""
-        if self._factors is None:
-            raise NotFittedError("This model is not fitted yet. Call fit, or use load.")
-        return self._factors
-
-    @property
     def _lock(self) -> RLock:
         """Return the lock that is held while the model changes.
 
@@ -370,9 +290,6 @@ class MatrixFactorization(Parameters):
         if "model_file" in state:
             self._factors = model_from_bytes(vars(self).pop("model_file"))
 
-    def _ranker(self, model: Factors) -> Ranker:
-        return Ranker(model, self.threads or usable_cores(), self.backend)
-
     def _settings_of_model(self) -> Settings:
         """Return the settings, or raise if they are for another task than the fitted model's."""
         settings = self._settings()
@@ -380,11 +297,6 @@ class MatrixFactorization(Parameters):
             kind = task_of(self._factors).loss
             raise UserError(f"The model was trained with {kind}; to change that, call fit.")
         return settings
-
-
-def _positions(model: Factors, users: pa.Array, items: pa.Array) -> tuple[Any, Any]:
-    """Return the users' and the items' positions in the model, with -1 for unknown ids."""
-    return positions(users, model.users.ids, "users"), positions(items, model.items.ids, "items")
 
 
 def _check_budget(before: Factors, after: Factors, budget: float | None) -> None:

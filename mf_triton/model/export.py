@@ -1,4 +1,4 @@
-"""Exporting a model as Parquet tables or in LIBMF's format."""
+"""Exporting a model as Parquet tables, as vectors for an index, or in LIBMF's format."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,8 +10,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from mf_triton.data.ids import TEXT
+from mf_triton.data.timelines import Timelines
 from mf_triton.files import replacing
-from mf_triton.model.factors import Factors, Side
+from mf_triton.model import tastes
+from mf_triton.model.factors import Factors
+from mf_triton.scoring.lists import Positions
 
 # LIBMF has a line for every number up to the largest id. With more gaps, the ids are renumbered.
 MOST_LIBMF_GAPS = 10_000_000
@@ -24,26 +27,71 @@ def as_table(model: Factors, name: str) -> pa.Table:
     mean and the clipping range are in the schema's metadata.
     """
     side = model.side(name)
-    factors, biases = _in_units(model, side)
+    factors, biases = _in_units(model, name)
     lists = pa.FixedSizeListArray.from_arrays(factors.ravel(), model.k)
     metadata = {key: repr(getattr(model, key)) for key in ("offset", "mean", "low", "high")}
     return pa.table({name: side.ids, "bias": biases, "factors": lists}, metadata=metadata)
 
 
+def item_vectors(model: Factors) -> pa.Table:
+    """Return a table of item and vector: the factors, and then the bias.
+
+    For a model of ratings there follows a 1, by which each user's own bias is multiplied.
+    """
+    factors, biases = _in_units(model, "item")
+    ones = [] if model.of_events else [np.ones_like(biases)]
+    return pa.table({"item": model.items.ids, "vector": _vectors(factors, biases, *ones)})
+
+
+def user_vectors(
+    model: Factors, ids: pa.Array, users: Positions, history: Timelines | None = None
+) -> pa.Table:
+    """Return a table of user and vector, whose inner product with an item's vector is its score.
+
+    `users` are the positions of the `ids` in the model, or -1.
+    """
+    factors = tastes.queries(model, users, history) * np.float32(model.unit**0.5)
+    biases = np.where(users >= 0, model.users.biases[users], model.fallback)
+    offsets = [] if model.of_events else [model.offset + model.unit * biases]
+    return pa.table({"user": ids, "vector": _vectors(factors, np.ones(len(users)), *offsets)})
+
+
+def _vectors(factors: Any, *columns: Any) -> pa.Array:
+    """Return the rows of `factors`, each followed by its entries in `columns`, as fp32 lists."""
+    rows = np.column_stack([factors, *(column.astype(np.float32) for column in columns)])
+    return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
+
+
 def export_parquet(model: Factors, folder: Path) -> list[Path]:
+    """Write the factors and biases of each side in the folder, and return the files' paths."""
+    return _write_tables(folder, as_table(model, "user"), as_table(model, "item"))
+
+
+def export_vectors(model: Factors, folder: Path) -> list[Path]:
+    """Write the vectors of each side in the folder, and return the files' paths."""
+    users = user_vectors(model, model.users.ids, np.arange(len(model.users.ids)))
+    return _write_tables(folder, users, item_vectors(model))
+
+
+def _write_tables(folder: Path, users: pa.Table, items: pa.Table) -> list[Path]:
     """Write `users.parquet` and `items.parquet` in the folder, and return their paths."""
     import pyarrow.parquet as pq
 
-    paths = {name: folder / f"{name}s.parquet" for name in ("user", "item")}
+    tables = {folder / "users.parquet": users, folder / "items.parquet": items}
     with ExitStack() as stack:  # Neither file is moved into place until both are written.
-        for name, path in paths.items():
-            pq.write_table(as_table(model, name), stack.enter_context(replacing(path)))
-    return list(paths.values())
+        for path, table in tables.items():
+            pq.write_table(table, stack.enter_context(replacing(path)))
+    return list(tables)
 
 
-def _in_units(model: Factors, side: Side) -> tuple[Any, Any]:
-    """Return a side's (ids, k) factors and (ids,) biases, scaled to the ratings' units."""
-    return side.factors[:] * np.float32(model.unit**0.5), side.biases * np.float32(model.unit)
+def _in_units(model: Factors, name: str) -> tuple[Any, Any]:
+    """Return a side's (ids, k) factors and (ids,) biases, scaled to the ratings' units.
+
+    A user's factors are their query, which for a next-pick model includes their recent taste.
+    """
+    side = model.side(name)
+    rows = tastes.queries(model, np.arange(len(side.ids))) if name == "user" else side.factors[:]
+    return rows * np.float32(model.unit**0.5), side.biases * np.float32(model.unit)
 
 
 def export_libmf(model: Factors, path: Path) -> list[Path]:
@@ -52,7 +100,7 @@ def export_libmf(model: Factors, path: Path) -> list[Path]:
     LIBMF predicts p.q alone, so the biases become two more factors. If a side's ids cannot serve as
     row numbers, they are renumbered, and a CSV file beside the model maps ids to numbers.
     """
-    (p, b_u), (q, b_i) = _in_units(model, model.users), _in_units(model, model.items)
+    (p, b_u), (q, b_i) = _in_units(model, "user"), _in_units(model, "item")
     rows = {
         "p": np.column_stack([p, model.offset + b_u, np.ones(len(p), np.float32)]),
         "q": np.column_stack([q, np.ones(len(q), np.float32), b_i]),
@@ -100,4 +148,4 @@ def _write_rows(file: TextIO, letter: str, numbers: Any, rows: Any) -> None:
         file.write(f"{letter}{number} {seen % tuple(rows[row].tolist()) if row >= 0 else unseen}\n")
 
 
-FORMATS = {"parquet": export_parquet, "libmf": export_libmf}
+FORMATS = {"parquet": export_parquet, "vectors": export_vectors, "libmf": export_libmf}

@@ -9,7 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mf_triton.data.features import Vocabulary
-from mf_triton.data.ids import IdIndex
+from mf_triton.data.ids import TEXT, IdIndex
+from mf_triton.model.recency import Recency
 from mf_triton.objective.losses import add_biases
 from mf_triton.pieces import pieces
 from mf_triton.scoring.host import HostScorer
@@ -42,9 +43,8 @@ class Side:
             self._scorers[device, cosine] = make_scorer(self.factors, biases, device, cosine=cosine)
         return self._scorers[device, cosine]
 
-    @cached_property
-    def host_scorer(self) -> HostScorer:
-        return cast(HostScorer, self.scorer(None))
+    def host_scorer(self, *, cosine: bool) -> HostScorer:
+        return cast(HostScorer, self.scorer(None, cosine=cosine))
 
     @cached_property
     def _scorers(self) -> dict[tuple[object, bool], Scorer]:
@@ -98,9 +98,15 @@ class Factors:
     definition: dict[str, Any] | None = None  # which input rows count as events, as in `Ratings`
     feature_models: dict[str, FeatureModel] | None = None  # keyed by "user" or "item"
     trust: float = 1.0  # the factors' weight against the baseline; the safeguard may lower it
+    recency: Recency | None = None  # set only for a next-pick model
+    # For a folded-in model, the `popularity` of the model that its items came from.
+    earlier_popularity: NDArray[np.int64] | None = None
 
-    def predict(self, users: NDArray[np.int32], items: NDArray[np.int32]) -> NDArray[np.float32]:
-        """Return a score for each pair of user and item positions, where -1 is an unknown id."""
+    def predict(self, users: Positions, items: Positions) -> NDArray[np.float32]:
+        """Return a score for each pair of user and item positions, where -1 is an unknown id.
+
+        It comes from the rows and biases alone. `tastes.scores` adds the terms of a `recency`.
+        """
         scores = np.full(len(users), self.fallback, np.float32)
         known, batch = np.flatnonzero((users >= 0) & (items >= 0)), PAIRS_AT_ONCE // self.k
         for pairs in np.split(known, range(batch, len(known), batch)):
@@ -122,6 +128,34 @@ class Factors:
     def user_index(self) -> IdIndex:
         return IdIndex(self.users.ids)
 
+    @cached_property
+    def item_positions(self) -> dict[str, int]:
+        """Return each item's position by its id as text. This is quick, but takes much memory."""
+        return {id: at for at, id in enumerate(self.items.ids.cast(TEXT).to_pylist())}
+
+    @cached_property
+    def popularity(self) -> NDArray[np.int64]:
+        """Return each item's number of training pairs, including those from before a fold-in."""
+        counts = self.item_counts()
+        if self.earlier_popularity is not None:
+            earlier = counts[: len(self.earlier_popularity)]
+            np.maximum(earlier, self.earlier_popularity, out=earlier)
+        return counts
+
+    @property
+    def of_events(self) -> bool:
+        """Return whether the training pairs are picks, as opposed to ratings that may be low."""
+        return self.temperature is not None
+
+    @property
+    def offers_repeats(self) -> bool:
+        """Return whether a user's list may, by default, have items that they have had."""
+        return self.recency is not None and self.recency.has_repeats
+
+    def leaves_out_rated(self, exclude_rated: bool | None) -> bool:
+        """Return `exclude_rated`, or the model's own rule if it is None."""
+        return not self.offers_repeats if exclude_rated is None else exclude_rated
+
     def side(self, name: str) -> Side:
         return self.users if name == "user" else self.items
 
@@ -138,6 +172,8 @@ class Factors:
     def factor_bytes(self) -> int:
         """Return the bytes that the factors take in training, where each row is padded."""
         formats = np.append(self.users.factors.formats, self.items.factors.formats)
+        if self.recency:
+            formats = np.append(formats, self.recency.contexts.formats)
         counts = np.bincount(formats, minlength=len(Format)).tolist()
         return sum(counts[x] * x.row_bytes(padded_width(self.k)) for x in Format)
 

@@ -9,8 +9,10 @@ import numpy as np
 
 from mf_triton.data.features import Vocabulary
 from mf_triton.data.ids import pack_ids, unpack_ids
+from mf_triton.data.timelines import Period, Timelines
 from mf_triton.errors import UserError
 from mf_triton.model.factors import Factors, FeatureModel, Side, UserPrior
+from mf_triton.model.recency import Recency
 from mf_triton.pieces import Arrays
 from mf_triton.settings import check_choice
 from mf_triton.storage.formats import Format
@@ -18,7 +20,7 @@ from mf_triton.storage.matrices import Matrix, pack_matrix, unpack_matrix
 from mf_triton.tensor_files import deserialised, read_tensors, serialised, write_tensors
 
 FILE_NAME = "model.safetensors"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PRECISIONS = ("int8", "fp16", "fp32")  # the formats that a whole model can be saved in
 
 
@@ -30,7 +32,7 @@ def save_model(
     A `precision` converts all factors to that format; with None, each row keeps its own.
     """
     check_choice("precision", precision, (None, *PRECISIONS))
-    write_tensors(_file(path), "model", FORMAT_VERSION, *_packed(model, params, precision))
+    write_tensors(_file(path), "model", _version(model), *_packed(model, params, precision))
     return _file(path)
 
 
@@ -41,11 +43,16 @@ def load_model(path: str | Path) -> tuple[Factors, dict[str, Any]]:
 
 def model_to_bytes(model: Factors) -> bytes:
     """Return the bytes of a model file that has no parameters."""
-    return b"".join(serialised("model", FORMAT_VERSION, *_packed(model, {}, None)))
+    return b"".join(serialised("model", _version(model), *_packed(model, {}, None)))
 
 
 def model_from_bytes(data: bytes) -> Factors:
     return _unpacked(*deserialised(data, FORMAT_VERSION), "The pickle")[0]
+
+
+def _version(model: Factors) -> int:
+    """Return the earliest format version that holds the model, so that more releases open it."""
+    return FORMAT_VERSION if model.recency else 2
 
 
 def _packed(
@@ -79,7 +86,23 @@ def _packed(
     if regressions := model.feature_models:
         header["features"] = {side: x.vocabulary._asdict() for side, x in regressions.items()}
         arrays |= {f"{side}.features.weights": x.weights for side, x in regressions.items()}
+    if model.earlier_popularity is not None:
+        arrays["item.popularity"] = model.earlier_popularity
+    if recency := model.recency:
+        header["next"] = {"weights": recency.weights, "period": recency.period}
+        arrays |= recency.timelines.pack("events")
+        arrays |= pack_matrix("context.factors", _converted(recency.contexts, precision))
+        arrays |= {"context.rows": recency.context_rows, "item.trends": recency.popularity}
     return header, arrays
+
+
+def _recency(header: dict[str, Any], arrays: Arrays) -> Recency | None:
+    """Return the parts of a next-pick model from a file's header and arrays, if it is one."""
+    if (events := Timelines.unpack("events", arrays)) is None:
+        return None
+    period, contexts = header["next"]["period"], unpack_matrix("context.factors", arrays)
+    tables = arrays["context.rows"], arrays["item.trends"]
+    return Recency(events, period and Period(*period), contexts, *tables, header["next"]["weights"])
 
 
 def _unpacked(
@@ -108,7 +131,13 @@ def _unpacked(
             side: FeatureModel(Vocabulary(**vocabulary), arrays[f"{side}.features.weights"])
             for side, vocabulary in header.get("features", {}).items()
         }
-        model = replace(model, **later, feature_models=regressions)
+        model = replace(
+            model,
+            **later,
+            feature_models=regressions,
+            recency=_recency(header, arrays),
+            earlier_popularity=arrays.get("item.popularity"),
+        )
         _check_shapes(model)
         return model, dict(header["params"])
     except (KeyError, ValueError, TypeError, IndexError) as error:

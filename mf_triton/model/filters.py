@@ -69,13 +69,8 @@ def _pairs_in(given: Any, items: pa.Array) -> tuple[pa.Array, pa.Array] | None:
         return as_pairs(given) if rows and (find(pa.array(listed, TEXT), items) < 0).all() else None
     names = column_names(given)
     roles = by_name(list(map(str, names or ())), ReadSettings()).keys()
-    if isinstance(given, Mapping) and not roles >= set(PAIR) or _is_series_of_lists(given):
-        keys, lists = [], [pa.array([], TEXT)]
-        for user, own in given.items():
-            keys.append(user)
-            lists.append(as_id_list(own, "item").cast(TEXT))
-        owners = np.repeat(np.arange(len(keys)), np.array([len(x) for x in lists[1:]], int))
-        return as_ids(keys, "users").take(owners), pa.concat_arrays(lists)
+    if has_lists(given):
+        return pairs_of_lists(given)
     if names is not None:
         if not roles >= set(PAIR):
             return None if len(names) == 1 or roles & set(PAIR) == {"item"} else as_pairs(given)
@@ -87,6 +82,18 @@ def _pairs_in(given: Any, items: pa.Array) -> tuple[pa.Array, pa.Array] | None:
     return None
 
 
-def _is_series_of_lists(given: Any) -> bool:
-    """Return whether this is a pandas Series of lists, as from `groupby(...).agg(list)`."""
+def has_lists(given: Any) -> bool:
+    """Return whether this has a list for each user: a mapping, or a pandas Series of lists."""
+    if isinstance(given, Mapping):
+        return not by_name(list(map(str, given)), ReadSettings()).keys() >= set(PAIR)
     return hasattr(given, "iloc") and given.ndim == 1 and len(given) > 0 and is_row(given.iloc[0])
+
+
+def pairs_of_lists(given: Any) -> tuple[pa.Array, pa.Array]:
+    """Return the user and item ids of each entry, in order, of what `has_lists` accepts."""
+    keys, lists = [], [pa.array([], TEXT)]
+    for user, own in given.items():
+        keys.append(user)
+        lists.append(as_id_list(own, "item").cast(TEXT))
+    owners = np.repeat(np.arange(len(keys)), np.array([len(x) for x in lists[1:]], int))
+    return as_ids(keys, "users").take(owners), pa.concat_arrays(lists)

@@ -1,10 +1,12 @@
-"""A fast path for the commonest request: one known user's list, with no filters.
+"""A fast path for a live request: one user's list or one item's neighbours, from plain ids.
 
 Scanning the item table evicts everything else from the CPU's cache, so each call into NumPy or
-Arrow is slow. This module makes as few calls as it can.
+Arrow is slow. This module makes as few calls as it can. Whatever is unusual, or calls for a warning
+about a filter, raises `NotPlain`, and is answered by the general path.
 """
 
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,35 +14,119 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mf_triton.data.ids import TEXT
+from mf_triton.data.timelines import Timelines
+from mf_triton.model import tastes
+from mf_triton.model.basis import basis_of, is_marked
 from mf_triton.model.factors import Factors
+from mf_triton.model.inputs import warn_of_unknown
+from mf_triton.objective.losses import unit_length
+from mf_triton.scoring.lists import Positions
 
 INTEGER, SCORE = pa.int64(), pa.float32()
 COLUMNS = ["user", "item", "score", "rank", "known_user"]
+SIMILAR_COLUMNS = ["item", "similar_item", "score", "rank"]
 _TAKE = pc.get_function("array_take")
 
 
-def table_for(model: Factors, user: Any, n: int, exclude_rated: bool) -> pa.Table | None:
-    """Return the table for `recommend`, or None if the fast path does not apply.
+class NotPlain(Exception):
+    """The fast path does not apply to this request."""
 
-    It applies to one known id, a `str` or an `int`, if the scorer can hold all the items in fp32.
-    """
-    is_id = type(user) is str or (type(user) is int and abs(user) < 2**63)
-    if not is_id or not model.items.host_scorer.holds_all:
+
+def recommendations(
+    model: Factors,
+    users: Any,
+    n: int,
+    exclude_rated: bool | None,
+    candidates: Any,
+    exclude: Any,
+    history: Any,
+) -> pa.Table:
+    """Return the table of `Recommender.recommend`, whose arguments these are."""
+    user = _one_id(model, users)
+    allowed, banned = _items(model, user, candidates), _items(model, user, exclude)
+    events = None if history is None else _history(model, user, history)
+    position = model.user_index.position(user)
+    left_out, boosts = [] if banned is None else [banned], None
+    if position is None and not (events and len(events.items)):
+        warn_of_unknown(user, model.users.ids, "users")
+    asked = np.array([-1 if position is None else position])
+    if not model.leaves_out_rated(exclude_rated):
+        boosts = tastes.boosts(model, asked, events)
+    else:
+        if position is not None:
+            first, end = model.rated_offsets[position], model.rated_offsets[position + 1]
+            left_out.append(model.rated_items[first:end])
+        if events:
+            left_out.append(events.items)
+    if position is None or events or model.recency:
+        query = tastes.queries(model, asked, events)[0]
+    else:
+        query = model.users.factors.row(position)
+    scorer = model.items.host_scorer(cosine=False)
+    best, scores = scorer.top_of_one(query, n, left_out, allowed, boosts)
+    rest = np.float32(model.fallback) if position is None else model.users.biases[position]
+    columns = _columns(model, user, best, model.in_units(scores + rest))
+    table = pa.Table.from_arrays([*columns, _flags(position is not None, len(best))], COLUMNS)
+    if events or is_marked(model):
+        owners = np.zeros(len(best), int)
+        return table.append_column("basis", basis_of(model, asked, owners, best, events))
+    return table
+
+
+def neighbours(model: Factors, items: Any, n: int, candidates: Any, exclude: Any) -> pa.Table:
+    """Return the table of `Recommender.similar_items`, whose arguments these are."""
+    item = _one_id(model, items)
+    allowed, banned = _items(model, item, candidates), _items(model, item, exclude)
+    if (position := model.item_positions.get(str(item))) is None or is_marked(model):
+        raise NotPlain
+    own = np.array([position])
+    query, scorer = unit_length(model.items.factors[own])[0], model.items.host_scorer(cosine=True)
+    best, scores = scorer.top_of_one(query, n, [own] if banned is None else [own, banned], allowed)
+    return pa.Table.from_arrays(_columns(model, item, best, scores.clip(-1, 1)), SIMILAR_COLUMNS)
+
+
+def _one_id(model: Factors, ids: Any) -> str | int:
+    """Return the one `str` or `int` that was given, alone or in a list."""
+    id = ids[0] if type(ids) is list and len(ids) == 1 else ids
+    is_id = (type(id) is str and id != "") or (type(id) is int and abs(id) < 2**63)
+    if not is_id or not model.items.host_scorer(cosine=False).holds_all:
+        raise NotPlain
+    return id
+
+
+def _items(model: Factors, owner: str | int, given: Any) -> Positions | None:
+    """Return the positions of the known items in a column, or in a mapping from `owner` to one."""
+    if given is None:
         return None
-    if (position := model.user_index.position(user)) is None:
-        return None
-    best, scores = best_for(model, position, n, exclude_rated)
+    if type(given) is dict and len(given) == 1 and type(next(iter(given))) is type(owner):
+        given = given.get(owner)
+    if type(given) in (str, int):
+        given = [given]
+    elif isinstance(given, pa.Array | pa.ChunkedArray) or getattr(given, "ndim", 0) == 1:
+        given = np.asarray(given).tolist()
+    if type(given) not in (list, tuple, set) or not (kinds := set(map(type, given))) <= {str, int}:
+        raise NotPlain
+    texts = map(str, given) if int in kinds else given
+    found = np.fromiter(map(model.item_positions.get, texts, repeat(-1)), np.int32, len(given))
+    known = found[found >= 0]
+    if len(found) and not len(known):
+        raise NotPlain
+    return known
+
+
+def _history(model: Factors, user: str | int, given: Any) -> Timelines:
+    """Return the events in a mapping from the user to a list of items."""
+    is_plain = model.of_events and type(given) is dict
+    if not is_plain or (items := _items(model, user, given)) is None:
+        raise NotPlain
+    counts = np.ones(len(items), np.float32)
+    return Timelines(np.array([0, len(items)]), items.astype(np.int32, copy=False), counts)
+
+
+def _columns(model: Factors, owner: str | int, best: Positions, scores: Any) -> list[pa.Array]:
+    """Return a list's first four columns: whose it is, and the items, scores and ranks."""
     items = _TAKE.call([model.items.ids, _wrapped(best, INTEGER)])
-    columns = [_repeated(user, len(best)), items, _wrapped(scores, SCORE)]
-    return pa.Table.from_arrays([*columns, *_ranks_and_known(len(best))], COLUMNS)
-
-
-def best_for(model: Factors, user: int, n: int, exclude_rated: bool) -> tuple[Any, Any]:
-    """Return the positions of one user's n best items, and their scores in the ratings' units."""
-    first, end = model.rated_offsets[user], model.rated_offsets[user + 1]
-    rated = model.rated_items[first : end if exclude_rated else first]
-    best, scores = model.items.host_scorer.top_of_one(model.users.factors.row(user), n, rated)
-    return best, model.in_units(scores + model.users.biases[user])
+    return [_repeated(owner, len(best)), items, _wrapped(scores, SCORE), _ranks(len(best))]
 
 
 def _wrapped(values: Any, kind: pa.DataType) -> pa.Array:
@@ -58,6 +144,10 @@ def _repeated(id: str | int, count: int) -> pa.Array:
 
 
 @lru_cache(maxsize=8)
-def _ranks_and_known(length: int) -> tuple[pa.Array, pa.Array]:
-    """Return the rank and known_user columns for a known user's list of this length."""
-    return pa.array(np.arange(1, length + 1)), pa.array(np.ones(length, bool))
+def _ranks(length: int) -> pa.Array:
+    return pa.array(np.arange(1, length + 1))
+
+
+@lru_cache(maxsize=16)
+def _flags(value: bool, length: int) -> pa.Array:
+    return pa.array(np.full(length, value))

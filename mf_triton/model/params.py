@@ -138,6 +138,6 @@ def params_of(settings: Settings) -> dict[str, Any]:
     method, train = asdict(settings.method), asdict(settings.train)
     params = {"method": method.pop("name")} | {name: train.pop(name) for name in _FROM_RECIPE}
     params |= {name: getattr(settings, name) for name in _SHARED}
-    if settings.train.ranks:
-        params["recipe"] = "ranking"
+    if (recipe := settings.train.recipe) != _DEFAULTS["recipe"]:
+        params["recipe"] = recipe
     return params | {"method_options": method, "train_options": train}

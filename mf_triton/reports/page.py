@@ -109,6 +109,11 @@ def _page(groups: Groups, jobs: Jobs, figures: list[str]) -> str:
         f"<table>{_row('th', header)}{''.join(_row('td', row) for row in rows)}</table>",
         f"<p>{NOTES}</p>",
         *(
+            f"<p><b>{escape(label)}:</b> {escape(runs[0]['weights_in_words'])}</p>"
+            for label, runs in groups.items()
+            if "weights_in_words" in runs[0]
+        ),
+        *(
             f"<p><b>{x['status'].capitalize()}:</b> {escape(x['name'])}. {escape(x['reason'])}</p>"
             for x in jobs.unfinished
         ),

@@ -44,6 +44,10 @@ COLUMNS = [
     Column("test_ndcg", "test NDCG", 4),
     Column("baseline_recall", "most popular, recall", 4),
     Column("baseline_ndcg", "most popular, NDCG", 4),
+    Column("test_later_ndcg", "NDCG with new users and repeats", 4),
+    Column("baseline_recent_ndcg", "recently popular, NDCG", 4),
+    Column("baseline_favourites_ndcg", "own favourites, NDCG", 4),
+    Column("test_coverage", "% of items listed", 1, 0.01),
     Column("valid_recall", "validation recall", 4),
     Column("valid_ndcg", "validation NDCG", 4),
     Column(
@@ -134,7 +138,7 @@ def headlines(groups: Groups, jobs: Jobs) -> dict[str, float]:
     """Return the metrics for a sweep's parent run: its counts of jobs, and the best group means."""
     found = {"jobs/finished": float(len(jobs.finished)), "jobs/unfinished": len(jobs.unfinished)}
     for column in _columns(groups):
-        if column.key.startswith(("test_", "valid_")):
+        if column.key.startswith(("test_", "valid_")) and column.key != "test_coverage":
             means = [x for runs in groups.values() if (x := column.over(runs)[0]) is not None]
             found[f"best/{column.key}"] = (min if column.key.endswith("rmse") else max)(means)
     return found

@@ -46,6 +46,7 @@ class DeviceScorer:
         filters: Filters,
         threads: int,
     ) -> Lists:
+        assert filters.boosts is None
         items, biases, column_of = self._items, self._biases, None
         if filters.candidates is not None:
             column_of = upload(filters.columns(len(biases)), self._device)

@@ -11,7 +11,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from mf_triton.objective.losses import unit_length
-from mf_triton.scoring.lists import Filters, ItemSets, Lists, Positions
+from mf_triton.scoring.lists import Boosts, Filters, ItemSets, Lists, Positions
 from mf_triton.storage.matrices import Floats, Matrix
 
 BLOCK = 2**23  # Each thread computes at most this many scores at a time.
@@ -51,20 +51,34 @@ class HostScorer:
             best = found
         return best
 
-    def top_of_one(self, query: Floats, n: int, left_out: Positions) -> tuple[Positions, Floats]:
-        """Return the n best items for one (k,) query and their scores, skipping `left_out`.
+    def top_of_one(
+        self,
+        query: Floats,
+        n: int,
+        left_out: list[Positions],
+        candidates: Positions | None = None,
+        boosts: Boosts | None = None,
+    ) -> tuple[Positions, Floats]:
+        """Return the n best items for one (k,) query, and their scores.
 
-        This fast path makes as few NumPy calls as possible. Use it only if `holds_all` is true.
+        The `candidates` may be in any order. This fast path makes as few NumPy calls as possible.
+        Use it only if `holds_all` is true.
         """
         extended = np.empty(len(query) + 1, np.float32)
         extended[:-1] = query
         extended[-1] = 1
         scores = self._all_columns.dot(extended)
-        scores.put(left_out, -np.inf)
-        nth = len(scores) - min(n, len(scores))
-        (close,) = (scores >= max(np.partition(scores, nth)[nth], LOWEST)).nonzero()
-        best = close[(-scores[close]).argsort(kind="stable")[:n]]
-        return best, scores[best]
+        if boosts:
+            scores[boosts.keys] += boosts.values  # The keys of query 0 are its items.
+        for items in left_out:
+            scores.put(items, -np.inf)
+        if candidates is None:
+            return _best_of_one(scores, n)
+        is_offered = np.zeros(len(scores), bool)
+        is_offered.put(candidates, True)
+        (offered,) = is_offered.nonzero()
+        best, scores = _best_of_one(scores[offered], n) if len(offered) else (offered, scores[:0])
+        return offered[best], scores
 
     @cached_property
     def _all_columns(self) -> Floats:
@@ -104,6 +118,14 @@ class HostScorer:
         return replace(lists, items=held[lists.items])
 
 
+def _best_of_one(scores: Floats, n: int) -> tuple[Positions, Floats]:
+    """Return the positions and the values of the n best scores that are not -inf."""
+    nth = len(scores) - min(n, len(scores))
+    (close,) = (scores >= max(np.partition(scores, nth)[nth], LOWEST)).nonzero()
+    best = close[(-scores[close]).argsort(kind="stable")[:n]]
+    return best, scores[best]
+
+
 def _slices(columns: int, n: int) -> int:
     """Return how many slices to cut a row of scores into, when its n best are wanted."""
     return max(1, min(SLICES, columns // (8 * n)))
@@ -119,13 +141,17 @@ def _padded_scores(queries: Floats, columns: Floats, n: int) -> Floats:
 
 
 def _apply_filters(scores: Floats, filters: Filters, column_of: Positions) -> None:
-    """Set the scores of the items that each query may not be given to -inf, in place."""
+    """Add any boosts to the scores, and set those of excluded items to -inf, in place."""
 
     def cells(sets: ItemSets) -> tuple[Positions, Positions]:
         queries, items = sets.pairs()
         columns = column_of[items]
         return queries[columns >= 0], columns[columns >= 0]
 
+    if filters.boosts:
+        queries, items = filters.boosts.pairs()
+        is_held = (columns := column_of[items]) >= 0
+        scores[queries[is_held], columns[is_held]] += filters.boosts.values[is_held]
     if filters.allowed:
         allowed = cells(filters.allowed)
         kept = scores[allowed]

@@ -37,6 +37,10 @@ class Lists:
         columns = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*map(np.concatenate, columns))
 
+    def hits(self, queries: Positions, items: Positions) -> NDArray[np.bool_]:
+        """Return a mask of the entries that are among these pairs. An item of -1 matches none."""
+        return np.isin(Boosts.keys_of(self.queries, self.items), Boosts.keys_of(queries, items))
+
 
 class ItemSets(NamedTuple):
     """A set of items for each query: query q has `items[starts[q] : ends[q]]`, in any order."""
@@ -68,8 +72,8 @@ class ItemSets(NamedTuple):
         starts = np.arange(len(items))
         return cls(items, starts, starts + 1)
 
-    def take(self, queries: slice) -> "ItemSets":
-        """Return the sets of a slice of the queries, without copying `items`."""
+    def take(self, queries: slice | Positions) -> "ItemSets":
+        """Return the sets of some of the queries, without copying `items`."""
         return ItemSets(self.items, self.starts[queries], self.ends[queries])
 
     def pairs(self) -> tuple[Positions, Positions]:
@@ -80,17 +84,50 @@ class ItemSets(NamedTuple):
         return queries, self.items[np.arange(len(queries)) + shifts[queries]]
 
 
+class Boosts(NamedTuple):
+    """Values for some (query, item) pairs, such as what is added to their scores."""
+
+    keys: NDArray[np.int64]  # ascending, as `keys_of` makes them
+    values: NDArray[np.float32]  # (pairs,) or (pairs, any)
+
+    @staticmethod
+    def keys_of(queries: Positions, items: Positions) -> NDArray[np.int64]:
+        """Return one number for each pair, by which pairs sort by query and then by item."""
+        return (queries.astype(np.int64) << 32) + items
+
+    def pairs(self) -> tuple[Positions, Positions]:
+        """Return the queries and the items."""
+        return self.keys >> 32, self.keys & 0xFFFFFFFF
+
+    def take(self, queries: slice) -> "Boosts":
+        """Return the values of a slice of the queries, which are renumbered from 0."""
+        first, end = self.keys.searchsorted([queries.start << 32, queries.stop << 32])
+        return Boosts(self.keys[first:end] - (queries.start << 32), self.values[first:end])
+
+    def at(self, queries: Positions, items: Positions) -> NDArray[np.float32]:
+        """Return the values of these pairs, with zeros for those that have none."""
+        wanted = self.keys_of(queries, items)
+        found = np.zeros((len(wanted), *self.values.shape[1:]), np.float32)
+        is_here = np.isin(wanted, self.keys)
+        found[is_here] = self.values[self.keys.searchsorted(wanted[is_here])]
+        return found
+
+
 class Filters(NamedTuple):
     """Limits on each query's list. An item is listed only if it passes all three filters."""
 
     candidates: Positions | None = None  # the items that any query may be given, ascending
     allowed: ItemSets | None = None  # the items that each query may be given
     left_out: Sequence[ItemSets] = ()  # each query's excluded items, such as those already seen
+    boosts: Boosts | None = None  # added to the scores; only the scorer on the CPU takes them
 
     def take(self, queries: slice) -> "Filters":
         """Return the filters for a slice of the queries."""
         allowed = self.allowed and self.allowed.take(queries)
-        return Filters(self.candidates, allowed, [sets.take(queries) for sets in self.left_out])
+        left_out = [sets.take(queries) for sets in self.left_out]
+        return Filters(
+            self.candidates, allowed, left_out, self.boosts and self.boosts.take(queries)
+        )
 
     def columns(self, items: int) -> NDArray[np.int32] | None:
         """Return each item's position among the candidates, or -1 if it is not a candidate.

@@ -1,15 +1,15 @@
-"""The baseline that gives everyone the most popular items that they have not seen."""
+"""The baselines that need no training: the most popular items, and each user's own favourites."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from mf_triton.scoring.lists import ItemSets, Lists, Positions
+from mf_triton.scoring.lists import Boosts, ItemSets, Lists, Positions
 
 QUERIES_AT_ONCE = 2**13
 
 
-def most_popular(counts: Positions, seen: Sequence[ItemSets], n: int) -> Lists:
+def most_popular(counts: np.ndarray, seen: Sequence[ItemSets], n: int) -> Lists:
     """Return each query's n most popular unseen items, with their counts as scores.
 
     `counts` has each item's number of interactions, and `seen` needs at least one `ItemSets`. All
@@ -26,6 +26,32 @@ def most_popular(counts: Positions, seen: Sequence[ItemSets], n: int) -> Lists:
         items = order[unseen[queries, ranks]]
         parts.append(Lists(queries + first, items, counts[items].astype(np.float32), ranks + 1))
     return Lists.joined(parts)
+
+
+def own_favourites(
+    owners: Positions,
+    items: Positions,
+    counts: np.ndarray,
+    popularity: np.ndarray,
+    left_out: Sequence[ItemSets],
+    n: int,
+) -> Lists:
+    """Return the n items that each query's user has had most often, given their events.
+
+    Ties go to the more popular item, and a list that is short is filled with popular items.
+    """
+    popular = most_popular(popularity, left_out, n)
+    keys = np.append(Boosts.keys_of(owners, items), Boosts.keys_of(popular.queries, popular.items))
+    keys, pairs = np.unique(keys, return_inverse=True)
+    totals = np.bincount(pairs[: len(owners)], counts, len(keys)).astype(np.float32)
+    banned = np.concatenate([Boosts.keys_of(*sets.pairs()) for sets in left_out])
+    is_offered = np.isin(keys, banned, invert=True)
+    offered = Boosts(keys[is_offered], totals[is_offered])
+    queries, items = offered.pairs()
+    order = np.lexsort((-popularity[items], -offered.values, queries))
+    ranks = np.arange(len(queries)) - np.searchsorted(queries, queries)
+    kept = order[ranks < n]
+    return Lists(queries[kept], items[kept], offered.values[kept], ranks[ranks < n] + 1)
 
 
 def _first_unseen(places: Positions, seen: Sequence[ItemSets], n: int) -> Positions:

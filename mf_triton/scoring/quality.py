@@ -4,7 +4,8 @@ import numpy as np
 
 from mf_triton.scoring.lists import Lists, Positions
 
-METRICS = ("recall", "ndcg")  # the list metrics that a training run records
+METRICS = ("recall", "ndcg")  # the list metrics that a training run records in every epoch
+REACH = ("coverage", "mean_popularity")  # and those that it adds at its end
 
 
 def baseline_key(key: str) -> str:
@@ -12,7 +13,7 @@ def baseline_key(key: str) -> str:
 
     For example, `test_ndcg` gives `baseline_ndcg`, and `valid_ndcg` gives `valid_baseline_ndcg`.
     """
-    return key.replace("_", "_baseline_").removeprefix("test_")
+    return key.replace("_", "_baseline_", 1).removeprefix("test_")
 
 
 def list_quality(
@@ -25,10 +26,7 @@ def list_quality(
     """
     if not len(owners):
         return dict.fromkeys(("precision", "recall", "ndcg"))
-    owners, items = owners.astype(np.int64), items.astype(np.int64)
-    wanted = np.bincount(owners)
-    width = max(int(items.max()), int(lists.items.max(initial=0))) + 2
-    is_hit = np.isin(lists.queries * width + lists.items, owners * width + items % width)
+    wanted, is_hit = np.bincount(owners), lists.hits(owners, items)
     longest = min(n, max(lists.ranks.max(initial=0), wanted.max()))
     discounts = 1 / np.log2(np.arange(longest) + 2)
     asked, hit_by = np.flatnonzero(wanted), lists.queries[is_hit]
@@ -39,4 +37,17 @@ def list_quality(
         "precision": float(hits.mean() / n),
         "recall": float(np.mean(hits / wanted[asked])),
         "ndcg": float(np.mean(gains / ideal)),
+    }
+
+
+def list_reach(lists: Lists, popularity: Positions) -> dict[str, float | None]:
+    """Return the share of the catalogue that is in any list, and an entry's mean popularity.
+
+    `popularity` is each item's number of users in training.
+    """
+    if not len(lists.items):
+        return dict.fromkeys(REACH)
+    return {
+        "coverage": int(np.count_nonzero(np.bincount(lists.items))) / len(popularity),
+        "mean_popularity": float(popularity[lists.items].mean()),
     }

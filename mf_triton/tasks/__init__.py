@@ -1,4 +1,4 @@
-"""The two tasks that a model can be trained for: rating prediction and ranking.
+"""The tasks that a model can be trained for: rating prediction, ranking, and the next pick.
 
 Each task holds the behaviour that is particular to it, so no other code needs to test which kind of
 model it has. A `Task` works with a finished model, and needs neither PyTorch nor Numba. Its
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from mf_triton.model.factors import Factors
 from mf_triton.settings import Settings, TrainSettings
+from mf_triton.tasks.next.task import NextTask
 from mf_triton.tasks.ranking.task import RankingTask
 from mf_triton.tasks.rating.task import RatingTask
 from mf_triton.tasks.task import Task
@@ -16,17 +17,19 @@ from mf_triton.tasks.task import Task
 if TYPE_CHECKING:
     from mf_triton.tasks.training import TaskTraining
 
-RATING, RANKING = RatingTask(), RankingTask()
+TASKS = {task.recipe: task for task in (RatingTask(), RankingTask(), NextTask())}
 
 
 def task_for(train: TrainSettings) -> Task:
     """Return the task that these settings train."""
-    return RANKING if train.ranks else RATING
+    return TASKS[train.recipe]
 
 
 def task_of(model: Factors) -> Task:
     """Return the task that a model was trained for."""
-    return RATING if model.temperature is None else RANKING
+    if model.recency:
+        return TASKS["next"]
+    return TASKS["ranking" if model.of_events else "default"]
 
 
 def training_for(settings: Settings) -> "TaskTraining":

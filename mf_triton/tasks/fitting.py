@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from mf_triton.data.assembly import assemble
 from mf_triton.data.dataset import Dataset
 from mf_triton.data.describing import describe
 from mf_triton.data.ratings import Ratings
@@ -42,7 +41,7 @@ def fit(
 
     `features` maps "user" and "item" to a table, a file or None.
     """
-    dataset = assemble(ratings, valid=valid)
+    dataset = task.assemble(ratings, valid)
     describe(dataset, features, encoding)
     for message in dataset.metadata.warnings:
         warn(message)

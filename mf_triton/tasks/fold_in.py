@@ -6,6 +6,7 @@ import numpy as np
 
 from mf_triton.data.ids import find
 from mf_triton.data.ratings import Ratings
+from mf_triton.data.timelines import Timelines
 from mf_triton.errors import UserError, warn
 from mf_triton.model.factors import Factors, Side, with_rated
 from mf_triton.settings import TrainSettings
@@ -35,6 +36,6 @@ def fold_in(task: Task, model: Factors, ratings: Ratings, train: TrainSettings) 
     # Users whom the model already knew keep their earlier items as rated.
     owners, earlier = model.rated_by(find(users.ids, model.users.ids)).pairs()
     owners = np.concatenate([np.repeat(np.arange(len(counts)), counts), owners])
-    return with_rated(
-        replace(model, users=users, folded=True), owners, np.concatenate([items, earlier])
-    )
+    folded = replace(model, users=users, folded=True, earlier_popularity=model.popularity)
+    folded = with_rated(folded, owners, np.concatenate([items, earlier]))
+    return task.with_folded_events(model, folded, Timelines(offsets, items, ratings.values[known]))

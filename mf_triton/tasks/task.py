@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mf_triton.data.ratings import Ratings
+from mf_triton.data.timelines import Timelines
 from mf_triton.model.factors import Factors
+from mf_triton.model.metrics import Trial
 from mf_triton.scoring.lists import Positions
 from mf_triton.settings import Settings, TrainSettings
 
@@ -20,11 +22,13 @@ NEXT_TO_NOTHING = 0.1  # Below this trust, the user is told that nothing was lea
 
 
 class Task(ABC):
-    """The behaviour that differs between trained rating models and trained ranking models.
+    """The behaviour that differs between the kinds of trained model.
 
     Attributes:
         recipe: the value of `train=`, or of the estimator's `recipe`, that chooses this task.
         implicit: whether the data is read as events, as opposed to ratings.
+        ordered: whether the order of events is modelled. Every user of held-out data then counts,
+            whether the model knows them or not.
         learns_biases: whether biases are trained, as opposed to derived from popularity.
         sign: 1 if a lower metric is better, and -1 if a higher one is.
         rows, loss, baseline: the words that messages use for the data's rows, the loss and the
@@ -35,6 +39,7 @@ class Task(ABC):
 
     recipe: ClassVar[str]
     implicit: ClassVar[bool]
+    ordered: ClassVar[bool] = False
     learns_biases: ClassVar[bool]
     sign: ClassVar[int]
     rows: ClassVar[str]
@@ -101,6 +106,18 @@ class Task(ABC):
     @abstractmethod
     def describe_accuracy(self, metrics: Metrics) -> str:
         """Return a summary of a finished run's accuracy, compared with its baseline's."""
+
+    def other_baselines(self, model: Factors, trial: Trial, n: int) -> Metrics:
+        """Return the metrics of any baselines for lists beside the most popular items."""
+        return {}
+
+    def with_folded_events(self, model: Factors, folded: Factors, events: Timelines) -> Factors:
+        """Return `folded`, with whatever it must keep of the events that it was solved from."""
+        return folded
+
+    def describe_lists(self, metrics: Metrics) -> dict[str, str]:
+        """Return any further lines of a finished run's summary, by their labels."""
+        return {}
 
     def describe_loss(self, metrics: Metrics, train: TrainSettings) -> str:
         """Return the text about the loss that follows the method's name in a run's summary."""

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
+from mf_triton.data.assembly import assemble
 from mf_triton.data.dataset import Dataset
 from mf_triton.data.ratings import Ratings
 from mf_triton.model.factors import Factors, Side
@@ -12,6 +13,7 @@ from mf_triton.objective.losses import Loss
 from mf_triton.pieces import Arrays
 from mf_triton.settings import Settings
 from mf_triton.storage.matrices import Piece
+from mf_triton.storage.tables import SIDES
 from mf_triton.tasks.task import Metrics, Task
 from mf_triton.training.task import LoopTask
 from mf_triton.training.trainer import Record, Trainer
@@ -20,7 +22,7 @@ Progress = Callable[[int, int], None]  # It is called with the users scored so f
 
 
 class TaskTraining(LoopTask):
-    """The behaviour that differs between training a rating model and training a ranking model.
+    """The behaviour that differs between training one kind of model and another.
 
     Attributes:
         task: the `Task` that works with the model after training.
@@ -30,6 +32,14 @@ class TaskTraining(LoopTask):
 
     def with_settings(self, settings: Settings) -> Self:
         return type(self)(settings)
+
+    def assemble(self, ratings: Ratings, valid: Ratings | None) -> Dataset:
+        """Return the data set that trains on all these ratings, with any validation part."""
+        return assemble(ratings, valid=valid)
+
+    def row_counts(self, model: Factors) -> Arrays:
+        """Return, for each side, how many pairs each row of its table was trained on."""
+        return {side: model.counts(side) for side in SIDES}
 
     @abstractmethod
     def warm_rows(

@@ -1,6 +1,7 @@
 """Continuing to train a fitted model on more ratings or pairs, for `partial_fit`."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,11 @@ def update(
     settings = task.settings
     if model.k != settings.train.factors:
         raise UserError(f"The model has {model.k} factors; to change that, call fit.")
+    if model.folded and model.of_events:
+        raise UserError(
+            "A folded-in model lacks the pairs that its items were trained on. Call partial_fit on "
+            "the model that it came from."
+        )
     stored = {Format(x) for side in SIDES for x in np.unique(model.side(side).factors.formats)}
     task.task.check_batch(model, ratings)
     settings = replace(settings, train=replace(settings.train, safeguard=False))
@@ -42,32 +48,35 @@ def update(
         )
     new, history = task.with_settings(settings).train_on(model, ratings, callback)
     narrowest = min(stored, key=lambda x: x.bits) if is_fixed else None
+    stored_as = partial(_stored_as, narrowest=narrowest, unit=task.normalised)
     users, items = (
-        _stored_as(model.side(side), new.side(side), narrowest, task.normalised) for side in SIDES
+        replace(new.side(x), factors=stored_as(model.side(x).factors, new.side(x).factors))
+        for x in SIDES
     )
+    if model.recency and new.recency:
+        contexts = stored_as(model.recency.contexts, new.recency.contexts)
+        new = replace(new, recency=replace(new.recency, contexts=contexts))
     return replace(new, users=users, items=items), history
 
 
-def _stored_as(old: Side, new: Side, narrowest: Format | None, unit: bool) -> Side:
-    """Return the updated side, with its rows converted to the formats they should be stored in.
+def _stored_as(old: Matrix, new: Matrix, narrowest: Format | None, unit: bool) -> Matrix:
+    """Return the updated rows, converted to the formats they should be stored in.
 
     If `narrowest` is None, rows that were fp32 stay fp32, and the rest stay as they were just
     trained. Otherwise every old row returns to its old format, and added rows take `narrowest`.
     With `unit`, the converted rows are scaled to unit length again.
     """
-    formats, known = new.factors.formats.copy(), slice(len(old.ids))
+    formats, known = new.formats.copy(), slice(len(old))
     if narrowest is None:
-        formats[known][old.factors.formats == Format.FP32] = Format.FP32
+        formats[known][old.formats == Format.FP32] = Format.FP32
     else:
-        formats[:], formats[known] = narrowest, old.factors.formats
-    changed, sources = np.flatnonzero(formats != new.factors.formats), np.arange(len(formats))
+        formats[:], formats[known] = narrowest, old.formats
+    changed, sources = np.flatnonzero(formats != new.formats), np.arange(len(formats))
     if not len(changed):
         return new
-    rows = (
-        new.factors.take(changed).mapped(to=formats[changed]).mapped(unit_length if unit else None)
-    )
+    rows = new.take(changed).mapped(to=formats[changed]).mapped(unit_length if unit else None)
     sources[changed] = len(formats) + np.arange(len(changed))
-    return Side(new.ids, Matrix.joined([new.factors, rows]).take(sources), new.biases)
+    return Matrix.joined([new, rows]).take(sources)
 
 
 def copy_known_rows(
@@ -87,8 +96,8 @@ def merged_with(old: Factors, new: Factors) -> Factors:
     The rated pairs are the union of both models', and the clipping range is that of `new`.
     """
     (users, user_at), (items, item_at) = (
-        _merge_side(old.users, new.users),
-        _merge_side(old.items, new.items),
+        merge_side(old.users, new.users),
+        merge_side(old.items, new.items),
     )
     old_users = np.repeat(np.arange(len(old.users.ids)), np.diff(old.rated_offsets))
     new_users = np.repeat(user_at, np.diff(new.rated_offsets))
@@ -96,7 +105,7 @@ def merged_with(old: Factors, new: Factors) -> Factors:
     return with_rated(replace(old, users=users, items=items, low=new.low, high=new.high), *rated)
 
 
-def _merge_side(old: Side, new: Side) -> tuple[Side, Any]:
+def merge_side(old: Side, new: Side) -> tuple[Side, Any]:
     """Return the merged side, and an int64 array of the positions of `new`'s ids in it."""
     positions = find(new.ids, old.ids).astype(np.int64)
     added = positions < 0

@@ -35,8 +35,11 @@ def load_earlier(path: str, train: TrainSettings) -> Factors:
     model = load_model(path)[0]
     if (own := task_of(model)) is not (asked := task_for(train)):
         is_default = own.recipe == "default"
-        remedy = f"Leave out train={asked.recipe}" if is_default else f"Add train={own.recipe}"
-        raise UserError(f"warm_start={path} was trained with another kind of loss. {remedy}.")
+        verb = "Add" if asked.recipe == "default" else "Choose"
+        remedy = f"Leave out train={asked.recipe}" if is_default else f"{verb} train={own.recipe}"
+        raise UserError(
+            f"warm_start={path} was trained with another kind of loss or recipe. {remedy}."
+        )
     if model.k != train.factors:
         raise UserError(f"warm_start={path} has {model.k} factors. Set train.factors={model.k}.")
     return model
@@ -47,6 +50,8 @@ def warnings_about_earlier(model: Factors, dataset: Dataset) -> list[str]:
     users, items = (np.append(find(ids, model.side(x).ids), -1) for x, ids in dataset.ids.items())
     if users.max() < 0 or items.max() < 0:
         return ["The model of warm_start knows none of these users, or none of these items."]
+    if model.offers_repeats:  # A held-out pair that the model has seen may well be a repeat.
+        return []
     seen = {
         name: overlap(model, users[x.users], items[x.items]) for name, x in dataset.held_out.items()
     }

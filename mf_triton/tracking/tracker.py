@@ -106,6 +106,9 @@ class Tracker:
         final = {key: metrics.get(key) for key in (*FINAL, "baseline_rmse", "temperature")}
         final |= {f"final/{key}": metrics[key] for key in judged if key != "baseline_rmse"}
         final |= flatten(metrics["data"], "data/") | flatten(metrics["seconds"], "total_seconds/")
+        final |= flatten({key: metrics.get(key, {}) for key in ("weights", "influences")})
+        if words := metrics.get("weights_in_words"):
+            self._tag("mlflow.note.content", words)
         self._queue(final, len(metrics["epochs"]))
         self._flush()
         self.upload(files[1:], model=files[0])

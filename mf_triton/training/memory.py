@@ -68,7 +68,7 @@ def plan_sections(shard: Shard, task: LoopTask, budget: Budget, *, spools: bool)
         remedy = REMEDY if train.stream is None else "Leave out train.stream=false."
         require_memory(whole, where, remedy, need.free)
         return 1
-    threads, each = settings.threads or usable_cores(), SECTIONS_HELD * need.per_rating
+    threads, each = usable_cores(settings.threads), SECTIONS_HELD * need.per_rating
     size = GPU_SECTION if on_gpu else max(threads, 2) * SECTION_PER_THREAD
     size = min(max(size, SECTION_PER_ROW * (users + items)), -(-ratings // FEWEST_SECTIONS))
     while size > SHORTEST_SECTION and need.model + size * each > need.free:

@@ -20,6 +20,7 @@ def prepare(dataset: Dataset, task: LoopTask, device: torch.device, timer: Timer
         raise UserError(
             "Early stopping (train.patience) needs a validation part: set dataset.valid_fraction."
         )
+    dataset = task.training_pairs(dataset, timer)
     method = DEFINITIONS[settings.method.name]
     asked, rows = method.complete(settings), {}
     with timer("histogram"):

@@ -53,6 +53,10 @@ class LoopTask(ABC):
     def cpu_bytes_per_rating(self) -> float:
         """Return the peak bytes per rating of the CPU back end's layout."""
 
+    def training_pairs(self, dataset: Dataset, timer: Timer) -> Dataset:
+        """Return the data set whose pairs are trained, which may add rows after the users'."""
+        return dataset
+
     @abstractmethod
     def calibrate(
         self, dataset: Dataset, rows: dict[str, Rows], item_counts: np.ndarray, timer: Timer

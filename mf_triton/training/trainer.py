@@ -87,7 +87,7 @@ class Trainer(Generic[Kind]):
             self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
         self.schedule = task.make_schedule(shard, self.ratings)
         self.basis, self.priors = shard.basis, dict[str, Prior]()
-        strength, threads = settings.train.prior, settings.threads or usable_cores()
+        strength, threads = settings.train.prior, usable_cores(settings.threads)
         for side, predictors in shard.predictors.items():
             with timer("prior"):
                 table, rows = self.tables[side], self.rows[side]

@@ -12,7 +12,7 @@ import torch
 
 from mf_triton import read_ratings
 from mf_triton.data.assembly import assemble
-from mf_triton.model.metrics import evaluate
+from mf_triton.model.metrics import Trial, evaluate
 from mf_triton.model.ranking import Ranker
 from mf_triton.settings import RECIPES, DistributedSettings, MethodSettings, Settings
 from mf_triton.tasks import training_for
@@ -136,7 +136,7 @@ def test_an_epochs_lists_are_the_finished_models(backend):
     # Triton's lists are of rows that are not rounded again, so one user's two items may swap.
     swap = 0.4 / 24 if backend == "triton" else 1e-9
     for scorer in {"cpu", backend}:
-        found = evaluate(Ranker(model, 1, scorer), *dataset.held_out["test"], 5, None)
+        found = evaluate(Ranker(model, 1, scorer), Trial.of_known(*dataset.held_out["test"][:2]), 5)
         assert 0 < last["test_ndcg"] == pytest.approx(found["ndcg"], abs=swap)
         assert last["baseline_ndcg"] == pytest.approx(found["popularity_baseline_ndcg"])
 

@@ -134,7 +134,7 @@ def test_a_model_keeps_how_its_events_were_defined():
     assert model.evaluate([(0, *row[1:]) for row in rows], n=90)["ratings"] == 4
     assert model.partial_fit(rows, epochs=1)._model.counts("user")[-1] == 4
     assert model.partial_fit(rows, epochs=1)._model.definition == events.definition
-    with pytest.raises(UserError, match="only some ratings for events"):
+    with pytest.raises(UserError, match="tells its events by a rating"):
         model.fold_in(named.rename(columns={"verdict": "mark"}))
 
 

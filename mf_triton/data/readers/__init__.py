@@ -7,6 +7,7 @@ from typing import Any
 from mf_triton.data.parts import own_parts
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.collector import Collector, collector_for
+from mf_triton.data.readers.columns import NO_COLUMN
 from mf_triton.data.readers.delimited import read_delimited
 from mf_triton.data.readers.dialect import detect, is_json, matrix_market, opening_lines
 from mf_triton.data.readers.json_lines import read_json_lines
@@ -21,21 +22,46 @@ def read_ratings(source: Any, *, implicit: bool = False, **options: Any) -> Rati
     """Read ratings from a file, a folder of parts, a data frame or a sparse matrix.
 
     The options are the `dataset.*` settings that concern reading: encoding, delimiter,
-    user_column, item_column, rating_column, time_column, count_column, layout, time_format,
-    decimal, positive_from, min_rating, max_rating, bad_rows and duplicates.
+    user_column, item_column, rating_column, time_column, count_column, event_column,
+    event_weights, layout, time_format, decimal, positive_from, min_rating, max_rating, bad_rows
+    and duplicates.
 
     The rows are counted as events, for a ranking model, with `implicit`, count_column,
-    positive_from or a layout of sequences, and if the header shows that there is no rating.
+    event_weights, positive_from or a layout of sequences, and if the header shows that there is no
+    rating. The result keeps their order, times and repeats, so that any recipe can be fitted to it.
     """
+    return read_rows(source, implicit=implicit, for_any_recipe=True, **options)
+
+
+def read_rows(
+    source: Any, *, implicit: bool = False, for_any_recipe: bool = False, **options: Any
+) -> Ratings:
+    """Read as `read_ratings` does, but keep the times and repeats only `for_any_recipe`."""
     settings = _settings(options)
-    implicit = implicit or (settings.count_column, settings.positive_from) != (None, None)
-    implicit = implicit or settings.layout == "sequences"
+    of_events = settings.count_column, settings.positive_from, settings.event_weights
+    implicit = implicit or any(x is not None for x in of_events) or settings.layout == "sequences"
+
+    def read(implicit: bool) -> Ratings:
+        collector = collector_for(settings, implicit=implicit)
+        if for_any_recipe:
+            collector = collector.with_any_times()
+            collector.keeps_log = True
+        return _read(source, collector)
+
     try:
-        return _read(source, collector_for(settings, implicit=implicit))
+        return read(implicit)
     except NoRatingsError:
         if implicit or (settings.min_rating, settings.max_rating) != (None, None):
             raise
-        return _read(source, collector_for(settings, implicit=True))
+        return read(implicit=True)
+
+
+def read_events_in_order(source: Any, **options: Any) -> Ratings:
+    """Read every event on its own, with its time if the source has times."""
+    settings = _settings({"duplicates": "keep"} | options)
+    is_optional = settings.time_column in (None, NO_COLUMN)
+    collector = collector_for(settings, implicit=True, timed=True, time_optional=is_optional)
+    return _read(source, collector)
 
 
 def read_roles(source: Any, roles: tuple[str, ...], **options: Any) -> Ratings:

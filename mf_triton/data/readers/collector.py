@@ -15,6 +15,7 @@ from mf_triton.data.ids import TEXT, as_ids, lengths
 from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import MOST_RATINGS, Columns, Ratings
 from mf_triton.data.readers.columns import NO_COLUMN, PAIR, RATED
+from mf_triton.data.readers.kinds import EXAMPLE, parse_weights, weights_of
 from mf_triton.data.readers.labels import as_labels
 from mf_triton.data.readers.numbers import as_numbers, as_times, has_unclear_point
 from mf_triton.errors import TRY_RANKING, UserError, warn
@@ -31,7 +32,15 @@ KINDS = {"rating": np.float32, "time": np.float64, "count": np.float32, "label":
 # Skipping is advised up to this fraction of bad rows. More may mean that a column is misread.
 FEW_BAD_ROWS = 0.1
 # The options that decide which rows are events, and their counts.
-DEFINING = ("positive_from", "min_rating", "max_rating", "rating_column", "count_column")
+DEFINING = (
+    "positive_from",
+    "min_rating",
+    "max_rating",
+    "rating_column",
+    "count_column",
+    "event_column",
+    "event_weights",
+)
 
 # A batch's good rows, as ids by role and numeric arrays by role, and its size with the bad rows.
 Checked = tuple[dict[str, pa.Array], dict[str, Any], int]
@@ -44,6 +53,11 @@ class Collector:
 
     The code for each format passes every batch through `check` and `add`, and `finish` returns the
     ratings. With the role "count" the rows are events, and any ratings only say which to keep.
+
+    Attributes:
+        needs_times: whether an unreadable time makes a bad row. It does not where times are read
+            only in case they are needed, as to order a repeated pair.
+        keeps_log: whether the result keeps the rows from before its repeats were settled.
 
     These attributes are set by the code that reads the source:
         semicolons: whether the delimiter is a semicolon, which suggests a decimal comma.
@@ -65,8 +79,9 @@ class Collector:
         self.semicolons, self.offers_times = False, False
         self.note, self.columns = "", Columns()
         self.label: str | None = None
-        # Whether times are read only to order repeated pairs, so that most need not be readable.
-        self._times_settle_repeats = False
+        self.needs_times = True
+        self.keeps_log = False
+        self._weights = parse_weights(str(settings.event_weights)) if "event" in roles else {}
         self._ids = {role: Encoder() for role in PAIR}
         self._numbers = {role: bytearray() for role in KINDS}
         self.rows = self._count = 0  # rows read, with and without the bad ones
@@ -80,10 +95,14 @@ class Collector:
             return read(self)
         except TimesNeeded:
             pass
+        return replace(read(self.with_any_times()), times=None)
+
+    def with_any_times(self) -> "Collector":
+        """Return a new collector that also reads the times, as far as there are readable ones."""
         optional = tuple(role for role in self.roles if role not in self.required)
         timed = Collector(self.settings, (*self.roles, "time"), (*optional, "time"), self.peers)
-        timed._times_settle_repeats = True
-        return replace(read(timed), times=None)
+        timed.needs_times = False
+        return timed
 
     def check(self, columns: dict[str, pa.Array], place: Place, *known_faults: Fault) -> Checked:
         """Convert and validate a batch that has a column for each role.
@@ -103,10 +122,15 @@ class Collector:
             fair = (numbers["count"] >= 0) & (numbers["count"] <= LARGEST_COUNT)
             wanted = f"from 0 to {LARGEST_COUNT:g} (for ratings, see dataset.positive_from)"
             faults.append((~fair, _unreadable("count", counts, wanted)))
+        if "event" in self.roles:
+            weights = weights_of(columns["event"], self._weights)
+            numbers["count"] = numbers["count"] * np.nan_to_num(weights)
+            wanted = "in dataset.event_weights, where a weight of 0 leaves a kind out"
+            faults.append((np.isnan(weights), _unreadable("event", columns["event"], wanted)))
         if "time" in self.roles and "time" in columns:
             numbers["time"] = as_times(columns["time"], self.settings.time_format)
             wanted = self.settings.time_format or "a number or an ISO date"
-            if not self._times_settle_repeats:
+            if self.needs_times:
                 describe = _unreadable("time", columns["time"], wanted)
                 faults.append((~np.isfinite(numbers["time"]), describe))
         if "label" in columns:
@@ -142,7 +166,7 @@ class Collector:
         """Join and clean the batches, and return the ratings. `source` is named in messages."""
         unread = "time" not in self.roles and any(self.peers.gather(self.offers_times))
         label = next(filter(None, self.peers.gather(self.label)), None)
-        cleaner = Cleaner(self.settings, self.peers, source, label, unread)
+        cleaner = Cleaner(self.settings, self.peers, source, label, unread, self.keeps_log)
         return cleaner.clean(partial(self._joined, source))
 
     def _as_numbers(self, role: str, column: pa.Array, place: Place) -> Any:
@@ -192,7 +216,7 @@ class Collector:
         """
         column = np.frombuffer(self._numbers[role], KINDS[role])
         if (found := self.peers.sum(len(column))) not in (0, count):
-            if role == "time" and self._times_settle_repeats:
+            if role == "time" and not self.needs_times:
                 return None  # The order of the rows is then all that there is to go by.
             raise UserError(f"Only some parts of {source} have a {role} column.")
         return column if found else None
@@ -221,6 +245,8 @@ def collector_for(
     """Return a collector for ratings, or for events if `implicit`, with their times if `timed`."""
     roles: tuple[str, ...] = RATED
     optional = ("time",) * time_optional
+    if settings.event_column is not None and settings.event_weights is None:
+        raise UserError(f"dataset.event_column needs a weight for each kind, as in {EXAMPLE}.")
     if implicit:
         judged = (settings.positive_from, settings.min_rating, settings.max_rating) != (None,) * 3
         if not judged and settings.rating_column is not None:  # Its only use is then as a count.
@@ -230,6 +256,7 @@ def collector_for(
                 )
             settings = replace(settings, count_column=settings.rating_column, rating_column=None)
         roles = (*(RATED if judged else PAIR), "count")
+        roles += ("event",) * (settings.event_weights is not None)
         optional += ("count",) * (settings.count_column in (None, NO_COLUMN))
         if not judged and settings.count_column is None:
             roles, optional = (*roles, "label"), (*optional, "label")

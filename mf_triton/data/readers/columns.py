@@ -1,4 +1,4 @@
-"""Deciding which column has each role: user, item, rating, time, count or label."""
+"""Deciding which column has each role: user, item, rating, time, count, event or label."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from mf_triton.settings import ReadSettings
 
 PAIR = ("user", "item")
 RATED = (*PAIR, "rating")
-ROLES = (*RATED, "time", "count")
+ROLES = (*RATED, "time", "count", "event")
 NO_COLUMN = "none"  # as a time_column or a count_column
 
 
@@ -38,7 +38,9 @@ def _usual(nouns: str, others: str) -> list[str]:
 
 # In order of preference, without case, spaces or punctuation.
 USUAL_NAMES = {
-    "user": _usual("user customer cust reviewer member visitor shopper", "uid username u"),
+    "user": _usual(
+        "user customer cust reviewer member visitor shopper", "uid username u sessionid session"
+    ),
     "item": _usual(
         "item movie product book anime joke song track artist business game recipe film",
         "parentasin asin isbn sku articleid iid i",
@@ -48,6 +50,9 @@ USUAL_NAMES = {
     + ["eventtime", "eventtimestamp", "eventdate", "invoicedate", "orderdate"],
     "count": _usual("", "count counts plays playcount listens listencount clicks views purchases")
     + ["quantity", "qty", "weight"],
+    "event": _usual(
+        "", "eventtype event eventname action behavior behaviour behaviortype kind type"
+    ),
 }
 
 # Names for a label column, which says whether a row's event happened.
@@ -83,6 +88,8 @@ def by_name(names: Sequence[str], settings: ReadSettings) -> dict[str, int]:
     """
     plain, found = [_plain(name) for name in names], {}
     for role in ROLES:
+        if role == "event" and settings.event_weights is None:
+            continue
         if (choice := chosen_column(settings, role)) is not None:
             if choice in names:
                 found[role] = names.index(choice)

@@ -18,6 +18,7 @@ HEAD_LINES = 300
 STAND_IN = "\x1f"  # replaces a delimiter of several bytes while the text is parsed
 BLANKS = " \t\n\N{NO-BREAK SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
 DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?|\d\d?[./]\d\d?[./]\d{4}( .*)?")
+UNIX_TIME = re.compile(r"\d{9,}(\.\d*)?")
 COMMENT = re.compile(r"\s*(#+|%+|//)\s*")
 
 
@@ -222,14 +223,15 @@ class _Reading:
     def _refuse_other_layouts(self, columns: dict[str, int]) -> None:
         """Refuse a file with no header that the order user, item, rating, time would misread.
 
-        The signs are lines of many lengths, as in sequences, and dates in a column of ids.
+        The signs are lines of many lengths, as in sequences, dates in a column of ids, and times
+        in the rating's column when times are wanted.
         """
         widths = [filled_fields(row) for row in self.body]
         is_ragged = len({*widths} - {1}) > 2 and 3 * widths.count(self.filled) < 2 * len(widths)
         if is_ragged and max(widths) > 4 and not by_number(self.collector.settings):
             raise UserError(
                 f"{self.source} has lines of {min(widths)} to {max(widths)} fields. If each is a "
-                "user and their items, set dataset.layout=sequences and train=ranking. If not, "
+                "user and their items, set dataset.layout=sequences and train=next. If not, "
                 "give the columns' numbers, as in dataset.item_column=2."
             )
         for role in (x for x in PAIR if x not in by_number(self.collector.settings)):
@@ -238,6 +240,17 @@ class _Reading:
                 raise UserError(
                     f"{self.source} has no header, and column {columns[role] + 1} has dates where "
                     f"the {role}s usually are. Set dataset.{role}_column to their column's number."
+                )
+        has_no_times = "time" in self.collector.roles and "time" not in columns
+        is_unsaid = self.collector.settings.time_column is None
+        if has_no_times and is_unsaid and self.collector.needs_times:
+            third = [row[2] for row in self.body if row[2:]]
+            if 2 * sum(bool(DATE.fullmatch(x) or UNIX_TIME.fullmatch(x)) for x in third) > len(
+                third
+            ):
+                raise UserError(
+                    f"{self.source} has no header, and column 3 looks like times. Set "
+                    "dataset.time_column=3."
                 )
 
     def _names(self, at: int) -> list[str]:

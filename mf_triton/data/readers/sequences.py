@@ -23,8 +23,10 @@ def read_sequences(source: Source, collector: Collector) -> None:
     if "rating" in collector.roles or "time" in collector.required:
         raise UserError(
             "dataset.layout=sequences has neither ratings nor times. Its order is used by "
-            f"dataset.split=last. {TRY_RANKING}"
+            f"train=next and dataset.split=last. {TRY_RANKING}"
         )
+    if "event" in collector.roles:
+        raise UserError("dataset.layout=sequences has no kinds of event. Leave out event_weights.")
     for role in (role for role in ROLES if chosen_column(settings, role) is not None):
         raise UserError(f"dataset.layout=sequences has no columns. Leave out {role}_column.")
     delimiter = (chosen_delimiter(settings) or " ").strip(" ")

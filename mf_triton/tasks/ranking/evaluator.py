@@ -62,7 +62,7 @@ class RankingEvaluator:
         assert isinstance(shard.loss, RankingLoss)
         self._loss, self._sample = shard.loss, shard.sample
         self._tables, self._exchange = tables, exchange
-        self._n, self._threads = settings.train.top_n, settings.threads or usable_cores()
+        self._n, self._threads = settings.train.top_n, usable_cores(settings.threads)
         self._user_rows = exchange.broadcast(shard.sample and np.sort(shard.sample.user_rows))
         self._device = triton_device(settings.backend)[0]
         self._baselines: dict[str, dict[str, float | None]] = {}  # cached for each held-out part

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mf_triton.data.ids import appended, encode
+from mf_triton.data.ids import appended, encode, find
 from mf_triton.data.ordering import settle_repeats
 from mf_triton.data.ratings import Ratings, select
 from mf_triton.model.factors import Factors
@@ -29,12 +29,13 @@ class Replay(NamedTuple):
     estimates: Any  # (items,) those counts as estimated from the weighted sample
 
 
-def replay(model: Factors, new: Ratings, loss: RankingLoss, seed: int) -> Replay:
-    """Return the new pairs together with a weighted sample of the model's earlier pairs."""
-    pairs = _with_history(model, new)
-    own, fresh_items = np.zeros(len(pairs.user_ids), bool), np.zeros(len(pairs.item_ids), bool)
-    own[_codes(model.users.ids, new.user_ids)[0][new.users]] = True
-    fresh_items[_codes(model.items.ids, new.item_ids)[0][new.items]] = True
+def replay(pairs: Ratings, changed: dict[str, pa.Array], loss: RankingLoss, seed: int) -> Replay:
+    """Return the pairs of the users who have new ones, and a weighted sample of the other pairs.
+
+    `changed` has, for each side, the ids that have a new pair.
+    """
+    own = find(pairs.user_ids, changed["user"]) >= 0
+    fresh_items = find(pairs.item_ids, changed["item"]) >= 0
     own, counts = own[pairs.users], np.bincount(pairs.items, minlength=len(fresh_items))
     share = max(FEWEST_SAMPLED, SAMPLED_PER_OWN * own.sum()) / max((~own).sum(), 1)
     by_item = np.maximum(share, fresh_items * FEWEST_OF_AN_ITEM / np.maximum(counts, 1))
@@ -46,13 +47,13 @@ def replay(model: Factors, new: Ratings, loss: RankingLoss, seed: int) -> Replay
     return Replay(replace(sample, values=weights.astype(np.float32)), counts, estimates)
 
 
-def _with_history(model: Factors, new: Ratings) -> Ratings:
+def all_pairs(model: Factors, new: Ratings) -> Ratings:
     """Return the model's pairs and the new ones together; a pair in both takes its new count.
 
     The model does not store event counts, so each of its pairs counts as one event.
     """
-    user_codes, user_ids = _codes(model.users.ids, new.user_ids)
-    item_codes, item_ids = _codes(model.items.ids, new.item_ids)
+    user_codes, user_ids = codes_among(model.users.ids, new.user_ids)
+    item_codes, item_ids = codes_among(model.items.ids, new.item_ids)
     old_users = np.arange(len(model.users.ids), dtype=np.int32).repeat(np.diff(model.rated_offsets))
     events = Ratings(
         np.concatenate([old_users, user_codes[new.users]]),
@@ -65,7 +66,7 @@ def _with_history(model: Factors, new: Ratings) -> Ratings:
     return settle_repeats(events, "last")
 
 
-def _codes(old: pa.Array, new: pa.Array) -> tuple[Any, pa.Array]:
+def codes_among(old: pa.Array, new: pa.Array) -> tuple[Any, pa.Array]:
     """Return the codes of the `new` ids, and the distinct ids of both with the `old` ones first."""
     codes, ids = encode(appended(old, new))
     return codes[len(old) :], ids

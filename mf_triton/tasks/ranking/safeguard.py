@@ -7,7 +7,7 @@ import numpy as np
 from mf_triton.data.dataset import Dataset
 from mf_triton.machine import usable_cores
 from mf_triton.model.factors import Factors
-from mf_triton.model.metrics import BASELINE, evaluate, judged_part
+from mf_triton.model.metrics import BASELINE, Trial, evaluate
 from mf_triton.model.ranking import Ranker
 from mf_triton.settings import Settings
 
@@ -31,12 +31,12 @@ def trust_of_lists(probe: Factors, data: Dataset, settings: Settings) -> float:
 
     If that NDCG does not clearly beat the popularity baseline's, return `ONLY_POPULARITY`.
     """
-    part = judged_part(probe, data.held_out["test"], len(RANKING_TRUSTS))
+    trial = Trial.of_known(*data.held_out["test"][:2]).affordable(probe, len(RANKING_TRUSTS))
     n, found = settings.train.top_n, {}
     for trust in RANKING_TRUSTS:
         model = with_more_popularity(probe, trust)
-        ranker = Ranker(model, settings.threads or usable_cores(), settings.backend)
-        found[trust] = evaluate(ranker, *part, n, None)
+        ranker = Ranker(model, usable_cores(settings.threads), settings.backend)
+        found[trust] = evaluate(ranker, trial, n)
     trust = max(found, key=lambda trust: found[trust]["ndcg"] or 0)
     best = found[trust]
     if not (hits := (best["precision"] or 0) * n * best["ranked_users"]):

@@ -20,6 +20,8 @@ from mf_triton.tasks.task import Metrics, Task
 if TYPE_CHECKING:
     from mf_triton.tasks.training import TaskTraining
 
+RULES = {"recent": "recently popular", "favourites": "own favourites"}
+
 
 class RankingTask(Task):
     recipe = "ranking"
@@ -52,7 +54,7 @@ class RankingTask(Task):
                 if TRY_RANKING not in str(error):
                     raise
                 raise UserError("relevant_from needs ratings, and the data has none.") from error
-        events = self.read_later(model, *given, **options)
+        events = as_ratings(*given, implicit=True, definition=model.definition, **options)
         if not events.duplicates:
             return events
         pairs = events.users.astype(np.int64) * len(events.item_ids) + events.items
@@ -118,6 +120,56 @@ class RankingTask(Task):
                 f"in {' and '.join(worse)}"
             )
         return text
+
+    def describe_lists(self, metrics: Metrics) -> dict[str, str]:
+        part = (
+            "valid" if metrics["test_ndcg"] is None and "test_later_ndcg" not in metrics else "test"
+        )
+        return {"Baselines": _rules(metrics, part), "Lists": _reach(metrics, part)}
+
+
+def _rules(metrics: Metrics, part: str) -> str:
+    """Compare the model with the rules for a log, or return "" if it was not split by time."""
+    n, own = metrics["top_n"], "test_later" if "test_later_ndcg" in metrics else part
+    keys = {
+        name: key
+        for rule, name in RULES.items()
+        if metrics.get((key := baseline_key(f"{part}_{rule}_")) + "ndcg") is not None
+    }
+    if not keys:
+        return ""
+
+    def figures(key: str) -> str:
+        return f"recall@{n} {metrics[key + 'recall']:.4f}, NDCG@{n} {metrics[key + 'ndcg']:.4f}"
+
+    text = "; ".join(f"{name} {figures(key)}" for name, key in keys.items())
+    if RULES["favourites"] not in keys:
+        text += f"; no {RULES['favourites']}, since the log has no repeats"
+    if own != part:
+        text = f"counting new users and repeats: the model {figures(own + '_')}; {text}"
+    if better := [
+        name for name, key in keys.items() if metrics[key + "ndcg"] > metrics[own + "_ndcg"]
+    ]:
+        text += f". The model loses to {' and to '.join(better)}"
+        text += "; try train=next" if own != part else ""
+    return text
+
+
+def _reach(metrics: Metrics, part: str) -> str:
+    """Say how much of the catalogue the lists reach, and how popular their items are."""
+    if metrics[f"{part}_coverage"] is None:
+        return ""
+    keys = {"most popular": baseline_key(f"{part}_")}
+    keys |= {name: baseline_key(f"{part}_{rule}_") for rule, name in RULES.items()}
+    others = "; ".join(
+        f"{name}: {metrics[key + 'coverage']:.1%}, {metrics[key + 'mean_popularity']:,.0f}"
+        for name, key in keys.items()
+        if metrics.get(key + "coverage") is not None
+    )
+    return (
+        f"coverage {metrics[f'{part}_coverage']:.1%} of the items, mean popularity "
+        f"{metrics[f'{part}_mean_popularity']:,.0f} users ({others})"
+    )
 
 
 def _lists(metrics: Metrics, part: str, n: int) -> str:

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from mf_triton.data.dataset import Dataset, HeldOut, Split
+from mf_triton.data.dataset import Dataset, Split
 from mf_triton.data.ratings import Ratings
+from mf_triton.data.timelines import Timelines
 from mf_triton.kernels.contract import Backend, Shard
 from mf_triton.kernels.devices import triton_device
 from mf_triton.kernels.streaming import Streamed
 from mf_triton.machine import usable_cores
 from mf_triton.model.factors import Factors, Side
-from mf_triton.model.metrics import BASELINE, evaluate, judged_part
+from mf_triton.model.metrics import Trial, evaluate, evaluate_rules, lists_of
 from mf_triton.model.params import Callback
 from mf_triton.model.ranking import Ranker
 from mf_triton.objective.losses import TILT, Loss, RankingLoss
@@ -22,16 +23,16 @@ from mf_triton.objective.optimisers import Adagrad, Optimiser
 from mf_triton.objective.schedules import Schedule
 from mf_triton.objective.temperature import temperature_for
 from mf_triton.pieces import Arrays
-from mf_triton.scoring.quality import METRICS, baseline_key
+from mf_triton.scoring.quality import METRICS, REACH
 from mf_triton.storage.groups import Rows
 from mf_triton.storage.matrices import Piece
 from mf_triton.storage.tables import Table
-from mf_triton.tasks.closing import held_out_parts
+from mf_triton.tasks.closing import as_recorded, held_out_pairs, held_out_parts
 from mf_triton.tasks.ranking.evaluator import RankingEvaluator, sample_users
 from mf_triton.tasks.ranking.safeguard import WEAK_GAIN, trust_of_lists, with_more_popularity
 from mf_triton.tasks.ranking.task import RankingTask
 from mf_triton.tasks.ranking.updating import with_pairs
-from mf_triton.tasks.task import Metrics
+from mf_triton.tasks.task import Metrics, Task
 from mf_triton.tasks.training import Progress, TaskTraining
 from mf_triton.tasks.warm import SQUARES_PER_PAIR, known_pieces
 from mf_triton.training.exchange import Exchange
@@ -42,7 +43,7 @@ from mf_triton.training.trainer import Record, Trainer
 
 
 class RankingTraining(TaskTraining):
-    task = RankingTask()
+    task: ClassVar[Task] = RankingTask()
     columns = Adagrad.columns
     normalised = True
 
@@ -70,7 +71,7 @@ class RankingTraining(TaskTraining):
         if triton_device(settings.backend)[0] is None:
             from mf_triton.kernels.cpu.ranking_backend import CpuRankingBackend
 
-            return CpuRankingBackend(tables, shard, settings.threads or usable_cores())
+            return CpuRankingBackend(tables, shard, usable_cores(settings.threads))
 
         from mf_triton.kernels.triton.ranking_backend import TritonRankingBackend
 
@@ -99,19 +100,8 @@ class RankingTraining(TaskTraining):
         self, dataset: Dataset, users: Side, items: Side, trainer: Trainer[Any]
     ) -> Factors:
         loss = cast(RankingLoss, trainer.loss)
-        return Factors(
-            replace(users, biases=np.zeros_like(users.biases)),
-            replace(items, biases=loss.biases(dataset.item_counts(len(items.ids)))),
-            dataset.offsets,
-            dataset.items,
-            offset=0.0,
-            unit=1.0,
-            mean=0.0,
-            low=-math.inf,
-            high=math.inf,
-            temperature=loss.temperature,
-            definition=dataset.metadata.definition,
-        )
+        items = replace(items, biases=loss.biases(dataset.item_counts(len(items.ids))))
+        return ranking_model(dataset, users, items, loss)
 
     def looks_weak(self, model: Factors, dataset: Dataset, history: list[Record]) -> bool:
         """Return whether the temperature that was derived from the data shows little to learn.
@@ -132,9 +122,15 @@ class RankingTraining(TaskTraining):
     ) -> Metrics:
         """Return the list metrics over all held-out users; each epoch used only a sample.
 
-        If scoring them all would take too long, `judged_part` samples them here too.
+        The test lists leave out each user's validation items, which count as already seen.
         """
-        return _list_metrics(model, held_out_parts(model, dataset), trainer, progress)
+        parts = {name: part[:2] for name, part in held_out_parts(model, dataset).items()}
+        banned = {"test": parts.get("valid")}
+        trials = {name: Trial.of_known(*part, banned.get(name)) for name, part in parts.items()}
+        metrics = list_metrics(model, trials, trainer, progress)
+        if dataset.later:
+            metrics |= _on_later_events(model, dataset, trainer, progress)
+        return metrics
 
     def train_on(
         self, model: Factors, batch: Ratings, callback: Callback | None
@@ -142,28 +138,59 @@ class RankingTraining(TaskTraining):
         return with_pairs(model, batch, self, callback)
 
 
-def _list_metrics(
-    model: Factors, parts: dict[str, HeldOut], trainer: Trainer[Any], progress: Progress
-) -> dict[str, Any]:
-    """Return `evaluate`'s test and validation metrics, under the keys that a run records.
+def ranking_model(dataset: Dataset, users: Side, items: Side, loss: RankingLoss) -> Factors:
+    """Return a model of these rows, whose users have no bias and whose scores have no scale."""
+    return Factors(
+        replace(users, biases=np.zeros_like(users.biases)),
+        items,
+        dataset.offsets,
+        dataset.items,
+        offset=0.0,
+        unit=1.0,
+        mean=0.0,
+        low=-math.inf,
+        high=math.inf,
+        temperature=loss.temperature,
+        definition=dataset.metadata.definition,
+    )
 
-    The test lists leave out each user's validation items, which count as already seen.
+
+def list_metrics(
+    model: Factors, trials: dict[str, Trial], trainer: Trainer[Any], progress: Progress
+) -> Metrics:
+    """Return the metrics of the "test" and "valid" trials, under the keys that a run records.
+
+    If scoring all their users would take too long, a sample is judged.
     """
-    settings = trainer.settings
-    n = settings.train.top_n
-    ranker = Ranker(model, settings.threads or usable_cores(), trainer.backend.name)
-    metrics: dict[str, Any] = {"top_n": n, "temperature": model.temperature}
+    n = trainer.settings.train.top_n
+    metrics: Metrics = {"top_n": n, "temperature": model.temperature}
     for name in ("test", "valid"):
         found = {}
-        if part := parts.get(name):
-            judged, earlier = (
-                judged_part(model, part),
-                parts.get("valid") if name == "test" else None,
-            )
-            found = evaluate(ranker, *judged, n, None, earlier and earlier[:2], progress)
-            if len(judged.users) < len(part.users):
-                metrics["sampled_users"] = found["ranked_users"]
-        for metric in ("rmse", *METRICS):
-            metrics[f"{name}_{metric}"] = found.get(metric)
-            metrics[baseline_key(f"{name}_{metric}")] = found.get(BASELINE + metric)
+        if whole := trials.get(name):
+            trial = whole.affordable(model)
+            found = evaluate(_ranker(model, trainer), trial, n, progress)
+            found |= trainer.task.task.other_baselines(model, trial, n)
+            if trial is not whole:
+                metrics["sampled_users"] = len(trial.users)
+        metrics |= as_recorded(name, found, ("rmse", *METRICS, *REACH))
     return metrics
+
+
+def _on_later_events(
+    model: Factors, dataset: Dataset, trainer: Trainer[Any], progress: Progress
+) -> Metrics:
+    """Judge the model and two rules on all of the test period, with its new users and repeats."""
+    n, pairs = trainer.settings.train.top_n, held_out_pairs(dataset, "later")
+    trial = Trial.of_pairs(model, pairs, newcomers=True).affordable(model)
+    own = Timelines(dataset.offsets, dataset.items, dataset.values).take(trial.users)
+    rules = evaluate_rules(
+        model, trial, n, dataset.trend, own if dataset.metadata.has_repeats else None
+    )
+    found = trial.judge(model, lists_of(_ranker(model, trainer), trial, n, progress), n)
+    recorded = as_recorded("test", rules, (*METRICS, *REACH))
+    metrics = {key: value for key, value in recorded.items() if value is not None}
+    return metrics | {f"test_later_{name}": found[name] for name in METRICS}
+
+
+def _ranker(model: Factors, trainer: Trainer[Any]) -> Ranker:
+    return Ranker(model, usable_cores(trainer.settings.threads), trainer.backend.name)

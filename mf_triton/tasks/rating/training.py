@@ -58,7 +58,7 @@ class RatingTraining(TaskTraining):
         shard = Shard(dataset, rows, loss, cold_rows=dataset.cold_rows())
         if settings.train.prior:
             with timer("prior"):
-                threads = settings.threads or usable_cores()
+                threads = usable_cores(settings.threads)
                 device = triton_device(settings.backend)[0]
                 shard.predictors, shard.basis = predictors_of(
                     dataset, rows, item_counts, threads, device
@@ -70,7 +70,7 @@ class RatingTraining(TaskTraining):
         if triton_device(settings.backend)[0] is None:
             from mf_triton.kernels.cpu.backend import CpuBackend
 
-            threads = settings.threads or usable_cores()
+            threads = usable_cores(settings.threads)
             return CpuBackend(tables, shard, self.run_length, threads, seed)
 
         from mf_triton.kernels.triton.backend import TritonBackend

@@ -1,0 +1,1 @@
+"""Predicting what each user picks next, from the order of their events."""
