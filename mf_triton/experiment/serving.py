@@ -1,6 +1,6 @@
-"""Logged MLflow models name this module as their loader, so the name must stay."""
+"""The loader that the logged MLflow models of earlier releases name, so the name must stay."""
 
-from mf_triton.tracking.logged_model import Served
+from mf_triton.tracking.served import Served
 
 
 def _load_pyfunc(path: str) -> Served:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from mf_triton.data.features import Vocabulary
 from mf_triton.data.ids import TEXT, IdIndex
+from mf_triton.errors import UserError
 from mf_triton.model.recency import Recency
 from mf_triton.objective.losses import add_biases
 from mf_triton.pieces import pieces
@@ -154,7 +155,11 @@ class Factors:
 
     def leaves_out_rated(self, exclude_rated: bool | None) -> bool:
         """Return `exclude_rated`, or the model's own rule if it is None."""
-        return not self.offers_repeats if exclude_rated is None else exclude_rated
+        if exclude_rated is None:
+            return not self.offers_repeats
+        if np.ndim(exclude_rated) or exclude_rated not in (True, False):
+            raise UserError(f"exclude_rated must be true or false, not {exclude_rated!r:.60}.")
+        return exclude_rated
 
     def side(self, name: str) -> Side:
         return self.users if name == "user" else self.items
