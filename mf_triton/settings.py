@@ -35,6 +35,8 @@ class MethodSettings:
     policy: str | None = None  # package.module.Class, which replaces mascot's own policy
     sample: float = _within(0.05, 0, 1, "(]")
     budget_bytes: float | None = _within(None, 0, ends="(]")  # a cap on the factors' memory
+    headroom: float | None = _within(None, 1)  # the same, as a multiple of their least size
+    rule: str = _one_of("gradients", "busiest")  # how mascot chooses the groups to promote
     # mascot and switching
     groups: int = _within(100, 1, 1024)
     item_groups: int | None = _within(None, 1, 1024)
@@ -305,6 +307,8 @@ def check_loss(settings: Settings) -> None:
             f"method={method} quantises the squared loss's arithmetic, so it cannot train with "
             f"train.loss={train.loss}. Choose one of {others}."
         )
+    if settings.method.policy and settings.method.rule == "busiest":
+        raise UserError("method.policy and method.rule=busiest both choose the groups. Give one.")
     _check_order(settings)
     usual = RECIPES[train.recipe]
     unread = _FOR_RATINGS + _NOT_FOR_NEXT * train.sequential if train.ranks else _FOR_RANKING

@@ -1,5 +1,5 @@
 # @package _global_
-# What each of MASCOT's ideas adds.
+# What each of MASCOT's ideas adds, beside two simpler rules.
 defaults:
   - override /train: paper
 
@@ -7,4 +7,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      method: fp32,mem_quant,switching,mascot
+      method: fp32,mem_quant,switching,mascot,mascot_capped,busiest,stochastic

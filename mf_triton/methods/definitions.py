@@ -3,7 +3,16 @@
 from dataclasses import dataclass, replace
 
 from mf_triton.methods.budget import Budget
-from mf_triton.methods.policies import Afp, Custom, EpochPolicy, Mascot, Mpt, Muppet, Switching
+from mf_triton.methods.policies import (
+    Afp,
+    Busiest,
+    Custom,
+    EpochPolicy,
+    Mascot,
+    Mpt,
+    Muppet,
+    Switching,
+)
 from mf_triton.settings import MethodSettings, Settings
 from mf_triton.storage.formats import Format, Precision
 
@@ -24,18 +33,24 @@ class Method:
     def complete(self, settings: Settings) -> MethodSettings:
         """Return the method's settings, with gaps filled by its own and the data set's defaults."""
         given = settings.method
+        # Rows that are rounded stochastically do not stall, so by default they are not tested.
+        usual = None if self.precision(settings.precision).stochastic else self.threshold
         return replace(
             given,
             policy=given.policy if self.grouped else None,
             item_groups=given.item_groups or given.groups,
             interval=given.interval or self.interval,
-            threshold=self.threshold if given.threshold is None else given.threshold,
+            threshold=usual if given.threshold is None else given.threshold,
             start_bits=given.start_bits or settings.dataset.published.start_bits,
             lookup=given.lookup or self.lookup,
         )
 
     def make_policy(self, settings: Settings, budget: Budget) -> EpochPolicy:
-        policy = Custom if settings.method.policy and self.grouped else self.policy
+        policy = self.policy
+        if self.grouped and settings.method.policy:
+            policy = Custom
+        elif self.grouped and settings.method.rule == "busiest":
+            policy = Busiest
         return policy(self.complete(settings), settings.train.epochs, budget)
 
     def precision(self, name: str) -> Precision:

@@ -94,9 +94,8 @@ class _Promoting(EpochPolicy):
         The error is the squared norm of the summed gradients over the sum of their squared norms.
         The ratio is the error over its baseline, which is the first error measured under `name`.
         The need is the ratio over the threshold, so more than 1 calls for promotion; it is 0 at the
-        first check. Return None if the rows have no sampled gradient.
+        first check, or if there is no threshold. Return None if the rows have no sampled gradient.
         """
-        assert self.settings.threshold is not None
         error = float(np.square(sums[:-1]).sum() / sums[-1]) if sums[-1] > 0 else 0.0
         if error == 0:
             return None
@@ -104,7 +103,8 @@ class _Promoting(EpochPolicy):
         if baseline is None:
             self.state["baselines"][name] = error
             return error, 1.0, 0.0
-        return error, error / baseline, error / baseline / (self.settings.threshold or 1e-30)
+        ratio, threshold = error / baseline, self.settings.threshold
+        return error, ratio, 0.0 if threshold is None else ratio / (threshold or 1e-30)
 
 
 class Mascot(_Promoting):
@@ -138,6 +138,16 @@ class Mascot(_Promoting):
                 )
         promote = self.budget.grant({group: need for group, need in needs.items() if need > 1})
         return Decision(promote, metrics | self.bits())
+
+
+class Busiest(EpochPolicy):
+    """Spends the budget before the first epoch, on the groups whose rows have the most ratings."""
+
+    def start(self) -> None:
+        budget = self.budget
+        groups = sorted(budget.groups(), key=lambda x: -budget.ratings[x[0]][x[1]])
+        for format in budget.formats[:-1]:
+            budget.grant_in_order([x for x in groups if budget.format(x) == format])
 
 
 class Custom(_Promoting):

@@ -40,7 +40,9 @@ def update(
     stored = {Format(x) for side in SIDES for x in np.unique(model.side(side).factors.formats)}
     task.task.check_batch(model, ratings)
     settings = replace(settings, train=replace(settings.train, safeguard=False))
-    is_fixed = settings.method.budget_bytes or settings.precision == "int8" or Format.INT8 in stored
+    given = settings.method
+    has_budget = given.budget_bytes or given.headroom or given.rule == "busiest"
+    is_fixed = has_budget or settings.precision == "int8" or Format.INT8 in stored
     if is_fixed:  # A budget covers the whole model, but only some of its rows are trained here.
         method = replace(settings.method, budget_bytes=None)
         settings = replace(

@@ -18,9 +18,9 @@ from mf_triton.storage.transfers import upload
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.task import LoopTask
 
-# The default budget, as a multiple of the size with every row in int8. At k = 128 that is 0.32 of
-# the size in fp32.
-INT8_HEADROOM = 1.24
+# The budget of int8 rows and of `method.rule=busiest` if none is given, as a multiple of the least
+# size. At k = 128 that is 0.32 of the size in fp32 from int8, and 0.62 from 16 bits.
+HEADROOM = 1.24
 ROUNDING_VARIANCE = 1 / 6  # of stochastic rounding, in squared steps of the format
 
 
@@ -45,11 +45,10 @@ def plan_budget(
     first = formats[method.first_tier]
     reserved = cold_rows * first.row_bytes(budget.width)
     least = budget.spent() + reserved
-    if limit is None:
-        budget.limit = INT8_HEADROOM * budget.spent() if formats[0] == Format.INT8 else math.inf
-    elif least <= limit:
-        budget.limit = limit - reserved
-    else:
+    needs_budget = formats[0] == Format.INT8 or settings.method.rule == "busiest"
+    usual = HEADROOM if needs_budget and limit is None else math.inf
+    budget.limit = (settings.method.headroom or usual) * budget.spent()
+    if limit is not None and limit < least:
         name = (
             first.name.lower()
             + f", with {cold_rows:,} rows for ids that have only features" * bool(cold_rows)
@@ -58,6 +57,8 @@ def plan_budget(
             f"method.budget_bytes={limit:.0f} is less than the {least} that the factors take in "
             f"{name}. Raise it, lower train.factors, or choose a narrower precision."
         )
+    if limit is not None:
+        budget.limit = min(budget.limit, limit - reserved)
     return budget
 
 
