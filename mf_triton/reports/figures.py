@@ -15,11 +15,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from mf_triton.runs import COLOURS
 from mf_triton.settings import METHODS
 
 # In inches: the width of a paper's column, the height of a plot, and that of a line of text.
 WIDTH, HEIGHT, LINE = 3.4, 2.4, 0.14
-COLOURS = ("#d55e00", "#e69f00", "#000000", "#0072b2", "#009e73", "#56b4e9", "#cc79a7", "#6a3d9a")
 MARKERS, DASHES = "oPsv^D<X", ("-", "--", "-.", ":")
 HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\")
 HOTTEST_RATIO = 16
@@ -92,7 +92,7 @@ def _looks(series: Iterable[Series]) -> Iterable[tuple[Series, dict[str, Any]]]:
     for each in series:
         n, again = METHODS.index(each.method) if each.method in METHODS else 2, seen[each.method]
         seen[each.method] += 1
-        colour = COLOURS[(n + again // len(DASHES)) % len(COLOURS)]
+        colour = COLOURS[METHODS[(n + again // len(DASHES)) % len(METHODS)]]
         face = "white" if again % 2 else colour
         yield (
             each,
@@ -131,11 +131,13 @@ def curves(
     y_label: str,
     series: list[Series],
     level: tuple[str, float] | None = None,
+    sign: int = 1,
 ) -> Figure:
     """Plot each series' mean curve in a band of one standard deviation.
 
-    The y axis is fitted to the second half of the curves. `level` is the label and the value of a
-    horizontal reference line.
+    The y axis is fitted to the second half of the curves and to each one's best point, which is its
+    lowest if `sign` is 1 and its highest if -1. `level` is the label and the value of a horizontal
+    reference line.
     """
     figure, axes = _axes(title, x_label, y_label, labels=(x.label for x in series))
     lines, late = [], []
@@ -145,12 +147,16 @@ def curves(
         lines += axes.plot(x, y, **look, markevery=(n * every // len(series) % every, every))
         axes.fill_between(x, y - spread, y + spread, color=look["color"], alpha=0.12, linewidth=0)
         late += [*(y - spread)[len(y) // 2 :], *(y + spread)[len(y) // 2 :]]
+        late.append(y[(sign * y).argmin()])
     labels = [each.label for each in series]
     if level:
         lines.append(axes.axhline(level[1], color="0.5", linestyle=":"))
         labels, late = [*labels, level[0]], [*late, level[1]]
     margin = 0.15 * np.ptp(late) or 0.01
-    axes.set(ylim=(min(late) - margin, max(late) + margin), xlim=(0, None))
+    low, high = min(late) - margin, max(late) + margin
+    axes.set(ylim=(low, high), xlim=(0, None))
+    if any(not low <= y <= high for each in series for y in each.y.mean(axis=0)):
+        axes.set_title("Early epochs lie beyond the axis.", fontsize=6.5, color="0.35")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=x_label == "epochs", steps=[1, 2, 5, 10]))
     _legend(figure, lines, labels)
     return figure

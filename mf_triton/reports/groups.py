@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mf_triton.errors import UserError
+from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.runs import GROUPS_FILE
 
 if TYPE_CHECKING:
@@ -42,8 +43,12 @@ def group_table(trainer: "Trainer", counts: dict[str, Any]) -> Iterator[tuple[An
 def _promotions(trainer: "Trainer", side: str, n: int) -> Iterator[tuple[str, str]]:
     """Yield the epoch after which each promotion of a side's group `n` came, and the reason."""
     name, bits = f"{side}/{n:03d}", trainer.first_bits[side][n]
-    if trainer.budget.formats[0].bits < bits < 32:
-        yield "0", f"{trainer.budget.writes[side][n]:.0f} writes to a row in an epoch"
+    budget, method = trainer.budget, trainer.settings.method
+    if DEFINITIONS[method.name].grouped and budget.formats[0].bits < bits:
+        if method.rule == "busiest":
+            yield "0", f"{budget.ratings[side][n]:.0f} ratings to a row"
+        else:
+            yield "0", f"{budget.writes[side][n]:.0f} writes to a row in an epoch"
     for record in trainer.history:
         before, bits = bits, record.get(f"group_bits/{name}", bits)
         if before < bits or "switching/epoch" in record:

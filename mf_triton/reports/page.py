@@ -4,6 +4,7 @@ import re
 from datetime import datetime
 from html import escape
 from pathlib import Path
+from typing import Any
 
 from mf_triton.errors import UserError
 from mf_triton.files import replacing, write_csv, write_text
@@ -16,20 +17,27 @@ from mf_triton.reports.files import (
     earlier_report,
     refuse_other_files,
 )
-from mf_triton.reports.finding import SWEEP_FILE, Groups, Jobs, group_runs, read_jobs
+from mf_triton.reports.finding import SWEEP_FILE, Jobs, read_jobs
+from mf_triton.reports.grouping import Groups, Score, by_score, group_runs, recipe_of, settings_of
+from mf_triton.reports.verdict import verdict
 from mf_triton.runs import METRICS_FILE
 from mf_triton.tracking.store import OUTPUTS, tracking_uri
 
 STYLE = """body{font:15px sans-serif;color:#222;margin:2em auto;max-width:70em;padding:0 1em}
 svg{width:32em;max-width:100%;height:auto;margin:1em;vertical-align:top}
+h2{font-size:1.2em;margin-top:1.5em}
 table{border-collapse:collapse}
 td,th{padding:.3em .8em;border-bottom:1px solid #ddd;text-align:right}
 td:first-child,th:first-child{text-align:left}"""
 NOTES = (
-    "Repeats differ only in seed or fold. ±, bands and bars are their standard deviation. "
+    "Repeats differ only in seed or fold. In the tables, the curves and the figure of memory, ±, "
+    "bands and bars are their standard deviation. In the verdict and the figure of differences "
+    "they are 95% confidence intervals. "
     "Training seconds leave out loading, compiling and evaluation. In a mean curve, a repeat that "
     "stopped early keeps its last value."
 )
+UNLIKE = "These runs are judged by unlike scores, so each kind is ranked on its own."
+RERUNS = "A seed counts once, so the earlier runs of a seed that was run again are left out: {}."
 
 
 def write_report(chosen: list[str], output: Path | None) -> Path:
@@ -98,15 +106,12 @@ def _latest() -> Path:
 
 def _page(groups: Groups, jobs: Jobs, figures: list[str]) -> str:
     """Return the report's HTML, with the SVG `figures` embedded in it."""
-    header, *rows = tables.summary(groups)
-    contexts = {
-        f"{run['settings']['dataset']['path'] or run['settings']['dataset']['name']} "
-        f"on {run['device']['name']}"
-        for run in jobs.finished
-    }
+    scores, reruns = by_score(groups), len(jobs.finished) - sum(map(len, groups.values()))
     body = [
-        f"<h1>mf_triton report</h1><p>{escape('; '.join(sorted(contexts)))}.</p>",
-        f"<table>{_row('th', header)}{''.join(_row('td', row) for row in rows)}</table>",
+        "<h1>mf_triton report</h1>",
+        *[f"<p>{UNLIKE}</p>"] * (len(scores) > 1),
+        *(_section(alike, score) for score, alike in scores.items()),
+        *[f"<p>{RERUNS.format(reruns)}</p>"] * bool(reruns),
         f"<p>{NOTES}</p>",
         *(
             f"<p><b>{escape(label)}:</b> {escape(runs[0]['weights_in_words'])}</p>"
@@ -133,6 +138,36 @@ def _page(groups: Groups, jobs: Jobs, figures: list[str]) -> str:
         + "\n".join(body)
         + "\n</body></html>\n"
     )
+
+
+def _section(groups: Groups, score: Score) -> str:
+    """Return the HTML of the runs that one score judges: the verdict, their setting and a table."""
+    opening, *others = map(escape, verdict(groups, score))
+    header, *rows = tables.summary(groups)
+    return (
+        f"<h2>By {escape(score.in_words)}</h2><p><b>{opening}</b></p>"
+        + f"<ul>{''.join(f'<li>{text}</li>' for text in others)}</ul>" * bool(others)
+        + f"<p>{escape(_context(groups))}</p>"
+        + f"<table>{_row('th', header)}{''.join(_row('td', row) for row in rows)}</table>"
+    )
+
+
+def _context(groups: Groups) -> str:
+    """Return a sentence on what the runs trained on, how, and where."""
+    facts: dict[str, dict[Any, None]] = {}
+    for run in (run for runs in groups.values() for run in runs):
+        own = settings_of(run)
+        split = "kfold" if own["dataset.fold"] is not None else own["dataset.split"]
+        of_run = {
+            "Data": own["dataset.path"] or own["dataset.name"],
+            "Test": own["dataset.test_path"] or f"dataset.split={split}",
+            "Recipe": recipe_of(run),
+            "Factors": f"k = {own['train.factors']}",
+            "Device": run["device"]["name"],
+        }
+        for name, value in of_run.items():
+            facts.setdefault(name, {})[value] = None
+    return " ".join(f"{name}: {', '.join(values)}." for name, values in facts.items())
 
 
 def _row(cell: str, texts: list[str]) -> str:

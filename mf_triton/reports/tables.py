@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mf_triton.reports.finding import Groups, Jobs, Metrics
+from mf_triton.reports.finding import Jobs, Metrics
+from mf_triton.reports.grouping import Groups, Score, by_score
 from mf_triton.runs import training_seconds
 from mf_triton.settings import flatten
 
@@ -100,13 +101,19 @@ def summary_in_numbers(groups: Groups) -> list[list[Any]]:
     """Return the summary as unformatted numbers, with an `_sd` column after each mean."""
     columns = _columns(groups)
     rows = (
-        [label, len(runs), *(v for x in columns for v in x.over(runs))]
+        [label, len(runs), *(v for x in columns for v in x.over(runs)), Score.of(runs[0]).in_words]
         for label, runs in groups.items()
     )
-    return [["run", "repeats", *(x.key + end for x in columns for end in ("", "_sd"))], *rows]
+    keys = (x.key + end for x in columns for end in ("", "_sd"))
+    return [["run", "repeats", *keys, "judged_by"], *rows]
 
 
 def summary_in_latex(groups: Groups) -> str:
+    """Return a `tabular` for each score, after a comment that names the score."""
+    return "\n".join(f"% {x.in_words}\n{_tabular(alike)}" for x, alike in by_score(groups).items())
+
+
+def _tabular(groups: Groups) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"[\[\\~^<>|*&%$#_{}]", lambda x: _LATEX.get(x[0], "\\" + x[0]), text)
 
@@ -135,10 +142,15 @@ def each_job(groups: Groups, jobs: Jobs) -> list[list[Any]]:
 
 
 def headlines(groups: Groups, jobs: Jobs) -> dict[str, float]:
-    """Return the metrics for a sweep's parent run: its counts of jobs, and the best group means."""
+    """Return the metrics for a sweep's parent run: its counts of jobs, and the best group means.
+
+    A metric has no best if the runs measure it in different ways, or on different data.
+    """
     found = {"jobs/finished": float(len(jobs.finished)), "jobs/unfinished": len(jobs.unfinished)}
     for column in _columns(groups):
         if column.key.startswith(("test_", "valid_")) and column.key != "test_coverage":
-            means = [x for runs in groups.values() if (x := column.over(runs)[0]) is not None]
-            found[f"best/{column.key}"] = (min if column.key.endswith("rmse") else max)(means)
+            having = [runs for runs in groups.values() if column.over(runs)[0] is not None]
+            if len({Score.of(runs[0]) for runs in having}) == 1:
+                means = [column.over(runs)[0] or 0.0 for runs in having]
+                found[f"best/{column.key}"] = (min if column.key.endswith("rmse") else max)(means)
     return found
