@@ -25,7 +25,7 @@ from mf_triton import MatrixFactorization
 from mf_triton.data.dataset import HeldOut
 from mf_triton.data.synthetic import SHAPES, generate
 from mf_triton.model.file import load_model
-from mf_triton.tracking.logged_model import Served
+from mf_triton.tracking.served import Served
 
 ROUNDS, COLD_ROUNDS, CALLS, USER = 7, 2, 300, 7
 OURS = [sys.executable, "-m", "mf_triton", "dataset=file", "dataset.path=ratings.txt"]

@@ -2,14 +2,17 @@
 defaults:
   - schema
   - dataset: synthetic
-  - method: mascot
   - precision: fp16
+  - method: mascot
   - train: default
   - distributed: none
   - _self_
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
+
+tracking:
+  experiment: ${oc.env:MLFLOW_EXPERIMENT_NAME,mf_triton}
 
 hydra:
   output_subdir: null  # A run writes `.hydra/` itself, once it knows that the folder is its own.

@@ -1,13 +1,13 @@
 """The cores, memory and package versions of the machine and of this process."""
 
 import ctypes
-import os
 import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import metadata
+from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,16 +19,24 @@ from mf_triton.errors import UserError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# For each cgroup controller ("" in version 2, "memory" in version 1): the file that holds the
-# limit, and the entry of memory.stat that gives the bytes in use.
-_MEMORY_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+# For each cgroup controller ("" in version 2, "memory" in version 1): the files that hold
+# limits, and the entry of memory.stat that gives the bytes in use.
+_MEMORY_FILES = {
+    "": (("memory.max", "memory.high"), "anon"),
+    "memory": (("memory.limit_in_bytes",), "total_rss"),
+}
 
 
 def usable_cores(asked: int | None = None) -> int:
-    """Return the number of threads that was asked for, or else of the cores that we may use."""
+    """Return the number of threads that was asked for, or else of the cores that we may use.
+
+    That is the least of what the affinity mask and a container's quota allow.
+    """
     if asked:
         return asked
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    import joblib  # One user's list needs no threads, and so need not wait for this.
+
+    return joblib.cpu_count()
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -106,13 +114,13 @@ def _left_in_control_groups() -> Iterator[int]:
         for line in OWN_GROUPS.read_text().splitlines():
             _, controller, path = line.split(":", 2)
             if controller in _MEMORY_FILES:
-                own, (limit, usage) = Path(path.lstrip("/")), _MEMORY_FILES[controller]
-                for folder in (GROUPS / controller / x for x in (own, *own.parents)):
+                own, (limits, usage) = Path(path.lstrip("/")), _MEMORY_FILES[controller]
+                folders = (GROUPS / controller / x for x in (own, *own.parents))
+                for folder, limit in product(folders, limits):
                     with suppress(OSError, ValueError, KeyError):  # no such files, or no limit
                         lines = (folder / "memory.stat").read_text().splitlines()
-                        yield int((folder / limit).read_text()) - int(
-                            dict(map(str.split, lines))[usage]
-                        )
+                        used = int(dict(map(str.split, lines))[usage])
+                        yield int((folder / limit).read_text()) - used
 
 
 def require_memory(needed: int, what: str, remedy: str, available: int | None = None) -> None:

@@ -1,15 +1,19 @@
 """A job's description (`Run`), and the names of the files in its folder."""
 
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mf_triton.settings import Settings
+from mf_triton.settings import METHODS, Settings
 
 METRICS_FILE, GROUPS_FILE = "metrics.json", "groups.csv"
 PREVIOUS = "previous"  # the subfolder that keeps the previous run's results
 STAGING = ".mf_triton.unfinished"  # the subfolder for results that are still being written
 NOT_TRAINING = ("load", "compile", "evaluation", "safeguard", "total")
+# Each method's colour, in reports and in MLflow's charts.
+_COLOURS = ("#d55e00", "#e69f00", "#000000", "#0072b2", "#009e73", "#56b4e9", "#cc79a7", "#6a3d9a")
+COLOURS = dict(zip(METHODS, _COLOURS, strict=True))
 
 
 def training_seconds(seconds: dict[str, float]) -> float:
@@ -35,6 +39,7 @@ class Run:
     folder: Path
     varied: dict[str, Any] = field(default_factory=dict)  # its values of the swept settings
     parent_id: str | None = None  # the sweep's MLflow run
+    number: int | None = None  # its place in the sweep
     configuration: dict[str, str] = field(default_factory=dict)  # Hydra's files, by name
 
     @property
@@ -47,6 +52,14 @@ class Run:
             or short_name(self.varied)
             or f"{method} {settings.dataset.name}"
         )
+
+
+def listed_name(name: str, number: int | None = None) -> str:
+    """Return a name for MLflow's list of runs, which shows only about 15 characters of each.
+
+    So it starts with the job's number in its sweep, or else with the time.
+    """
+    return f"{time.strftime('%H:%M:%S') if number is None else number} {name}"
 
 
 def shown(path: Path) -> Path:

@@ -269,7 +269,7 @@ def report(args: Namespace) -> None:
 
 def ui(args: Namespace) -> None:
     """Open the tracked runs in the MLflow UI, on this machine only."""
-    from mf_triton.tracking.store import serve_ui
+    from mf_triton.tracking.ui import serve_ui
 
     serve_ui(args.port)
 

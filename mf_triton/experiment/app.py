@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import cast
@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from mf_triton.errors import UserError, warn
 from mf_triton.experiment import isolation, overrides, sweep, torchrun
+from mf_triton.experiment.folder import continued
 from mf_triton.experiment.signals import terminate
 from mf_triton.methods.custom import find_policy
 from mf_triton.runs import Run
@@ -42,14 +43,32 @@ class _Refusal(BaseException):
 
 
 def train(arguments: list[str]) -> None:
-    """Run the job or the sweep that the command-line arguments describe, through Hydra."""
+    """Run the job or the sweep that the command-line arguments describe.
+
+    Under torchrun only rank 0 reads them, and calls the other workers for each job.
+    """
+    if not torchrun.is_worker():
+        return _run_hydra(arguments)
+    from mf_triton.experiment import workers
+
+    if torchrun.is_follower():
+        return workers.follow()
+    try:
+        _run_hydra(torchrun.adapt(arguments))
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr, flush=True)  # torchrun kills us once others exit.
+        workers.dismiss(failed=True)
+        sys.exit(1)
+    workers.dismiss(failed=False)
+
+
+def _run_hydra(arguments: list[str]) -> None:
     store = ConfigStore.instance()
     store.store("schema", Settings)
     for name, recipe in RECIPES.items():
         store.store(name, asdict(recipe), group="recipes")
     overrides.check_keys(arguments)
     arguments = overrides.without_passwords(arguments)
-    arguments = torchrun.adapt(arguments)
     if (folder := overrides.given(arguments).get("resume", "null")) != "null":
         saved = read_header(folder)["settings"]
         arguments = overrides.continuing(arguments, Path(folder).expanduser(), saved)
@@ -78,7 +97,13 @@ def train(arguments: list[str]) -> None:
 
 
 def _job(config: DictConfig) -> float:
-    """Run one job for Hydra, and return its validation metric for a sweeper to optimise.
+    """Run one job for Hydra, in the folder of the command, from which all relative paths start."""
+    with chdir(HydraConfig.get().runtime.cwd):
+        return _measure(config)
+
+
+def _measure(config: DictConfig) -> float:
+    """Run one job, and return its validation metric for a sweeper to optimise.
 
     A metric that is better when higher is negated, unless the sweeper maximises. The result is NaN
     if there is no validation metric, and infinitely bad if a sweep's job fails.
@@ -92,6 +117,8 @@ def _job(config: DictConfig) -> float:
     }
     run = Run(settings, Path(context.runtime.output_dir), configuration=configuration)
     if context.mode != RunMode.MULTIRUN:
+        if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+            run = continued(run)
         try:
             cost = _execute(run)
             if settings.resume:

@@ -69,7 +69,7 @@ class Console:
         """Show the metrics of an epoch that has just finished."""
         epochs = train.epochs
         line = "  ".join(task_for(train).describe_epoch(record, train))
-        line += f"  fp32 rows {record['fp32_share']:.0%}"
+        line += f"  {_precision(record)}"
         self._latest = line
         if sys.stderr.isatty() and not self._quiet:
             self._bar = self._bar or _progress_bar(epochs)
@@ -112,6 +112,15 @@ class Console:
         if self._bar:
             self._bar.stop()
             self._bar = None
+
+
+def _precision(record: Record) -> str:
+    """Describe what a method changes as it trains: the width of its arithmetic, or of its rows."""
+    if "muppet/bits" in record:
+        return f"arithmetic in {record['muppet/bits']} bits"
+    if "afp/share_8bit/backward" in record:
+        return f"8-bit backward steps {record['afp/share_8bit/backward']:.0%}"
+    return f"fp32 rows {record['fp32_share']:.0%}"
 
 
 def _progress_bar(epochs: int) -> Any:

@@ -11,6 +11,7 @@ import shutil
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -155,6 +156,13 @@ class RunFolder:
                     f"This run reads {shown(path)}, and would move or delete it as an earlier "
                     "run's result. Copy it elsewhere, or choose another hydra.run.dir."
                 )
+
+
+def continued(run: Run) -> Run:
+    """Return a job that was started again, set to resume from any checkpoint that it left."""
+    if not (run.folder / checkpoints.FILE_NAME).exists():
+        return run
+    return replace(run, settings=replace(run.settings, resume=str(run.folder)))
 
 
 def _metrics_in(folder: Path) -> dict[str, Any]:

@@ -7,10 +7,10 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from mf_triton.errors import UserError
 from mf_triton.experiment.signals import interrupt, terminate
@@ -19,6 +19,14 @@ from mf_triton.settings import Settings
 from mf_triton.tasks import task_for, training_for
 
 _prepared: set[tuple[Any, ...]] = set()
+
+
+class Inherited(NamedTuple):
+    """What a child takes over from its parent."""
+
+    variables: dict[str, str]
+    format_warning: Any
+    terminable: bool  # whether SIGTERM stops it
 
 
 def run_isolated(job: Callable[[Run], float], run: Run) -> float:
@@ -31,7 +39,7 @@ def run_isolated(job: Callable[[Run], float], run: Run) -> float:
         return job(run)
     settings, train = run.settings, run.settings.train
     kernels = settings.method.name, settings.precision, settings.backend, train.factors, train.loss
-    data = repr(settings.dataset), settings.seed, task_for(train).implicit
+    data = repr(settings.dataset), settings.seed, train.recipe, train.horizon
     for prepare, key in ((_compile_kernels, kernels), (_cache_data, data)):
         if key not in _prepared:
             _prepared.add(key)
@@ -42,32 +50,34 @@ def run_isolated(job: Callable[[Run], float], run: Run) -> float:
 def _in_a_process(function: Callable[[Any], Any], argument: Any) -> Any:
     """Return `function(argument)` as computed by a child process, or raise the child's error.
 
-    The child gets this process's environment, standard error, SIGINT and SIGTERM.
+    The child gets this process's environment, standard error, SIGINT and SIGTERM. But where a
+    launcher such as submitit handles SIGTERM, that handler stays, and the child ignores it.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["mf_triton.experiment.preload"])
     ours, theirs = context.Pipe()
-    process = context.Process(
-        target=_serve, args=(function, argument, theirs, dict(os.environ), warnings.formatwarning)
-    )
-    # The child inherits the default start method. It cannot load joblib's, so clear the default.
-    default = multiprocessing.get_start_method(allow_none=True)
-    multiprocessing.set_start_method(None, force=True)
-    process.start()
-    multiprocessing.set_start_method(default, force=True)
+    is_ours = signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, terminate)
+    inherited = Inherited(dict(os.environ), warnings.formatwarning, terminable=is_ours)
+    process = context.Process(target=_serve, args=(function, argument, theirs, inherited))
+    with no_default_start_method():
+        process.start()
     theirs.close()
     multiprocessing.reduction.send_handle(ours, 2, process.pid)
 
-    def relay(number: int, _: object) -> None:
+    def relay(number: int, _: object = None) -> None:
         """Forward a signal to the child, so that its job stops at the end of the epoch."""
         if process.pid and process.is_alive():
             os.kill(process.pid, number)
 
-    handlers = {number: signal.signal(number, relay) for number in (signal.SIGINT, signal.SIGTERM)}
+    relayed = [signal.SIGINT, signal.SIGTERM] if is_ours else [signal.SIGINT]
+    handlers = {number: signal.signal(number, relay) for number in relayed}
     try:
         result = ours.recv()
     except EOFError:
         result = UserError("Its process died, as when the system runs out of memory.")
+    except BaseException:  # A launcher's handler is ending this process, as before a requeue.
+        relay(signal.SIGINT)
+        raise
     finally:
         process.join()
         for number, handler in handlers.items():
@@ -77,20 +87,25 @@ def _in_a_process(function: Callable[[Any], Any], argument: Any) -> Any:
     return result
 
 
-def _serve(
-    function: Callable[[Any], Any], argument: Any, pipe: Any, variables: dict[str, str], format: Any
-) -> None:
-    """Call the function in the child process, and send its result or error through `pipe`.
+@contextmanager
+def no_default_start_method() -> Iterator[None]:
+    """Clear the default start method for a while. Children inherit it, and cannot load joblib's."""
+    default = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(None, force=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(default, force=True)
 
-    The child first adopts the parent's standard error, environment `variables` and warning
-    `format`.
-    """
+
+def _serve(function: Callable[[Any], Any], argument: Any, pipe: Any, inherited: Inherited) -> None:
+    """Call the function in the child process, and send its result or error through `pipe`."""
     os.dup2(multiprocessing.reduction.recv_handle(pipe), 2)
     os.environ.clear()
-    os.environ.update(variables)
-    warnings.formatwarning = format
+    os.environ.update(inherited.variables)
+    warnings.formatwarning = inherited.format_warning
     signal.signal(signal.SIGINT, interrupt)
-    signal.signal(signal.SIGTERM, terminate)
+    signal.signal(signal.SIGTERM, terminate if inherited.terminable else signal.SIG_IGN)
     try:
         pipe.send(function(argument))
     except (UserError, KeyboardInterrupt, OSError, MemoryError) as error:
@@ -128,11 +143,14 @@ def _cache_data(settings: Settings) -> None:
     """Load the data once to fill its cache. Problems are left for the real job to report."""
     from mf_triton.data.catalogue import load_dataset
 
+    task = task_for(settings.train)
     with suppress(UserError, OSError), warnings.catch_warnings(action="ignore"):
         if (dataset := settings.dataset).cache_dir:
             load_dataset(
                 dataset,
                 settings.data_dir,
                 settings.seed,
-                implicit=task_for(settings.train).implicit,
+                implicit=task.implicit,
+                ordered=task.ordered,
+                horizon=settings.train.horizon,
             )

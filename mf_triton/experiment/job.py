@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import torch
 
 from mf_triton.data.catalogue import find_origin, load_dataset
 from mf_triton.errors import Interrupted, UserError
@@ -19,7 +21,7 @@ from mf_triton.experiment.folder import RunFolder, UnfinishedRunError
 from mf_triton.experiment.results import write_results
 from mf_triton.experiment.signals import StopRequest
 from mf_triton.kernels.contract import Shard
-from mf_triton.machine import reset_peak_memory, trim_memory
+from mf_triton.machine import reset_peak_memory, trim_memory, usable_cores
 from mf_triton.pieces import Arrays, release
 from mf_triton.runs import PREVIOUS, Run, shown
 from mf_triton.storage.matrices import Piece, Snapshot
@@ -38,6 +40,9 @@ from mf_triton.training.trainer import Trainer
 
 def run_job(run: Run) -> float:
     """Run a job in this process alone. Returns what `Job.execute` does."""
+    # These libraries count the machine's cores, whatever a container's quota.
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    pa.set_cpu_count(min(pa.cpu_count(), usable_cores()))
     return Job(run, Exchange()).execute()
 
 
@@ -148,6 +153,8 @@ class Job:
         trim_memory()
         self._orders = orders_of(whole.rows)
         self.tracker.start(self.run, self.device, self._saved["run_id"])
+        source = settings.dataset.path or settings.dataset.name
+        self.tracker.log_data(source, data["fingerprint"], dataset.sizes())
         self._saved |= {
             "settings": asdict(settings),
             "data": data,

@@ -6,7 +6,6 @@ folder.
 
 import json
 import math
-import os
 import secrets
 import shlex
 import sys
@@ -21,6 +20,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from mf_triton.errors import DivergedError, UserError
+from mf_triton.experiment.folder import continued
 from mf_triton.experiment.overrides import given
 from mf_triton.files import write_text
 from mf_triton.reports.files import refuse_other_files
@@ -28,11 +28,11 @@ from mf_triton.reports.finding import (
     FAILURE_FILE,
     JOB_FILE,
     SWEEP_FILE,
-    group_runs,
     read_jobs,
     read_json,
 )
-from mf_triton.runs import Run, shown
+from mf_triton.reports.grouping import by_score, group_runs
+from mf_triton.runs import Run, listed_name, shown
 from mf_triton.settings import TrackingSettings
 from mf_triton.tracking.tracker import Tracker
 
@@ -66,7 +66,7 @@ class SweepCallback(Callback):
         settings = TrackingSettings(**config.tracking)
         self.folder = Path(config.hydra.sweep.dir).absolute()
         self.tracker = Tracker(settings, lambda text: _say(f"Warning: {text}"))
-        name = settings.run_name or f"sweep over {', '.join(keys) or 'one job'}"
+        name = settings.run_name or listed_name(f"sweep over {', '.join(keys) or 'one job'}")
         self.tracker.open(name, {"folder": str(self.folder)}, {"overrides": " ".join(typed)})
         sweep: dict[str, Any] = {
             "id": secrets.token_hex(8),
@@ -105,7 +105,7 @@ def as_child(run: Run, context: Any) -> Run:
     """Return the run as a job of the sweep that Hydra's `context` describes.
 
     The job gets its swept values and its parent's MLflow id, and is recorded in `job.json` as
-    started.
+    started. If it is recorded so already, a scheduler has requeued it, and it resumes.
     """
     sweep = json.loads((Path(context.sweep.dir) / SWEEP_FILE).read_text())
     values = given(list(context.overrides.task))
@@ -114,7 +114,11 @@ def as_child(run: Run, context: Any) -> Run:
     enabled = run.settings.tracking.enabled and sweep["run_id"] is not None
     tracking = replace(run.settings.tracking, run_name=None, enabled=enabled)
     settings = replace(run.settings, tracking=tracking)
-    child = replace(run, settings=settings, varied=varied, parent_id=sweep["run_id"])
+    child = replace(
+        run, settings=settings, varied=varied, parent_id=sweep["run_id"], number=context.job.num
+    )
+    if read_json(run.folder / JOB_FILE).get("sweep") == sweep["id"]:
+        child = continued(child)
     job = {"sweep": sweep["id"], "name": child.name, "varied": varied, "finished": False}
     write_text(run.folder / JOB_FILE, json.dumps(job))
     (run.folder / FAILURE_FILE).unlink(missing_ok=True)
@@ -154,7 +158,7 @@ def close(*, aborted: str | None = None, arguments: Sequence[str] = ()) -> None:
 def refresh(run: Run) -> None:
     """Update a sweep's report and parent run after one of its jobs was resumed and finished."""
     job, sweep = read_json(run.folder / JOB_FILE), read_json(run.folder.parent / SWEEP_FILE)
-    if job and job["sweep"] == sweep.get("id") and os.environ.get("RANK", "0") == "0":
+    if job and job["sweep"] == sweep.get("id"):
         record_finish(run)
         tracker = Tracker(run.settings.tracking, lambda text: _say(f"Warning: {text}"))
         if sweep["run_id"]:
@@ -165,6 +169,7 @@ def refresh(run: Run) -> None:
 def _report(folder: Path, tracker: Tracker, aborted: str | None) -> int:
     """Write and track the report, and end the parent run. Returns how many failures are errors."""
     from mf_triton.reports import page, tables
+    from mf_triton.reports.verdict import verdict
 
     jobs = read_jobs([folder])
     if jobs.finished:
@@ -172,8 +177,9 @@ def _report(folder: Path, tracker: Tracker, aborted: str | None) -> int:
         header, *rows = tables.summary(groups)
         write_text(folder / TABLE_FILE, json.dumps({"columns": header, "data": rows}, indent=1))
         files = page.write_files(jobs, folder / page.PAGE, folder)
-        tracker.log_sweep(tables.headlines(groups, jobs), files, folder / TABLE_FILE)
-        _say(f"\nReport: {shown(files[0])}")
+        words = "\n".join(verdict(alike, score)[0] for score, alike in by_score(groups).items())
+        tracker.log_sweep(tables.headlines(groups, jobs), words, files, folder / TABLE_FILE)
+        _say(f"\n{words}\nReport: {shown(files[0])}")
     failed = [x for x in jobs.unfinished if x["status"] == "failed"]
     errors = sum(not (x["diverged"] and jobs.finished) for x in failed)
     is_stopped = len(failed) < len(jobs.unfinished)

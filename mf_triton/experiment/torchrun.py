@@ -19,18 +19,19 @@ def is_worker() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def adapt(arguments: list[str]) -> list[str]:
-    """Return the arguments adjusted for this torchrun worker, or unchanged outside torchrun.
+def is_follower() -> bool:
+    """Return whether this is one of torchrun's workers that take their jobs from rank 0."""
+    return is_worker() and os.environ["RANK"] != "0"
 
-    Only rank 0 gets a run folder. It records that folder under `POINTERS`, so that it resumes from
-    the checkpoint there if torchrun restarts the workers.
+
+def adapt(arguments: list[str]) -> list[str]:
+    """Return the arguments adjusted for torchrun's rank 0.
+
+    It records the run's folder under `POINTERS`, so that it resumes from the checkpoint there if
+    torchrun restarts the workers. A sweep has no such folder, and starts again.
     """
-    if not is_worker():
-        return arguments
     keys = given(arguments)
     others = [text for text in arguments if not text.startswith(("hydra.run.dir=", "resume="))]
-    if os.environ["RANK"] != "0":
-        return [*others, "hydra.run.dir=."]
     # torchrun itself outlives its workers, so its start time tells this job from the next.
     job = os.environ["TORCHELASTIC_RUN_ID"], psutil.Process().parent().create_time(), arguments
     pointer = POINTERS / hashlib.sha256(repr(job).encode()).hexdigest()[:16]

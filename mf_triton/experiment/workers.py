@@ -19,12 +19,14 @@ import torch.distributed as dist
 from mf_triton.data.catalogue import find_origin
 from mf_triton.distributed.asynchronous import ParameterServer
 from mf_triton.distributed.heartbeat import Heartbeat
+from mf_triton.distributed.meeting import Meeting, meet
 from mf_triton.distributed.server import SERVER_THREAD
 from mf_triton.distributed.sharded import Sharded
 from mf_triton.distributed.synchronous import Gasgd, ModelAverage
 from mf_triton.distributed.world import World, claim_gpu
 from mf_triton.errors import Interrupted, UserError, WorkerLostError
 from mf_triton.experiment import torchrun
+from mf_triton.experiment.isolation import no_default_start_method
 from mf_triton.experiment.job import Job, resume_advice
 from mf_triton.machine import usable_cores
 from mf_triton.runs import Run
@@ -37,16 +39,26 @@ EXCHANGES: dict[str, type[Sharded[Any]]] = {
     "model_average": ModelAverage,
 }
 DEFAULT_WORKERS = 2
+FINISHED, FAILED = "finished", "failed"  # what rank 0 sends in place of a job, at its end
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def run_distributed(run: Run) -> float:
-    """Join the job as a worker under torchrun, or else launch local workers and wait for them."""
-    if not torchrun.is_worker():
-        return _launch(run)
-    store, rank, size = next(dist.rendezvous("env://"))
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
-    return _work(run, dist.PrefixStore(f"mf_triton/{attempt}", store), rank, size, _print)
+    """Lead torchrun's workers through the job, or else launch local workers and wait for them."""
+    return _work(meet(run), _print) if torchrun.is_worker() else _launch(run)
+
+
+def follow() -> None:
+    """Take part in each job that rank 0 calls, as another of torchrun's workers."""
+    while isinstance((meeting := meet()).job, Run):
+        _work(meeting, _print)
+    if meeting.job == FAILED:
+        raise UserError("Worker 0 has stopped, and says why.")
+
+
+def dismiss(*, failed: bool) -> None:
+    """Tell torchrun's other workers that rank 0 has no more jobs."""
+    meet(FAILED if failed else FINISHED)
 
 
 def _launch(run: Run) -> float:
@@ -81,7 +93,8 @@ def _launch(run: Run) -> float:
             max_restarts=0,
         )
         try:
-            return elastic_launch(config, _local_worker)(run, Path(name))[0]
+            with no_default_start_method():
+                return elastic_launch(config, _local_worker)(run, Path(name))[0]
         except SignalException as stop:
             raise _reported(Path(name)) or Interrupted("Interrupted.", 128 + stop.sigval) from None
         except ChildFailedError as failed:
@@ -112,7 +125,7 @@ def _local_worker(run: Run, folder: Path) -> float:
     def report(error: BaseException) -> None:
         (folder / f"{rank:03d}.error").write_bytes(pickle.dumps(error))
 
-    return _work(run, dist.FileStore(str(folder / "store")), rank, size, report)
+    return _work(Meeting(dist.FileStore(str(folder / "store")), rank, size, run), report)
 
 
 def _print(error: BaseException) -> None:
@@ -128,14 +141,13 @@ def _print(error: BaseException) -> None:
         print(error.args[0], file=sys.stderr)
 
 
-def _work(
-    run: Run, store: Any, rank: int, size: int, report: Callable[[BaseException], None]
-) -> float:
-    """Run the job as worker `rank` of `size`, using the settings of rank 0.
+def _work(meeting: Meeting, report: Callable[[BaseException], None]) -> float:
+    """Run a meeting's job as one of its workers.
 
-    `store` is the `torch.distributed` store that the workers share. On an expected failure or an
-    interruption, the error is passed to `report` and the process exits.
+    On an expected failure or an interruption, the error is passed to `report` and the process
+    exits.
     """
+    store, rank, size, run = meeting
     job, leaving = None, threading.Lock()
 
     def leave(error: BaseException) -> NoReturn:
@@ -177,7 +189,6 @@ def _work(
         threads = run.settings.threads or max(
             1, usable_cores() // int(os.environ["LOCAL_WORLD_SIZE"])
         )
-        run = world.broadcast(run)
         settings = replace(
             run.settings,
             threads=threads,

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mf_triton.machine import versions
-from mf_triton.runs import Run
+from mf_triton.runs import COLOURS, Run, listed_name
 from mf_triton.settings import TrackingSettings, flatten
 from mf_triton.tracking.passwords import masked
 from mf_triton.tracking.store import open_experiment, tracking_uri
@@ -24,9 +24,11 @@ if TYPE_CHECKING:
 
 # Seconds to wait: for a server's first answer, for a new store's tables, for a call, for an upload.
 SERVER_LIMIT, OPENING_LIMIT, CALL_LIMIT, UPLOAD_LIMIT = 8, 45, 20, 600
-FLUSH_SECONDS = 5.0
+FLUSH_SECONDS, PAUSE_SECONDS = 5.0, 60.0  # between two calls, and after one that failed
 BATCH = 1000  # MLflow's limit on the metrics in one call
 FINAL = ("updates_per_second", "peak_memory_bytes", "kept_epoch", "training_seconds")
+# These are also logged under "curves/", since the UI sorts its charts by folder and name.
+CURVES = [f"{part}_{x}" for part in ("test", "valid", "train") for x in ("rmse", "ndcg", "loss")]
 
 Point = tuple[str, float, int, int]  # a metric's name, value, time in milliseconds, and step
 
@@ -36,7 +38,11 @@ class _CallError(Exception):
 
 
 class Tracker:
-    """The logger of one MLflow run. It logs nothing until it is opened, or after a failure."""
+    """The logger of one MLflow run. It logs nothing until it is opened.
+
+    If a call fails during training, the metrics wait and are sent later. If one fails while the
+    run is opened or closed, tracking stops.
+    """
 
     def __init__(self, settings: TrackingSettings, warn: Callable[[str], None]) -> None:
         self._settings, self._warn = settings, warn
@@ -45,7 +51,9 @@ class Tracker:
         self._client: Any = None
         self._experiment = ""
         self._waiting: list[Point] = []
-        self._logged_until, self._flushed = -1, time.monotonic()
+        self._logged_until = -1
+        self._next_flush = time.monotonic() + FLUSH_SECONDS
+        self._is_behind = self._is_reopened = False
 
     def start(self, run: Run, device: "torch.device", run_id: str | None) -> None:
         """Create a job's MLflow run, or reopen the run `run_id` if the job is being resumed."""
@@ -56,6 +64,7 @@ class Tracker:
         tags = {
             "device": device_name(device),
             "folder": str(run.folder),
+            "mlflow.runColor": COLOURS[run.settings.method.name],
             "precision_unused": method.unused(run.settings.precision),
         }
         tags |= {
@@ -65,7 +74,7 @@ class Tracker:
             tags["mlflow.parentRunId"] = run.parent_id
         params = flatten(asdict(replace(run.settings, method=method.complete(run.settings))))
         self.open(
-            run.name,
+            run.settings.tracking.run_name or listed_name(run.name, run.number),
             tags,
             {key.removesuffix(".name"): value for key, value in params.items()},
             run_id,
@@ -85,6 +94,7 @@ class Tracker:
         if run_id:
             if (last := self._attempt(lambda: self._reopen(run_id))) is not None:
                 self.run_id, self._logged_until = run_id, last
+                self._is_reopened = True
                 return
             if self.is_live:
                 self._warn(f"The store has no run {run_id}, so this is tracked as a new one.")
@@ -96,39 +106,54 @@ class Tracker:
         if record["epoch"] > self._logged_until:
             # A group's ratio is left out, since it can be derived from its logged errors.
             kept = (key for key in record if key != "epoch" and not key.startswith("group_ratio/"))
-            self._queue({key: record[key] for key in kept}, record["epoch"])
-        if time.monotonic() - self._flushed > FLUSH_SECONDS:
-            self._flush()
+            curves = {f"curves/{key}": record.get(key) for key in CURVES}
+            self._queue({key: record[key] for key in kept} | curves, record["epoch"])
+        if time.monotonic() >= self._next_flush:
+            self._catch_up()
+
+    def log_data(self, name: str, fingerprint: str, sizes: dict[str, int]) -> None:
+        """Log which data the run trains on."""
+        self._attempt(lambda: self._log_data(name, fingerprint, sizes))
 
     def log_results(self, metrics: dict[str, Any], files: list[Path]) -> None:
         """Log a job's closing metrics and files, the first of which is its model."""
         judged = [key for key in metrics if key.startswith(("test_", "valid_", "baseline_"))]
         final = {key: metrics.get(key) for key in (*FINAL, "baseline_rmse", "temperature")}
         final |= {f"final/{key}": metrics[key] for key in judged if key != "baseline_rmse"}
+        of_model = {key: metrics[key] for key in (*judged, "factor_bytes", "training_seconds")}
         final |= flatten(metrics["data"], "data/") | flatten(metrics["seconds"], "total_seconds/")
         final |= flatten({key: metrics.get(key, {}) for key in ("weights", "influences")})
+        self._queue_closing(final, len(metrics["epochs"]))
+        self._flush()
         if words := metrics.get("weights_in_words"):
             self._tag("mlflow.note.content", words)
-        self._queue(final, len(metrics["epochs"]))
-        self._flush()
-        self.upload(files[1:], model=files[0])
+        if model_id := self.upload(files[1:], model=files[0]):
+            points = _points({f"final/{key}": x for key, x in of_model.items()}, 0)
+            self._attempt(lambda: self._log_batch(points, model_id))
 
-    def log_sweep(self, metrics: dict[str, float], files: list[Path], table: Path) -> None:
-        """Log a sweep's headline metrics, its report's files and the table of its jobs' results."""
-        self._queue(metrics, int(metrics["jobs/finished"]))
+    def log_sweep(
+        self, metrics: dict[str, float], verdict: str, files: list[Path], table: Path
+    ) -> None:
+        """Log a sweep's headline metrics, its verdict, its report's files and its jobs' table."""
+        self._tag("verdict", verdict[:4000])
+        self._queue_closing(metrics, int(metrics["jobs/finished"]))
         self.upload([*files, table])
         tables = json.dumps([{"path": table.name, "type": "table"}])  # so the UI draws it as one
         self._tag("mlflow.loggedArtifacts", tables)
 
-    def upload(self, files: list[Path], model: Path | None = None) -> None:
-        """Upload files and any model. A failure gives a warning, but does not stop the tracking."""
+    def upload(self, files: list[Path], model: Path | None = None) -> str | None:
+        """Upload files and any model, and return the id of the logged model if there is one.
+
+        A failure gives a warning, but does not stop the tracking.
+        """
         try:
             if self.is_live:
-                _within(UPLOAD_LIMIT, lambda: self._upload(files, model))
+                return _within(UPLOAD_LIMIT, lambda: self._upload(files, model))
         except _CallError as error:
             self._warn(
                 f"MLflow did not take the run's files ({error}). They are in {files[0].parent}."
             )
+        return None
 
     def end(self, status: str, reason: str | None = None) -> None:
         """Send the queued metrics, and end the run with a status and any failure's reason."""
@@ -139,16 +164,36 @@ class Tracker:
             self._tag("failure", reason[:1000])
         self._attempt(lambda: self._client.set_terminated(self.run_id, status))
 
+    def _queue_closing(self, metrics: dict[str, Any], progress: int) -> None:
+        """Queue one-off figures at step 0, which the UI draws as bars and not as lone dots.
+
+        A reopened run may have them already, and MLflow shows those of the highest step.
+        """
+        self._queue(metrics, progress if self._is_reopened else 0)
+
     def _queue(self, metrics: dict[str, Any], step: int) -> None:
         if self.is_live:
-            now = int(time.time() * 1000)
-            self._waiting += [(k, v, now, step) for k, v in metrics.items() if v is not None]
+            self._waiting += _points(metrics, step)
+
+    def _catch_up(self) -> None:
+        """Send the queued metrics during training. Those that fail to go stay in the queue."""
+        try:
+            while self._waiting and self.is_live:
+                _within(CALL_LIMIT, partial(self._log_batch, self._waiting[:BATCH]))
+                del self._waiting[:BATCH]
+        except _CallError as error:
+            if not self._is_behind:
+                self._warn(f"MLflow did not take the metrics ({error}). They will be sent later.")
+            self._is_behind = True
+        else:
+            self._is_behind = False
+        self._next_flush = time.monotonic() + (PAUSE_SECONDS if self._is_behind else FLUSH_SECONDS)
 
     def _flush(self) -> None:
+        """Send the queued metrics for the last time."""
         while self._waiting:
             batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
             self._attempt(partial(self._log_batch, batch))
-        self._flushed = time.monotonic()
 
     def _tag(self, key: str, value: str) -> None:
         self._attempt(lambda: self._client.set_tag(self.run_id, key, value))
@@ -194,19 +239,33 @@ class Tracker:
         self._client.update_run(run_id, "RUNNING")
         return max((x.step for x in self._client.get_metric_history(run_id, "lr")), default=-1)
 
-    def _log_batch(self, points: list[Point]) -> None:
+    def _log_batch(self, points: list[Point], model_id: str | None = None) -> None:
         from mlflow.entities import Metric
 
-        self._client.log_batch(self.run_id, metrics=[Metric(*point) for point in points])
+        self._client.log_batch(self.run_id, [Metric(*point, model_id=model_id) for point in points])
 
-    def _upload(self, files: list[Path], model: Path | None) -> None:
+    def _log_data(self, name: str, fingerprint: str, sizes: dict[str, int]) -> None:
+        from mlflow.entities import Dataset, DatasetInput, InputTag
+
+        source = json.dumps({"uri": name})
+        data = Dataset(Path(name).name, fingerprint[:32], "local", source, None, json.dumps(sizes))
+        tags = [InputTag("mlflow.data.context", "training")]
+        self._client.log_inputs(self.run_id, [DatasetInput(data, tags)])
+
+    def _upload(self, files: list[Path], model: Path | None) -> str | None:
         assert self.run_id
         for file in files:
             self._client.log_artifact(self.run_id, str(file))
-        if model:
-            from mf_triton.tracking.logged_model import log_model
+        if model is None:
+            return None
+        from mf_triton.tracking.logged_model import log_model
 
-            log_model(self._client, self._experiment, self.run_id, model)
+        return log_model(self._client, self.run_id, model)
+
+
+def _points(metrics: dict[str, Any], step: int) -> list[Point]:
+    now = int(time.time() * 1000)
+    return [(name, value, now, step) for name, value in metrics.items() if value is not None]
 
 
 def _within(seconds: float, call: Callable[[], Any]) -> Any:

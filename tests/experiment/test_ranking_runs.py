@@ -30,7 +30,7 @@ def test_a_run_is_judged_beside_the_most_popular_and_can_be_judged_again(train, 
         *CLICKS, "train=ranking", "train.top_n=5", "save_held_out=true", "hydra.run.dir=run"
     )
     metrics, (client, runs) = metrics_in("run"), store
-    assert said.count("most popular") == 21 and "NDCG@5" in said and "loses" not in said
+    assert said.count("most popular") == 22 and "NDCG@5" in said and "loses" not in said
     assert metrics["test_rmse"] is None is metrics["epochs"][0]["test_rmse"]
     assert metrics["test_ndcg"] > 1.4 * metrics["baseline_ndcg"] and Path("run/groups.svg").exists()
 
