@@ -14,12 +14,14 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
 from safetensors.numpy import load_file
 
 # New processes are forked from one that has the slow imports done, and nothing else.
 WARM = multiprocessing.get_context("forkserver")
 WARM.set_forkserver_preload(["tests.preload"])
 COMMAND = [sys.executable, "-m", "mf_triton"]
+MLFLOW = [sys.executable, "-m", "mlflow"]
 SMALL = ["dataset=file", "dataset.path=ratings.csv", "train.factors=16"]
 UNTRACKED = [*SMALL, "tracking.enabled=false"]
 
@@ -44,6 +46,16 @@ def clicks(users=300, items=90, each=12, seed=0):
         for user in range(users)
     ]
     return np.arange(users).repeat(each), np.concatenate(chosen)
+
+
+def walks(users=400, items=60, each=8, seed=0):
+    """A synthetic table of users and items, in order. An item is mostly followed by the next."""
+    random = np.random.default_rng(seed)
+    steps = np.where(random.random((users, each)) < 0.85, 1, 3)
+    steps[:, 0] = random.integers(0, items, users)
+    return pa.table(
+        {"user": np.arange(users).repeat(each), "item": steps.cumsum(1).ravel() % items}
+    )
 
 
 def write_clicks(path="clicks.csv", **shape):
@@ -119,6 +131,16 @@ def cold_cli(*arguments, **options):
     )
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def during_training(monkeypatch, action):
+    """The arguments of a run in this process that calls `action` after each of three epochs."""
+    from mf_triton.experiment.job import Job
+
+    checkpoint = Job._checkpoint
+    monkeypatch.setattr(Job, "_checkpoint", lambda *given: (action(), checkpoint(*given)))
+    monkeypatch.setattr("mf_triton.tracking.tracker.FLUSH_SECONDS", 0)
+    return [*SMALL, "train.epochs=3", "checkpoint.every_seconds=0"]
 
 
 def metrics_in(folder):

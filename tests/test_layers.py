@@ -2,7 +2,10 @@
 
 import ast
 import re
+import sys
+import tomllib
 from graphlib import TopologicalSorter
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import mf_triton
@@ -66,3 +69,18 @@ def test_few_modules_outside_the_tasks_ask_which_kind_of_model_this_is():
     )
     asking = [x for x, text in SOURCES.items() if question.search(text) and x[:5] != "tasks"]
     assert "settings" in asking and len(asking) <= 6, asking
+
+
+def test_every_library_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT.parent / "pyproject.toml").read_text())["project"]
+    listed = sum(project["optional-dependencies"].values(), project["dependencies"])
+    declared, owners = {re.match(r"[\w-]+", x)[0] for x in listed}, packages_distributions()
+    imported = {
+        (getattr(node, "module", None) or alias.name).partition(".")[0]
+        for source in SOURCES.values()
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    libraries = imported - sys.stdlib_module_names - {"mf_triton"}
+    assert not [x for x in libraries if not declared & {*owners.get(x, [x])}]

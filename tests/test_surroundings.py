@@ -18,6 +18,7 @@ linux = pytest.mark.skipif(not psutil.LINUX, reason="control groups and ulimit -
     ("line", "folder", "limit", "usage"),
     [
         ("0::/a/b", "a", "memory.max", "anon"),
+        ("0::/a/b", "a", "memory.high", "anon"),
         ("4:memory:/docker/1", "memory", "memory.limit_in_bytes", "total_rss"),
     ],
 )
@@ -31,6 +32,11 @@ def test_a_containers_memory_limit_is_seen(monkeypatch, line, folder, limit, usa
     assert machine.available_memory() == 700
     Path(folder, limit).write_text("max\n")
     assert machine.available_memory() > 10**6
+
+
+def test_a_quota_of_cores_is_respected(monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # which joblib weighs as it does a container's
+    assert (machine.usable_cores(), machine.usable_cores(3)) == (1, 3)
 
 
 @linux

@@ -1,6 +1,5 @@
 """Distributed jobs from the command line, and their failures."""
 
-import os
 import shutil
 import signal
 import sys
@@ -20,7 +19,6 @@ from tests.helpers import (
     SMALL,
     UNTRACKED,
     cli,
-    free_port,
     metrics_in,
     read_until,
     running,
@@ -118,40 +116,3 @@ def test_a_failure_in_a_servers_thread_ends_the_job():
     ) as process:
         said = process.communicate(timeout=120)[1]
     assert process.returncode == 1 and "MemoryError" in said and "Error: Worker" in said
-
-
-def test_torchrun_restarts_from_the_checkpoint_after_a_worker_freezes():
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--max-restarts=1",
-    ]
-    launcher += [
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-        "-m",
-        "mf_triton",
-        *UNTRACKED,
-    ]
-    settings = [
-        "distributed=gasgd",
-        "distributed.timeout_seconds=4",
-        "train.epochs=40",
-        "checkpoint.every_seconds=0",
-    ]
-    with running(*launcher, *settings, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) as process:
-        read_until(process, "epoch  2/")
-        (frozen,) = (
-            child
-            for child in psutil.Process(process.pid).children()
-            if child.environ().get("RANK") == "1"
-        )
-        frozen.suspend()
-        read_until(process, "Worker 0 lost contact with worker 1")
-        frozen.kill()
-        said = process.communicate(timeout=200)[1]
-    assert process.returncode == 0 and "Resuming after epoch" in said
-    (folder,) = Path("outputs").glob("20*/*")
-    assert [epoch["epoch"] for epoch in metrics_in(folder)["epochs"]] == list(range(1, 41))

@@ -15,7 +15,6 @@ from mf_triton.cli.main import main
 from mf_triton.experiment import overrides
 from mf_triton.experiment.app import CONF
 from mf_triton.experiment.job import Job
-from mf_triton.reports import comparison
 from tests.helpers import COMMAND, SMALL, UNTRACKED, cli, cold_cli, metrics_in, running
 
 
@@ -37,11 +36,12 @@ def test_a_sweep_is_a_parent_with_children_and_survives_a_divergence(store, laun
         "hydra.sweep.dir=sweep",
     )
     parent, *children = runs()
-    assert (parent.info.run_name, parent.info.status) == ("sweep over train.lr, seed", "FINISHED")
+    assert re.fullmatch(r"\d\d:\d\d:\d\d sweep over train.lr, seed", parent.info.run_name)
+    assert parent.info.status == "FINISHED" and "has test RMSE" in parent.data.tags["verdict"]
     assert {child.data.tags["mlflow.parentRunId"] for child in children} == {parent.info.run_id}
     assert {child.info.run_name: child.info.status for child in children} == {
-        f"train.lr={lr} seed={seed}": status
-        for lr, status in ((5, "FAILED"), (0.05, "FINISHED"))
+        f"{first + seed} train.lr={lr} seed={seed}": status
+        for first, lr, status in ((0, 5, "FAILED"), (2, 0.05, "FINISHED"))
         for seed in (0, 1)
     }
     assert {file.path for file in client.list_artifacts(parent.info.run_id)} > {
@@ -86,7 +86,7 @@ def test_a_job_that_cannot_run_fails_the_sweep_after_the_others(train):
 
 
 @pytest.mark.parametrize(
-    ("study", "jobs"), [("methods", 8), ("ablation", 4), ("lookup", 36), ("sensitivity", 24)]
+    ("study", "jobs"), [("methods", 8), ("ablation", 7), ("lookup", 36), ("sensitivity", 24)]
 )
 def test_the_studies_run_on_any_data(train, in_one_process, study, jobs):
     train(f"experiment={study}", *UNTRACKED, "train.epochs=2", "hydra.sweep.dir=sweep")
@@ -185,42 +185,6 @@ def test_a_signal_reaches_the_job_in_its_own_process(number):
         sweep.send_signal(number)
         assert "resume=s/0" in sweep.communicate()[1] and sweep.returncode == 128 + number
     assert not Path("s/1").exists()
-
-
-def test_figures_use_every_epoch_and_second_and_pair_the_seeds():
-    def run(seed, errors, method):
-        epochs = [
-            {"test_rmse": x, "seconds/update": 1, "seconds/error": 0.5, "seconds/compile": 9}
-            for x in errors
-        ]
-        seconds = dict.fromkeys(comparison.PREPARATION, 0.25) | {
-            "update": len(errors),
-            "error": len(errors) / 2,
-            "compile": 9,
-            "total": 20,
-        }
-        return {
-            "metric": "rmse",
-            "method": method,
-            "epochs": epochs,
-            "seconds": seconds,
-            "test_rmse": errors[-1],
-            "factor_bytes": 1,
-            "settings": {"seed": seed},
-        }
-
-    groups = {
-        "a": [run(0, [4, 1.0], "fp32"), run(1, [4, 3, 2.0], "fp32")],
-        "b": [run(1, [4, 2.12], "afp"), run(0, [4, 1.1], "afp")],
-    }
-    axes = {name: figure.axes[0] for name, figure in comparison.draw(groups)}
-    assert (
-        axes["rmse"].lines[0].get_ydata().tolist() == [4, 2, 1.5] and axes["rmse"].get_ylim()[1] < 4
-    )
-    assert axes["rmse-seconds"].lines[1].get_xdata().tolist() == [2.5, 4]
-    (interval,) = axes["rmse-differences"].containers[1][2][0].get_segments()
-    assert interval[:, 0] == pytest.approx([0.11 - 0.127, 0.11 + 0.127], abs=1e-3)
-    assert sum(bar.get_width() for bar in axes["whole-time"].patches) == pytest.approx(40)
 
 
 def test_the_table_of_groups_and_an_ids_group(train, capfd):

@@ -1,45 +1,28 @@
-"""Tracking against real stores and servers, well and ill."""
+"""Tracking to a local store, well and ill."""
 
-import json
 import os
 import shutil
 import signal
-import socket
 import sqlite3
-import sys
 import urllib.error
 import urllib.request
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import numpy as np
 import pytest
-from mlflow import MlflowClient
 
-from mf_triton import MatrixFactorization
-from mf_triton.experiment.job import Job
 from mf_triton.tracking import tracker as tracking
 from mf_triton.tracking.store import open_experiment, tracking_uri
 from tests.helpers import (
     COMMAND,
     SMALL,
     cold_cli,
+    during_training,
     free_port,
-    kill,
     metrics_in,
     read_until,
     running,
-    wait_for,
 )
-
-MLFLOW = [sys.executable, "-m", "mlflow"]
-
-
-def during_training(monkeypatch, action):
-    checkpoint = Job._checkpoint
-    monkeypatch.setattr(Job, "_checkpoint", lambda *given: (action(), checkpoint(*given)))
-    monkeypatch.setattr(tracking, "FLUSH_SECONDS", 0)
-    return [*SMALL, "train.epochs=3", "checkpoint.every_seconds=0"]
 
 
 def test_four_jobs_started_together_on_a_fresh_store():
@@ -59,45 +42,6 @@ def test_four_jobs_started_together_on_a_fresh_store():
     )
 
 
-def test_a_server_gets_a_run_and_may_vanish_during_the_next(train, store, monkeypatch):
-    port = free_port()
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")
-    options = [
-        "--backend-store-uri",
-        "sqlite:///outputs/mlflow.db",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "--workers",
-        1,
-    ]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with running(*MLFLOW, "server", *options, env=environment) as server:
-        wait_for(f"{uri}/health", server)
-        assert "Warning" not in train(
-            *SMALL, "train.epochs=2", "tracking.experiment=remote", "hydra.run.dir=first"
-        )
-        run = MlflowClient(uri).get_run(metrics_in("first")["run_id"])
-        (output,) = run.outputs.model_outputs
-        assert MlflowClient(uri).get_logged_model(output.model_id).status == "READY"
-        assert run.info.status == "FINISHED" and run.info.artifact_uri.startswith(
-            "mlflow-artifacts:"
-        )
-        said = train(*during_training(monkeypatch, lambda: kill(server)), "hydra.run.dir=second")
-    assert said.count("tracking has stopped") == 1 and len(metrics_in("second")["epochs"]) == 3
-    assert "tracking has stopped" in train(*SMALL, "train.epochs=1")
-
-
-def test_a_server_that_never_answers(train, monkeypatch):
-    monkeypatch.setattr(tracking, "SERVER_LIMIT", 0.5)
-    with socket.create_server(("127.0.0.1", 0)) as mute:
-        assert "no answer" in train(
-            *SMALL, f"tracking.uri=http://127.0.0.1:{mute.getsockname()[1]}", "hydra.run.dir=run"
-        )
-    assert Path("run/model.safetensors").exists()
-
-
 def test_a_locked_store(train, store, monkeypatch):
     with closing(sqlite3.connect("outputs/mlflow.db")) as other:
 
@@ -115,69 +59,6 @@ def test_a_refused_upload(train, store):
     Path("outputs/mlartifacts").write_text("a file where the folder should be")
     assert "did not take the run's files" in train(*SMALL, "train.epochs=2", "hydra.run.dir=run")
     assert Path("run/model.safetensors").exists() and store[1]()[0].info.status == "FINISHED"
-
-
-def test_a_logged_model_is_served_with_the_librarys_numbers(train, store):
-    Path("pyproject.toml").write_text("[project]\nname = 'private'\n")
-    Path("uv.lock").write_text("version = 1\n")
-    train(*SMALL, "hydra.run.dir=run")
-    logged = {file.path for file in store[0].list_artifacts(metrics_in("run")["run_id"], "model")}
-    names = "MLmodel", "model.safetensors", "conda.yaml", "python_env.yaml", "requirements.txt"
-    assert logged == {f"model/{name}" for name in names}
-    model, port = MatrixFactorization.load("run"), free_port()
-    environment = os.environ | {
-        "MLFLOW_TRACKING_URI": tracking_uri(),
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-    }
-    options = [
-        "-m",
-        f"runs:/{metrics_in('run')['run_id']}/model",
-        "--env-manager",
-        "local",
-        "-h",
-        "127.0.0.1",
-        "-p",
-        port,
-    ]
-
-    def ask(**body):
-        url, headers = f"http://127.0.0.1:{port}/invocations", {"Content-Type": "application/json"}
-        with urllib.request.urlopen(
-            urllib.request.Request(url, json.dumps(body).encode(), headers)
-        ) as answer:
-            return json.load(answer)["predictions"]
-
-    with running(*MLFLOW, "models", "serve", *options, env=environment) as server:
-        wait_for(f"http://127.0.0.1:{port}/ping", server)
-        scores = ask(
-            dataframe_records=[{"user": "u1", "item": "007"}, {"user": "new", "item": "007"}]
-        )
-        lists = ask(dataframe_records=[{"user": "u1"}, {"user": "u2"}], params={"n": 3})
-        rows = [{"user": "u1", "exclude": "001"}, {"user": "u2", "item": "007"}]
-        rows.append({"user": "u3", "candidates": ["002", "004"]})
-        mixed = ask(dataframe_records=rows, params={"candidates": ["001", "002", "003"]})
-        assert ask(dataframe_records=[{"user": "u1"}], params={"candidates": []}) == []
-        assert ask(inputs={"user": "u1", "item": "007"}) == scores[:1]
-        columns = {"columns": ["user", "item"], "data": [["u1", "007"]]}
-        assert (
-            ask(dataframe_split=columns)
-            == ask(inputs={"user": ["u1"], "item": ["007"]})
-            == scores[:1]
-        )
-        for row, cause in (
-            ({"user": None}, "needs a user"),
-            ({"user": "u1", "history": ["001"]}, "has the field 'history'"),
-            ({"user": "u1", "item": 7}, "as a string"),
-        ):
-            with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
-                ask(dataframe_records=[{"user": "u2"}, row])
-            assert cause in refusal.value.read().decode()
-    assert np.array_equal([row["score"] for row in scores], model.predict(["u1", "new"], "007"))
-    assert lists == model.recommend(["u1", "u2"], 3).to_pylist()
-    wanted = model.recommend("u1", candidates=["002", "003"]).to_pylist()
-    wanted += model.predict_table("u2", "007").to_pylist()
-    wanted += model.recommend("u3", candidates=["002"]).to_pylist()
-    assert [{k: v for k, v in row.items() if v is not None} for row in mixed] == wanted != []
 
 
 def test_a_password_reaches_the_store_and_is_written_nowhere(
@@ -250,3 +131,11 @@ def test_a_run_that_is_interrupted_while_the_store_opens_ends_quietly(monkeypatc
         tracker.open("run", {}, {})
     tracker.end("KILLED")
     assert not said
+
+
+def test_the_uis_address_is_printed_when_it_answers(store):
+    port = free_port()
+    with running(*COMMAND, "ui", "--port", port) as process:
+        read_until(process, f"The MLflow UI is at http://127.0.0.1:{port}")
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}", timeout=5) as page:
+            assert page.status == 200

@@ -10,7 +10,7 @@ from mf_triton.kernels.contract import Statistics
 from mf_triton.methods.budget import Budget
 from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.objective.arithmetics import FixedPoint, Plain
-from mf_triton.settings import METHODS, MethodSettings, Settings
+from mf_triton.settings import METHODS, MethodSettings, Settings, TrainSettings
 from mf_triton.storage.formats import Precision
 from mf_triton.storage.groups import group_ends, sort_by_count
 from mf_triton.storage.tables import SIDES
@@ -22,9 +22,8 @@ def policy_of(name, epochs=20, groups=(1, 1), precision="fp16", limit=np.inf, **
     rows, tiers = ({side: [x] * n for side, n in sizes.items()} for x in (10, 0))
     counts = {side: [10**at for at in range(n)] for side, n in sizes.items()}
     budget = Budget(Precision.parse(precision).tiers, 8, rows, counts, counts, tiers, limit)
-    return method.policy(
-        method.complete(Settings(MethodSettings(name, **settings))), epochs, budget
-    )
+    train = TrainSettings(epochs=epochs)
+    return method.make_policy(Settings(MethodSettings(name, **settings), precision, train), budget)
 
 
 def with_errors(users, items=(0,)):
@@ -71,6 +70,20 @@ def test_a_budget_goes_to_the_most_need_for_each_byte():
     assert policy.decide(9, with_errors([1, 1e9, 1], [1e9]), 1).promote == {"user": [], "item": []}
     switching = policy_of("switching", limit=3 * 160)
     assert not any(switching.decide(n, with_errors([100**n]), 1).promote for n in (5, 9))
+
+
+def test_under_stochastic_rounding_nothing_stalls_unless_a_threshold_is_given():
+    for settings, promoted in (({}, []), ({"threshold": 5}, [0])):
+        policy = policy_of("mascot", precision="fp16_sr", **settings)
+        policy.decide(5, with_errors([1]), 1)
+        assert policy.decide(7, with_errors([1000]), 1).promote["user"] == promoted
+
+
+def test_the_busiest_groups_start_in_fp32_as_far_as_the_budget_goes():
+    policy = policy_of("mascot", groups=(4, 3), rule="busiest", limit=10 * 160 + 159)
+    policy.start()
+    assert policy.budget.tiers == {"user": [0, 0, 1, 1], "item": [0, 0, 1]}
+    assert not any(map(policy.samples, range(20)))
 
 
 def test_int8_groups_climb_by_noise_and_then_by_stalling():

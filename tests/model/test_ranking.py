@@ -93,6 +93,8 @@ def test_evaluation_by_hand(four_items):
             "popularity_baseline_recall": 0.5,
             "popularity_baseline_ndcg": second / 2,
         }
+        | {"coverage": 0.5, "mean_popularity": 0}
+        | {"popularity_baseline_coverage": 0.75, "popularity_baseline_mean_popularity": 0.25}
     )
 
 

@@ -1,0 +1,124 @@
+"""What a report concludes, from copies of one real run with chosen scores."""
+
+import copy
+import json
+from contextlib import chdir
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from mf_triton.reports import comparison, page
+from mf_triton.reports.finding import read_jobs
+from mf_triton.reports.grouping import by_score, group_runs
+from mf_triton.reports.verdict import verdict
+from mf_triton.settings import RECIPES
+from tests.helpers import UNTRACKED, cli, metrics_in, write_ratings
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("real")):
+        write_ratings()
+        cli(*UNTRACKED, "method=fp32", "train.epochs=1", "hydra.run.dir=run")
+        return metrics_in("run")
+
+
+@pytest.fixture
+def add(real):
+    """A function that writes a run with this curve, or only this score, in the folder `runs`."""
+
+    def write(method, seed, *curve, recipe="default", metric="rmse", **train):
+        run, key = copy.deepcopy(real), f"test_{metric}"
+        run["epochs"] = [run["epochs"][0] | {"epoch": n + 1, key: x} for n, x in enumerate(curve)]
+        run |= {"method": method, "metric": metric, key: curve[-1], "kept_epoch": len(curve)}
+        run["settings"] |= {"seed": seed, "train": asdict(RECIPES[recipe]) | train}
+        run["settings"]["method"]["name"] = method
+        folder = Path("runs", f"{len([*Path().glob('runs/*')]):02}")
+        folder.mkdir(parents=True)
+        (folder / "metrics.json").write_text(json.dumps(run))
+
+    return write
+
+
+def groups():
+    return group_runs(read_jobs([Path("runs")]).finished)
+
+
+def verdicts():
+    return [" ".join(verdict(alike, score)) for score, alike in by_score(groups()).items()]
+
+
+@pytest.mark.parametrize(
+    ("scores", "opening", "gap"),
+    [
+        (
+            [0.91, 0.921, 0.929],
+            "fp32 wins, with test RMSE 0.9100",
+            "1.10%, which is more than noise",
+        ),
+        ([0.901, 0.913, 0.919], "There is no clear winner", "which is within noise"),
+        ([0.9, 0.91, 0.92], "There is no clear winner", "afp ties with it"),
+        ([0.95], "fp32 is ahead", "too few repeats"),
+    ],
+)
+def test_the_verdict_says_who_wins_by_how_much_and_whether_that_is_noise(add, scores, opening, gap):
+    for seed, best in enumerate([0.9, 0.91, 0.92]):
+        add("fp32", seed, best)
+    for seed, score in enumerate(scores):
+        add("afp", seed, score)
+    (words,) = verdicts()
+    assert words.startswith(opening) and gap in words
+
+
+def test_a_page_opens_with_the_verdict_and_a_rerun_is_no_new_repeat(add):
+    for _ in range(4):
+        for seed, gap in enumerate([0.01, 0.02]):
+            add("fp32", seed, 0.9)
+            add("afp", seed, 0.9 + gap)
+    text = page.write_report(["runs"], None).read_text("utf-8")
+    assert "<h2>By test RMSE</h2><p><b>There is no clear winner among fp32 and afp." in text
+    assert "<td>afp</td><td>2</td>" in text and "left out: 12" in text
+    assert "Data: ratings.csv. Test: dataset.split=random. Recipe: default. Factors: k =" in text
+
+
+def test_unlike_scores_are_ranked_apart_and_a_recipe_goes_by_its_name(add):
+    add("fp32", 0, 0.9)
+    add("fp32", 0, 0.8, recipe="paper")
+    for n in (5, 50):
+        add("fp32", 0, n / 100, recipe="ranking", metric="ndcg", top_n=n)
+    assert [words.partition(" (")[0] for words in verdicts()] == [
+        "train=default has test RMSE 0.9000",
+        "train=paper has test RMSE 0.8000",
+        "train=ranking train.top_n=5 has test NDCG@5 0.0500",
+        "train=ranking train.top_n=50 has test NDCG@50 0.5000",
+    ]
+
+
+def test_the_best_point_of_a_curve_that_overfits_is_in_view(add):
+    add("fp32", 0, 3, 0.8, 0.9, 0.95, 1, 1.01, 1.02, 1.03)
+    figure = next(comparison.draw(groups()))[1]
+    low, high = figure.axes[0].get_ylim()
+    assert low < 0.8 and 1.03 < high < 3
+    assert any("cropped" in x.get_text() for x in figure.findobj(lambda x: hasattr(x, "get_text")))
+
+
+def test_figures_use_every_epoch_and_second_and_pair_the_seeds(add):
+    add("fp32", 0, 4, 1.0)
+    add("fp32", 1, 4, 3, 2.0)
+    add("afp", 1, 4, 2.12)
+    add("afp", 0, 4, 1.1)
+    found = groups()
+    for run in (run for runs in found.values() for run in runs):
+        each, count = {"update": 1, "error": 0.5}, len(run["epochs"])
+        spent = {f"seconds/{phase}": x for phase, x in (each | {"compile": 9}).items()}
+        run["epochs"] = [{"test_rmse": record["test_rmse"]} | spent for record in run["epochs"]]
+        run["seconds"] = dict.fromkeys(comparison.PREPARATION, 0.25) | {"compile": 9, "total": 20}
+        run["seconds"] |= {phase: count * x for phase, x in each.items()}
+    axes = {name: figure.axes[0] for name, figure in comparison.draw(found)}
+    assert axes["rmse"].lines[0].get_ydata().tolist() == [4, 2, 1.5]
+    assert axes["rmse"].get_ylim()[1] < 4
+    assert axes["rmse-seconds"].lines[1].get_xdata().tolist() == [2.5, 4]
+    (interval,) = axes["rmse-differences"].containers[1][2][0].get_segments()
+    assert interval[:, 0] == pytest.approx([0.11 - 0.127, 0.11 + 0.127], abs=1e-3)
+    assert sum(bar.get_width() for bar in axes["whole-time"].patches) == pytest.approx(40)
