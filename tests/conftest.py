@@ -22,7 +22,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 torch.set_num_threads(1)
 gc.set_threshold(200_000)  # as the command line does; compiling makes many objects
 
-SLOWEST = "compilation contract methods families exchange sweeps clusters jobs runs tracking resume threads"
+SLOWEST = "compilation contract clusters methods families exchange sweeps jobs runs"
+SLOWEST += " servers tracking resume threads"
 REAL_FILES = {"ml-latest-small": "csv", "movietweetings": "dat", "jester": "parquet"}
 
 

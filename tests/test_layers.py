@@ -83,4 +83,4 @@ def test_every_library_that_is_imported_is_declared():
         for alias in node.names
     }
     libraries = imported - sys.stdlib_module_names - {"mf_triton"}
-    assert not [x for x in libraries if not declared & {*owners.get(x, [x])}]
+    assert not [x for x in libraries if not declared & {*map(str.lower, owners.get(x, [x]))}]

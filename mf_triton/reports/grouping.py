@@ -1,6 +1,7 @@
 """Grouping runs: the repeats of one experiment, and the experiments that may be compared."""
 
 from dataclasses import asdict
+from functools import cache
 from typing import Any, NamedTuple
 
 from mf_triton.reports.finding import Metrics
@@ -62,25 +63,33 @@ def _labels(runs: list[Metrics]) -> list[str]:
     settings, choices = list(map(settings_of, runs)), _choices(runs)
     swept = {key for run in runs for key in run["varied"]}
 
-    def differs(key: str, causes: list[str]) -> bool:
-        """Return whether a setting differs between runs that made the same choices of `causes`."""
-        kinds = [tuple(own[cause] for cause in causes) for own in choices]
-        values = {(kind, own[key]) for kind, own in zip(kinds, settings, strict=True)}
-        return len(values) > len(set(kinds))
+    @cache
+    def values_of(key: str, causes: tuple[str, ...]) -> dict[tuple[str, ...], set[Any]]:
+        """Return the values that a setting has under each combination of choices of `causes`."""
+        found: dict[tuple[str, ...], set[Any]] = {}
+        for own, choice in zip(settings, choices, strict=True):
+            found.setdefault(tuple(choice[cause] for cause in causes), set()).add(own[key])
+        return found
 
+    def differs(key: str, choice: dict[str, str]) -> bool:
+        """Return whether a setting differs among the runs whose choices should make it the same."""
+        causes = tuple(causes_of(key))
+        return len(values_of(key, causes)[tuple(choice[cause] for cause in causes)]) > 1
+
+    @cache
     def causes_of(key: str) -> list[str]:
         """Return the choices that explain a setting: a swept one, the recipe, or the method."""
         named = {x for x in _CHOICES if all(x in run["varied"] for run in runs)} | {"train"}
         return [x for x in named if key.startswith(_CHOICES[x])] + ["method"] * (key in _BY_METHOD)
 
     keys = [x for x in _USUAL if not x.startswith((*_INCIDENTAL, "method.name", "method.policy"))]
-    shown = {x for x in keys if differs(x, causes_of(x)) or x.removesuffix(".name") in swept}
-    varying = {key for key in keys if differs(key, [])}
+    varying = {key for key in keys if len({own[key] for own in settings}) > 1}
     chosen = [x for x in _CHOICES if x in swept or len({own[x] for own in choices}) > 1]
     labels = []
     for run, own, choice in zip(runs, settings, choices, strict=True):
+        own_keys = {x for x in keys if differs(x, choice) or x.removesuffix(".name") in swept}
         # A recipe's name does not say where a run departs from it.
-        own_keys = shown | (_departures(run, recipe_of(run)) & varying)
+        own_keys |= _departures(run, recipe_of(run)) & varying
         parts = {x: choice[x] for x in chosen if choice[x]}
         parts |= {key.removesuffix(".name"): own[key] for key in keys if key in own_keys}
         label = " ".join(filter(None, [own["tracking.run_name"], short_name(parts)]))

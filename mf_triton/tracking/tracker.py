@@ -119,24 +119,26 @@ class Tracker:
         """Log a job's closing metrics and files, the first of which is its model."""
         judged = [key for key in metrics if key.startswith(("test_", "valid_", "baseline_"))]
         final = {key: metrics.get(key) for key in (*FINAL, "baseline_rmse", "temperature")}
-        final |= {f"final/{key}": metrics[key] for key in judged if key != "baseline_rmse"}
-        of_model = {key: metrics[key] for key in (*judged, "factor_bytes", "training_seconds")}
         final |= flatten(metrics["data"], "data/") | flatten(metrics["seconds"], "total_seconds/")
-        final |= flatten({key: metrics.get(key, {}) for key in ("weights", "influences")})
-        self._queue_closing(final, len(metrics["epochs"]))
+        for key in ("weights", "influences"):
+            final |= flatten(metrics.get(key, {}), f"{key}/")
+        step = self._closing_step(len(metrics["epochs"]))
+        self._queue(final, step)
         self._flush()
         if words := metrics.get("weights_in_words"):
             self._tag("mlflow.note.content", words)
-        if model_id := self.upload(files[1:], model=files[0]):
-            points = _points({f"final/{key}": x for key, x in of_model.items()}, 0)
-            self._attempt(lambda: self._log_batch(points, model_id))
+        model_id = self.upload(files[1:], model=files[0])
+        # These are the run's metrics and its logged model's at once.
+        keys = *judged, "factor_bytes", "training_seconds"
+        points = _points({f"final/{key}": metrics[key] for key in keys}, step)
+        self._attempt(lambda: self._log_batch(points, model_id))
 
     def log_sweep(
         self, metrics: dict[str, float], verdict: str, files: list[Path], table: Path
     ) -> None:
         """Log a sweep's headline metrics, its verdict, its report's files and its jobs' table."""
         self._tag("verdict", verdict[:4000])
-        self._queue_closing(metrics, int(metrics["jobs/finished"]))
+        self._queue(metrics, self._closing_step(int(metrics["jobs/finished"])))
         self.upload([*files, table])
         tables = json.dumps([{"path": table.name, "type": "table"}])  # so the UI draws it as one
         self._tag("mlflow.loggedArtifacts", tables)
@@ -164,12 +166,12 @@ class Tracker:
             self._tag("failure", reason[:1000])
         self._attempt(lambda: self._client.set_terminated(self.run_id, status))
 
-    def _queue_closing(self, metrics: dict[str, Any], progress: int) -> None:
-        """Queue one-off figures at step 0, which the UI draws as bars and not as lone dots.
+    def _closing_step(self, progress: int) -> int:
+        """Return the step of one-off figures: 0, where the UI draws bars and not lone dots.
 
         A reopened run may have them already, and MLflow shows those of the highest step.
         """
-        self._queue(metrics, progress if self._is_reopened else 0)
+        return progress if self._is_reopened else 0
 
     def _queue(self, metrics: dict[str, Any], step: int) -> None:
         if self.is_live:

@@ -53,7 +53,8 @@ def test_a_run_states_its_baselines_and_its_weights_everywhere(train, store, cap
 
 def test_ranking_on_a_split_by_time_has_the_same_baselines(train):
     train(*NEXT, "train.epochs=1", "hydra.run.dir=next")
-    train(*NEXT, "train=ranking", "dataset.split=time", "train.epochs=1", "hydra.run.dir=ranking")
+    ranking = "train=ranking", "dataset.split=time", "train.top_n=10", "train.epochs=1"
+    train(*LOG, *ranking, "tracking.enabled=false", "hydra.run.dir=ranking")
     for key in ("baseline_recent_ndcg", "baseline_favourites_ndcg"):
         assert metrics_in("ranking")[key] == pytest.approx(metrics_in("next")[key], abs=0.02)
 

@@ -73,7 +73,8 @@ def test_a_logged_model_is_served_alone_with_the_librarys_numbers(train, store):
         assert post(inputs={"user": ["u1"], "item": ["007"]}) == pairs[:1]
         columns = {"columns": ["user", "item"], "data": [["u1", "007"]]}
         assert post(dataframe_split=columns) == pairs[:1]
-        assert ask({"user": "u1", "item": 7}) == model.predict_table("u1", 7).to_pylist()
+        with pytest.warns(UserWarning, match="unknown to the model, such as 7"):
+            assert ask({"user": "u1", "item": 7}) == model.predict_table("u1", 7).to_pylist()
         for row, cause in (
             ({"user": None}, "needs a user"),
             ({"user": "u1", "clicks": ["001"]}, "has the field 'clicks'"),

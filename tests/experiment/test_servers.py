@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import threading
 import time
 from contextlib import closing
@@ -33,7 +34,8 @@ def server(tmp_path_factory, _empty_store):
     shutil.copy(_empty_store, folder)
     options = "--backend-store-uri", "sqlite:///mlflow.db", "--host", "127.0.0.1", "--port", port
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with running(*MLFLOW, "server", *options, "--workers", 1, env=environment, cwd=folder) as own:
+    command = *MLFLOW, "server", *options, "--workers", 1
+    with running(*command, env=environment, cwd=folder, stdout=subprocess.DEVNULL) as own:
         wait_for(f"http://127.0.0.1:{port}/health", own)
         yield port
 

@@ -175,7 +175,7 @@ def _fitted_weights(dataset: Dataset, settings: Settings) -> Weights:
     ids = dataset.user_ids, dataset.item_ids
     log = Ratings(events.owners(), events.items, events.counts, *ids, events.times, implicit=True)
     earlier = assemble_log(select(log, ~held), metadata.horizon, test=select(log, held))
-    train = replace(settings.train, epochs=min(FIRST_EPOCHS, settings.train.epochs), patience=None)
+    train = replace(settings.train, epochs=FIRST_EPOCHS, patience=None)
     method = replace(settings.method, policy=None, budget_bytes=None)
     brief = replace(settings, train=train, method=method, warm_start=None)
     task, unjudged = NextTraining(brief, first_weights(names)), replace(earlier, held_out={})
