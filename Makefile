@@ -5,6 +5,8 @@ TORCH_OPTIONS ?=
 OTHER_TRITONS := 3.6.0 3.7.1 3.9.0
 # For the benchmarks: a folder with the train.parquet and test.parquet of Gowalla's check-ins.
 GOWALLA ?=
+# And a folder with the public logs that benchmarks/next.py names.
+DATA ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 # The GPU targets install nothing: they use .venv if it is there, and otherwise $(PYTHON).
@@ -37,6 +39,8 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.waiting $(ARGS)
 	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.ranking $(if $(GOWALLA),--gowalla $(GOWALLA))
+	$(BIN)/python -m benchmarks.serving $(if $(GOWALLA),--gowalla $(GOWALLA))
+	$(if $(DATA),$(BIN)/python -m benchmarks.next $(DATA))
 	$(BIN)/python -m benchmarks.document
 
 bench-gpu:

@@ -2,21 +2,17 @@
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import chdir
 from pathlib import Path
-from threading import Thread
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from benchmarks.common import Result, record, run_isolated
+from benchmarks.common import Result, measured, record, run_isolated
 from mf_triton.data.ordering import order_by
 from mf_triton.data.synthetic import SHAPES, generate
 
@@ -26,17 +22,7 @@ PROBE_SHARE = 0.014
 
 
 def timed(*arguments: str, watch: Callable[[int], None] | None = None) -> Result:
-    """A command's seconds and peak memory. `watch` is given its process, on another thread."""
-    began = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "mf_triton", *arguments], stdout=subprocess.DEVNULL
-    )
-    if watch:
-        Thread(target=watch, args=(process.pid,), daemon=True).start()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"Failed: {arguments}")
-    return {"seconds": time.perf_counter() - began, "peak_bytes": usage.ru_maxrss * 1024}
+    return measured([sys.executable, "-m", "mf_triton", *arguments], watch=watch)
 
 
 def trained(*arguments: str, watch: Callable[[int], None] | None = None) -> Result:

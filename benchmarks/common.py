@@ -2,13 +2,16 @@
 
 import json
 import multiprocessing
+import os
 import statistics
+import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -101,6 +104,30 @@ def run_isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function in a forked process, so that its memory is its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def measured(
+    command: list[str],
+    variables: Mapping[str, str] | None = None,
+    watch: Callable[[int], None] | None = None,
+) -> Result:
+    """A command's seconds and peak memory. `watch` is given its process, on another thread."""
+    began = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=variables)
+    if watch:
+        Thread(target=watch, args=(process.pid,), daemon=True).start()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"Failed: {command}")
+    return {"seconds": time.perf_counter() - began, "peak_bytes": usage.ru_maxrss * 1024}
+
+
+def in_turn(
+    cases: Mapping[str, Callable[[], Any]], rounds: int = 7, *, warm_up: bool = True
+) -> dict[str, list[Any]]:
+    """Each case's result in each round. With `warm_up`, one more round first fills the caches."""
+    found = [{name: case() for name, case in cases.items()} for _ in range(warm_up + rounds)]
+    return {name: [results[name] for results in found[warm_up:]] for name in cases}
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:

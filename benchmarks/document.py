@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import RESULTS, Result, spread
-from mf_triton.model.metrics import BASELINE
+from mf_triton.model.metrics import BASELINE, FAVOURITES, RECENT
 from mf_triton.reports.figures import Series, as_svg, bars, scatter
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -276,38 +276,104 @@ def kernels(results: Result) -> str:
     return "\n\n".join([summary, *tables])
 
 
+def ratios(own: list[float], others: list[float], digits: int = 2) -> str:
+    """The ratios within each round, or nothing if there are no others."""
+    return (
+        ranged(spread([a / b for a, b in zip(own, others, strict=False)]), digits) if others else ""
+    )
+
+
 def waiting(results: Result) -> str:
-    seconds = results["seconds"]
-
-    def row(title: str, case: str, peer: str, unit: float = 1) -> list[str]:
-        own, others = seconds[case], seconds.get(peer, [])
-        ratios = [a / b for a, b in zip(own, others, strict=False)] if case != peer else []
-        return [
-            title,
-            ranged(spread([unit * x for x in own]), 2),
-            ranged(spread(ratios)) if ratios else "",
-        ]
-
     commands = {
         "libmf": "LIBMF",
-        "untracked": "`mf-triton tracking.enabled=false`",
         "tracked": "`mf-triton`",
+        "untracked": "`mf-triton tracking.enabled=false`",
         "new k": "Untracked, the first run with a new k",
         "first": "Untracked, the first run after installing",
     }
+
+    def row(size: Result, case: str) -> list[str]:
+        own, peer = ([run["seconds"] for run in size.get(x, [])] for x in (case, "libmf"))
+        peak = statistics.median(run["peak_bytes"] for run in size[case])
+        ratio = "" if case == "libmf" else ratios(own, peer)
+        millions = f"{size['ratings'] / 1e6:.0f}"
+        return [millions, commands[case], ranged(spread(own)), ratio, f"{peak / 2**20:,.0f}"]
+
+    rows = (row(size, case) for size in results["sizes"] for case in commands if case in size)
+    header = ["million ratings", "from a file to a model", "seconds", "over LIBMF's", "peak MiB"]
+    return f"{table(header, rows)}\n\n{setting(results)}"
+
+
+def serving(results: Result) -> str:
     calls = {
-        "implicit": "`implicit`'s `recommend`",
-        "recommend": "`recommend`",
-        "served": "The same, as MLflow's model calls it",
+        "plain": "`recommend`, for one user",
+        "implicit": "`implicit`'s, from the same rows",
+        "history": "With a `history` of 3 clicks",
+        "exclude": "With 100 items in `exclude`",
+        "candidates": "With 100 `candidates`",
+        "similar": "`similar_items`, with 100 in `exclude`",
         "predict": "`predict`, one pair",
+        "served": "The logged model's part of a plain request",
+        "served live": "The same, with the history and `exclude`",
     }
-    whole = (row(title, case, "libmf") for case, title in commands.items() if case in seconds)
-    single = (row(title, case, "implicit", 1e3) for case, title in calls.items())
-    tables = (
-        table(["from a file to a saved model", "seconds", "over LIBMF's"], whole),
-        table(["one call", "milliseconds", "over `implicit`'s"], single),
-    )
+    everyone = {"product": "The matrix product alone", "lists": "`recommend()`"}
+
+    def compared(title: str, cases: dict[str, str], unit: float) -> str:
+        first, rows = next(iter(cases)), [[name] for name in cases.values()]
+        for seconds in (results["ranking"], results["next"]):
+            for row, case in zip(rows, cases, strict=True):
+                row.append(f"{unit * statistics.median(seconds[case]):.2f}")
+                row.append("" if case == first else ratios(seconds[case], seconds[first]))
+        return table([title, "`ranking`", "over the first", "`next`", "over the first"], rows)
+
+    title = f"seconds for all {results['users']:,} users"
+    tables = compared("milliseconds for one call", calls, 1e3), compared(title, everyone, 1)
     return "\n\n".join([*tables, setting(results)])
+
+
+def index(results: Result) -> str:
+    rows = (
+        [
+            f"HNSW, `efSearch` {x['width']}" if x["width"] else "exact",
+            f"{x['recall']:.3f}",
+            f"{1e3 * x['seconds']:.2f}",
+        ]
+        for x in results["searches"]
+    )
+    header = [f"{results['items']:,} items", "share of the true top 10", "milliseconds a search"]
+    return f"{table(header, rows)}\n\nFaiss {results['versions']['faiss-cpu']}. {setting(results)}"
+
+
+def next_picks(results: Result) -> str:
+    def pair(found: Result, prefix: str = "") -> str:
+        keys = [prefix + name for name in ("recall", "ndcg")]
+        return " / ".join(f"{found[key]:.4f}" for key in keys) if keys[0] in found else ""
+
+    logs = (
+        [
+            *(x["data"], x["horizon"], pair(x), pair(x["ranking"])),
+            *(pair(x, RECENT), pair(x, FAVOURITES)),
+            f"{x['seconds']:.1f}; {x['seconds'] / x['ranking_seconds']:.1f}",
+        ]
+        for x in results["logs"]
+    )
+    rules = "recently popular", "own favourites", "seconds; over `ranking`'s"
+    sizes = (
+        [f"{x['events']:,}", f"{x['seconds']:.0f}", megabytes([x["peak_bytes"]])]
+        for x in results["scaling"]
+    )
+    published = [
+        ["`train=next`", pair(results["as_published"])],
+        ["BSARec (Shin et al. 2024)", "0.1008 / 0.0611"],
+        ["SASRec (Kang and McAuley 2018)", "0.085 / 0.043"],
+    ]
+    tables = (
+        table(["log", "horizon", "`train=next`", "`train=ranking`", *rules], logs),
+        table(["synthetic events", "seconds to fit", "peak MB, beyond the events"], sizes),
+        setting(results),
+        table(["Beauty, by the published rule", "recall@10 / NDCG@10"], published),
+    )
+    return "\n\n".join(tables)
 
 
 def loading(results: Result) -> str:
@@ -486,6 +552,9 @@ SECTIONS: list[Callable[[Result], str]] = [
     gpu,
     kernels,
     waiting,
+    serving,
+    index,
+    next_picks,
     loading,
     recommend,
     distributed,

@@ -125,7 +125,7 @@ def main() -> None:
         {"data": x, "horizon": h} | accuracy(read_log(folder, x), h) for x, h in HORIZONS.items()
     ]
     as_published = accuracy(read_log(folder, "beauty"), "event", only_read=True)
-    record("next", {"logs": logs, "as_published": as_published, "scaling": sizes})
+    record("next_picks", {"logs": logs, "as_published": as_published, "scaling": sizes})
 
 
 if __name__ == "__main__":

@@ -28,8 +28,8 @@ def test_a_model_of_version_1():
     assert_recommends_as_it_did(model.recommend().to_pylist())
 
 
-@pytest.mark.parametrize("name", ["v2", "v2/ranking"])
-def test_a_model_and_a_pickle_of_version_2(name):
+@pytest.mark.parametrize("name", ["v2", "v2/ranking", "v3"])
+def test_a_model_and_a_pickle_of_a_later_version(name):
     folder = V1.parent / name
     for model in (
         MatrixFactorization.load(folder),
@@ -45,12 +45,14 @@ def test_a_pickled_estimator_of_version_1():
     assert "new" in model.partial_fit([("new", "x", 3.0)]).user_factors()["user"].to_pylist()
 
 
-def test_a_logged_mlflow_model_of_version_1():
+@pytest.mark.parametrize("name", ["v1", "v2/ranking"])
+def test_a_logged_mlflow_model(name):
     import mlflow.pyfunc
 
-    users = MatrixFactorization.load(V1).user_factors().select(["user"]).to_pandas()
-    served = mlflow.pyfunc.load_model(str(V1 / "mlflow"))
-    assert_recommends_as_it_did(served.predict(users).to_dict("records"))
+    folder = V1.parent / name
+    users = MatrixFactorization.load(folder).user_factors().select(["user"]).to_pandas()
+    served = mlflow.pyfunc.load_model(str(folder / "mlflow"))
+    assert_recommends_as_it_did(served.predict(users).to_dict("records"), folder)
 
 
 def test_metrics_of_version_1_are_reported():

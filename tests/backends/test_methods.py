@@ -123,6 +123,12 @@ def test_accuracy_on_real_ratings(real_files, where, name, most, method):
     assert -MatrixFactorization(method, backend=where, threads=2).fit(train).score(test) <= most
 
 
+@pytest.mark.parametrize("name", ["ml-latest-small", "movietweetings", "jester"])
+def test_rows_that_are_rounded_stochastically_are_not_promoted(real_files, name):
+    model = MatrixFactorization(precision="fp16_sr", recipe="paper", lr=0.002, backend="cpu")
+    assert model.fit(real_files(name)[0]).history_[-1]["fp32_share"] <= 0.05
+
+
 # Test RMSE of an independent serial prototype on ml-latest-small, under `default` and `paper`.
 SERIAL = {
     ("fp32", "fp16"): (0.833, 0.919),

@@ -42,7 +42,7 @@ def test_it_trains_is_tracked_and_resumes(train, store, backend):
         and "chosen by the policy" in Path("whole/groups.csv").read_text()
     )
     run = store[1]()[0]
-    assert run.info.run_name == "Aligned file" and run.data.metrics["policy/highest"] > 0
+    assert run.info.run_name.endswith(" Aligned file") and run.data.metrics["policy/highest"] > 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mf_triton.experiment.job.Job._checkpoint", stopping_after(1))
         train(

@@ -100,7 +100,7 @@ def test_the_best_point_of_a_curve_that_overfits_is_in_view(add):
     figure = next(comparison.draw(groups()))[1]
     low, high = figure.axes[0].get_ylim()
     assert low < 0.8 and 1.03 < high < 3
-    assert figure.axes[0].get_title() == "Early epochs lie beyond the axis."
+    assert figure.axes[0].get_title(loc="left") == "Early epochs lie beyond the axis."
 
 
 def test_figures_use_every_epoch_and_second_and_pair_the_seeds(add):

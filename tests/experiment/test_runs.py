@@ -15,7 +15,7 @@ from mf_triton import MatrixFactorization
 from mf_triton.data.catalogue import NAMES
 from mf_triton.experiment.app import CONF
 from mf_triton.settings import METHODS, MODES, PRECISIONS, RECIPES
-from tests.helpers import SMALL, UNTRACKED, cli, cold_cli, metrics_in, write_ratings
+from tests.helpers import SMALL, UNTRACKED, cli, cold_cli, free_port, metrics_in, write_ratings
 
 
 def test_the_default_run_leaves_its_files_and_its_tracked_run(train, store):
@@ -79,7 +79,8 @@ def test_the_default_run_leaves_its_files_and_its_tracked_run(train, store):
     ],
 )
 def test_every_choice_has_its_file(group, names):
-    files = {path.stem: path.read_text() for path in (CONF / group).iterdir()}
+    presets = "busiest", "mascot_capped", "stochastic"
+    files = {x.stem: x.read_text() for x in (CONF / group).iterdir() if x.stem not in presets}
     assert files.keys() == set(names) and all(
         re.search(rf"[ /]{name}(@|\n)", files[name]) for name in names
     )
@@ -176,16 +177,19 @@ def test_the_tutorial_runs():
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     }
+    environment.pop("MLFLOW_TRACKING_URI", None)
     Path("ratings.csv").unlink()
+    port, said = str(free_port()), ""
     for language, code in blocks:
         program = (
             [sys.executable, "-W", "error::UserWarning"] if language == "python" else ["sh", "-e"]
         )
-        done = subprocess.run(
-            [*program, "-c", code], env=environment, capture_output=True, text=True
-        )
+        command = [*program, "-c", code.replace("5001", port)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stderr
-    assert len(blocks) >= 3 and Path("top10.csv").read_text().startswith("user,item,score,rank")
+        said += done.stdout
+    assert Path("top10.csv").read_text().startswith("user,item,score,rank")
+    assert '{"predictions": [{"user": "user7"' in said
 
 
 def test_a_folder_takes_one_run_at_a_time(train):
@@ -205,3 +209,8 @@ def test_a_truncated_checkpoint_in_the_folder_is_to_be_deleted(train):
 def test_a_file_without_a_header_is_shown_as_it_was_read(train):
     Path("ratings.csv").write_text("B01,A7,4.0,1400000000\nB02,A7,3.0,1400000001\n")
     assert "read as: user B01, item A7, rating 4.0." in train(*UNTRACKED)
+
+
+def test_the_console_shows_the_width_of_muppets_arithmetic(train):
+    said = train(*UNTRACKED, "method=muppet")
+    assert "arithmetic in 8 bits" in said and "fp32 rows" not in said

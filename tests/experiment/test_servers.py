@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+from mf_triton.runs import COLOURS
+from mf_triton.settings import METHODS
 from mf_triton.tracking import tracker as tracking
 from tests.helpers import (
     MLFLOW,
@@ -87,6 +89,8 @@ def test_a_run_and_its_model_can_be_told_from_others(train, proxy, monkeypatch):
     client, run, (model,) = tracked()
     assert client.get_experiment(run.info.experiment_id).name == "remote"
     assert run.info.status == "FINISHED" and run.info.artifact_uri.startswith("mlflow-artifacts:")
+    assert run.data.tags["mlflow.runColor"] == COLOURS["fp32"]
+    assert len(set(COLOURS.values())) == len(METHODS)
     assert run.inputs.dataset_inputs[0].dataset.name == "ratings.csv"
     assert min(run.data.metrics, key=lambda name: ("/" not in name, name)) == "curves/test_rmse"
     assert [x.step for x in client.get_metric_history(run.info.run_id, "final/test_rmse")] == [0]
