@@ -61,10 +61,10 @@ def cut(log: Ratings, horizon: str) -> tuple[Ratings, Ratings]:
 
 
 def fitted(
-    recipe: str, events: Ratings, horizon: str, seed: int
+    recipe: str, events: Ratings, horizon: str, seed: int, **options: object
 ) -> tuple[MatrixFactorization, float]:
     """Return a model with the recipe's defaults, and the seconds that its fit took."""
-    options = {"horizon": horizon} if recipe == "next" else {}
+    options |= {"horizon": horizon} if recipe == "next" else {}
     model = MatrixFactorization(recipe=recipe, seed=seed, backend="cpu", train_options=options)
     source, began = table_of(events), time.perf_counter()
     return model.fit(source), time.perf_counter() - began
@@ -109,7 +109,7 @@ def scaling(shape: Shape) -> Result:
     times = np.random.default_rng(0).random(len(events))
     events = replace(events, times=times)
     before = resident_memory()
-    seconds = fitted("next", events, "period", 0)[1]
+    seconds = fitted("next", events, "period", 0, negatives=64)[1]
     return {"events": len(events), "seconds": seconds, "peak_bytes": peak_memory() - before}
 
 

@@ -139,7 +139,7 @@ RECIPES = {
     ),
 }
 RECIPES["next"] = replace(
-    RECIPES["ranking"], sequential=True, epochs=8, lr=1.0, top_n=10, safeguard=False
+    RECIPES["ranking"], sequential=True, epochs=6, lr=1.0, top_n=10, safeguard=False
 )
 # The settings that only the squared loss reads, and those that only the ranking losses read.
 _FOR_RATINGS = (

@@ -19,7 +19,6 @@ from mf_triton.storage.matrices import Floats, Matrix
 # each later visit, it keeps the second share in the term for the latest repeats.
 TASTE_FADE, REPEAT_FADE = 0.5, 0.7
 NEGLIGIBLE = 0.001  # Events whose weight has faded below this are not read.
-FEW_EVENTS = 0.3  # Popularity is log(1 + events / FEW_EVENTS).
 
 TASTES = ("lasting_taste", "recent_taste", "recent_likeness")
 POPULARITIES = ("popularity", "recent_popularity", "latest_popularity")
@@ -67,7 +66,7 @@ def popularity_terms(events: Timelines, period: Period | None, items: int) -> Fl
     strengths = events.strengths()
     faded = [strengths, *(strengths * fade for fade in fades)]
     counts = [np.bincount(events.items, weights, items) for weights in faded]
-    return np.log1p(np.array(counts, np.float32) / np.float32(FEW_EVENTS))
+    return np.log1p(np.array(counts, np.float32))
 
 
 def repeat_terms(events: Timelines, period: Period | None) -> Boosts:

@@ -9,7 +9,7 @@ from mf_triton.data.timelines import Timelines
 # weight of 1, and each further one FADE times as much as the one before.
 WINDOW, FADE = 5, 0.6
 # Context pairs are thinned to this many for each pair of a user, but not below FEWEST_PAIRS.
-CONTEXT_PAIRS, FEWEST_PAIRS = 2.5, 2**16
+CONTEXT_PAIRS, FEWEST_PAIRS = 5, 2**16
 
 
 def training_pairs(events: Timelines, items: int, seed: int) -> sparse.csr_array:

@@ -13,7 +13,6 @@ from mf_triton.errors import UserError
 from mf_triton.model.factors import Factors
 from mf_triton.model.inputs import as_ratings
 from mf_triton.model.metrics import Trial, evaluate_rules
-from mf_triton.model.recency import FEW_EVENTS
 from mf_triton.objective.losses import RankingLoss
 from mf_triton.settings import Settings, TrainSettings
 from mf_triton.tasks.ranking.task import RankingTask
@@ -56,7 +55,7 @@ class NextTask(RankingTask):
     def other_baselines(self, model: Factors, trial: Trial, n: int) -> Metrics:
         recency = model.recency
         assert recency
-        trend = None if recency.period is None else FEW_EVENTS * np.expm1(recency.popularity[-1])
+        trend = None if recency.period is None else np.expm1(recency.popularity[-1])
         own = recency.timelines.take(trial.users) if recency.has_repeats else None
         return evaluate_rules(model, trial, n, trend, own)
 
