@@ -1,5 +1,6 @@
 """The entry point of `mf-triton` and `python -m mf_triton`."""
 
+import atexit
 import gc
 import io
 import os
@@ -43,16 +44,27 @@ Use a model, or look at runs (each has its own --help):
 def program() -> NoReturn:
     """Set up the process, run the command line, and exit with its status."""
     # PyTorch and MLflow make a million objects on import, and the collector would spend a quarter
-    # of a short run looking through them, then and at exit.
+    # of a short run looking through them.
     gc.set_threshold(200_000)
     # Arrow would otherwise reserve a gigabyte, all of which counts against `ulimit -d`.
     os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "64MiB")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="")
-    status = main(sys.argv[1:])
-    if "triton" not in sys.modules:  # Triton's bindings report every frozen object as a leak.
-        gc.freeze()
-    sys.exit(status)
+    statuses: list[int] = []
+    atexit.register(_leave_at_once, statuses)  # The first to be registered is the last to run.
+    statuses.append(main(sys.argv[1:]))
+    sys.exit(statuses[0])
+
+
+def _leave_at_once(statuses: list[int]) -> None:
+    """End the process without taking its modules apart, if the command has returned a status.
+
+    Freeing PyTorch's objects and unloading its libraries takes half a second, and pages them in.
+    """
+    for status in statuses:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
 
 
 def main(arguments: list[str]) -> int:

@@ -28,6 +28,7 @@ from mf_triton.runs import Run
 from mf_triton.settings import RECIPES, Settings, check_loss, validate
 from mf_triton.tasks import task_for
 from mf_triton.tracking import passwords
+from mf_triton.tracking.helper import early_client
 from mf_triton.training.checkpoints import read_header
 
 # A wheel has `conf` inside the package; a checkout has it next to the package.
@@ -165,10 +166,11 @@ def _execute(run: Run) -> float:
 
     if (run.settings.distributed.workers or 1) > 1:
         warn("distributed.workers has no effect without a mode, such as distributed=gasgd.")
-    with _uncollected():
-        from mf_triton.experiment.job import run_job
+    with early_client(is_needed=run.settings.tracking.enabled) as client:
+        with _uncollected():
+            from mf_triton.experiment.job import run_job
 
-    return run_job(run)
+        return run_job(run, client)
 
 
 @contextmanager

@@ -29,6 +29,7 @@ from mf_triton.tasks import training_for
 from mf_triton.tasks.fitting import as_factors, orders_of
 from mf_triton.tasks.training import TaskTraining
 from mf_triton.tasks.warm import kept_of_factors, load_earlier, warnings_about_earlier
+from mf_triton.tracking.client import RunClient
 from mf_triton.tracking.tracker import Tracker
 from mf_triton.training import checkpoints
 from mf_triton.training.backends import choose_backend
@@ -38,12 +39,12 @@ from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
 
 
-def run_job(run: Run) -> float:
+def run_job(run: Run, client: RunClient) -> float:
     """Run a job in this process alone. Returns what `Job.execute` does."""
     # These libraries count the machine's cores, whatever a container's quota.
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     pa.set_cpu_count(min(pa.cpu_count(), usable_cores()))
-    return Job(run, Exchange()).execute()
+    return Job(run, Exchange(), client).execute()
 
 
 def resume_advice(run: Run) -> str:
@@ -59,14 +60,14 @@ def resume_advice(run: Run) -> str:
 class Job:
     """One worker's part in a job. Rank 0, which `leads`, owns the folder and the MLflow run."""
 
-    def __init__(self, run: Run, exchange: Exchange) -> None:
+    def __init__(self, run: Run, exchange: Exchange, client: RunClient | None = None) -> None:
         self.run, self.settings, self.exchange = run, run.settings, exchange
         self.task = training_for(run.settings)
         self.leads = exchange.rank == 0
         self.device = choose_backend(run.settings.backend)[1]
         self.timer = Timer(self.device)
         self.console = Console(quiet=not self.leads, brief=bool(run.varied))
-        self.tracker = Tracker(run.settings.tracking, self.console.warn)
+        self.tracker = Tracker(run.settings.tracking, self.console.warn, client)
         self._saved: dict[str, Any] = {"trainer": None, "run_id": None}  # a checkpoint's header
         self._folder = RunFolder(run)
         self._orders: Arrays = {}  # on rank 0, each side's table row for each id

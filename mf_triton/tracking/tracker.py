@@ -8,16 +8,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mf_triton.machine import versions
 from mf_triton.runs import COLOURS, Run, listed_name
 from mf_triton.settings import TrackingSettings, flatten
+from mf_triton.tracking.client import Point, RunClient
 from mf_triton.tracking.passwords import masked
-from mf_triton.tracking.store import open_experiment, tracking_uri
 
 if TYPE_CHECKING:
     import torch
@@ -29,8 +27,6 @@ BATCH = 1000  # MLflow's limit on the metrics in one call
 FINAL = ("updates_per_second", "peak_memory_bytes", "kept_epoch", "training_seconds")
 # These are also logged under "curves/", since the UI sorts its charts by folder and name.
 CURVES = [f"{part}_{x}" for part in ("test", "valid", "train") for x in ("rmse", "ndcg", "loss")]
-
-Point = tuple[str, float, int, int]  # a metric's name, value, time in milliseconds, and step
 
 
 class _CallError(Exception):
@@ -44,12 +40,16 @@ class Tracker:
     run is opened or closed, tracking stops.
     """
 
-    def __init__(self, settings: TrackingSettings, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        settings: TrackingSettings,
+        warn: Callable[[str], None],
+        client: RunClient | None = None,
+    ) -> None:
         self._settings, self._warn = settings, warn
         self.run_id: str | None = None
         self.is_live = False
-        self._client: Any = None
-        self._experiment = ""
+        self._client = client or RunClient()
         self._waiting: list[Point] = []
         self._logged_until = -1
         self._next_flush = time.monotonic() + FLUSH_SECONDS
@@ -89,17 +89,18 @@ class Tracker:
         uri = self._settings.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
         self.is_live = True
         with suppress(Exception):  # Import before the timeout starts. Any error recurs below.
-            import_module("mlflow.store.tracking.sqlalchemy_store")
-        self._attempt(self._connect, SERVER_LIMIT if uri.startswith("http") else OPENING_LIMIT)
+            self._client.import_mlflow()
+        limit = SERVER_LIMIT if uri.startswith("http") else OPENING_LIMIT
+        self._attempt(self._client.connect, self._settings, limit=limit)
         if run_id:
-            if (last := self._attempt(lambda: self._reopen(run_id))) is not None:
+            if (last := self._attempt(self._client.reopen, run_id)) is not None:
                 self.run_id, self._logged_until = run_id, last
                 self._is_reopened = True
                 return
             if self.is_live:
                 self._warn(f"The store has no run {run_id}, so this is tracked as a new one.")
         texts = {key: str(value) for key, value in params.items()}
-        self.run_id = self._attempt(lambda: self._create_run(name, tags, texts))
+        self.run_id = self._attempt(self._client.create_run, name, tags, texts)
 
     def log(self, record: dict[str, Any]) -> None:
         """Log an epoch's metrics, in batches, since each call to the store is slow."""
@@ -113,7 +114,7 @@ class Tracker:
 
     def log_data(self, name: str, fingerprint: str, sizes: dict[str, int]) -> None:
         """Log which data the run trains on."""
-        self._attempt(lambda: self._log_data(name, fingerprint, sizes))
+        self._attempt(self._client.log_data, name, fingerprint, sizes)
 
     def log_results(self, metrics: dict[str, Any], files: list[Path]) -> None:
         """Log a job's closing metrics and files, the first of which is its model."""
@@ -131,7 +132,7 @@ class Tracker:
         # These are the run's metrics and its logged model's at once.
         keys = *judged, "factor_bytes", "training_seconds"
         points = _points({f"final/{key}": metrics[key] for key in keys}, step)
-        self._attempt(lambda: self._log_batch(points, model_id))
+        self._attempt(self._client.log_batch, points, model_id)
 
     def log_sweep(
         self, metrics: dict[str, float], verdict: str, files: list[Path], table: Path
@@ -150,7 +151,7 @@ class Tracker:
         """
         try:
             if self.is_live:
-                return _within(UPLOAD_LIMIT, lambda: self._upload(files, model))
+                return _within(UPLOAD_LIMIT, self._client.upload, files, model)
         except _CallError as error:
             self._warn(
                 f"MLflow did not take the run's files ({error}). They are in {files[0].parent}."
@@ -164,7 +165,7 @@ class Tracker:
         self._flush()
         if reason:
             self._tag("failure", reason[:1000])
-        self._attempt(lambda: self._client.set_terminated(self.run_id, status))
+        self._attempt(self._client.end, status)
 
     def _closing_step(self, progress: int) -> int:
         """Return the step of one-off figures: 0, where the UI draws bars and not lone dots.
@@ -181,7 +182,7 @@ class Tracker:
         """Send the queued metrics during training. Those that fail to go stay in the queue."""
         try:
             while self._waiting and self.is_live:
-                _within(CALL_LIMIT, partial(self._log_batch, self._waiting[:BATCH]))
+                _within(CALL_LIMIT, self._client.log_batch, self._waiting[:BATCH])
                 del self._waiting[:BATCH]
         except _CallError as error:
             if not self._is_behind:
@@ -195,16 +196,16 @@ class Tracker:
         """Send the queued metrics for the last time."""
         while self._waiting:
             batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
-            self._attempt(partial(self._log_batch, batch))
+            self._attempt(self._client.log_batch, batch)
 
     def _tag(self, key: str, value: str) -> None:
-        self._attempt(lambda: self._client.set_tag(self.run_id, key, value))
+        self._attempt(self._client.set_tag, key, value)
 
-    def _attempt(self, call: Callable[[], Any], limit: float | None = None) -> Any:
+    def _attempt(self, call: Callable[..., Any], *arguments: Any, limit: float = 0) -> Any:
         """Return the call's result. If it fails or times out, stop tracking and return None."""
         try:
             if self.is_live:
-                return _within(limit or CALL_LIMIT, call)
+                return _within(limit or CALL_LIMIT, call, *arguments)
         except _CallError as error:
             self.is_live = False
             self._warn(
@@ -212,66 +213,14 @@ class Tracker:
             )
         return None
 
-    def _connect(self) -> None:
-        uri = tracking_uri(self._settings.uri)
-        self._client, self._experiment = open_experiment(uri, self._settings.experiment)
-
-    def _create_run(self, name: str, tags: dict[str, str], params: dict[str, str]) -> str:
-        from mlflow.entities import Param
-
-        run_id = self._client.create_run(self._experiment, tags=tags, run_name=name).info.run_id
-        self._client.log_batch(run_id, params=[Param(*pair) for pair in params.items()])
-        return run_id
-
-    def _reopen(self, run_id: str) -> int | None:
-        """Mark the run as running again, and return its last logged epoch, or -1 if it has none.
-
-        Returns None if there is no such run.
-        """
-        from mlflow.exceptions import MlflowException
-
-        try:
-            stage = self._client.get_run(run_id).info.lifecycle_stage
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return None
-        if stage == "deleted":
-            self._client.restore_run(run_id)
-        self._client.update_run(run_id, "RUNNING")
-        return max((x.step for x in self._client.get_metric_history(run_id, "lr")), default=-1)
-
-    def _log_batch(self, points: list[Point], model_id: str | None = None) -> None:
-        from mlflow.entities import Metric
-
-        self._client.log_batch(self.run_id, [Metric(*point, model_id=model_id) for point in points])
-
-    def _log_data(self, name: str, fingerprint: str, sizes: dict[str, int]) -> None:
-        from mlflow.entities import Dataset, DatasetInput, InputTag
-
-        source = json.dumps({"uri": name})
-        data = Dataset(Path(name).name, fingerprint[:32], "local", source, None, json.dumps(sizes))
-        tags = [InputTag("mlflow.data.context", "training")]
-        self._client.log_inputs(self.run_id, [DatasetInput(data, tags)])
-
-    def _upload(self, files: list[Path], model: Path | None) -> str | None:
-        assert self.run_id
-        for file in files:
-            self._client.log_artifact(self.run_id, str(file))
-        if model is None:
-            return None
-        from mf_triton.tracking.logged_model import log_model
-
-        return log_model(self._client, self.run_id, model)
-
 
 def _points(metrics: dict[str, Any], step: int) -> list[Point]:
     now = int(time.time() * 1000)
     return [(name, value, now, step) for name, value in metrics.items() if value is not None]
 
 
-def _within(seconds: float, call: Callable[[], Any]) -> Any:
-    """Return `call()`, or raise `_CallError` if it fails or takes longer than `seconds`.
+def _within(seconds: float, call: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the call's result, or raise `_CallError` if it fails or takes longer than `seconds`.
 
     The call runs in a daemon thread, which is abandoned if it hangs and cannot keep the program
     alive.
@@ -280,7 +229,7 @@ def _within(seconds: float, call: Callable[[], Any]) -> Any:
 
     def make() -> None:
         try:
-            outcome.set_result(call())
+            outcome.set_result(call(*arguments))
         except Exception as error:  # MLflow lets requests, SQLAlchemy and storage errors through.
             first_line = str(error).strip().partition("\n")[0] or repr(error)
             outcome.set_exception(_CallError(masked(first_line)[:200]))

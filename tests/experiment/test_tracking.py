@@ -124,7 +124,7 @@ def test_a_run_that_is_interrupted_while_the_store_opens_ends_quietly(monkeypatc
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(tracking, "import_module", interrupt)
+    monkeypatch.setattr(tracking.RunClient, "import_mlflow", interrupt)
     said = []
     tracker = tracking.Tracker(tracking.TrackingSettings(), said.append)
     with pytest.raises(KeyboardInterrupt):
