@@ -99,6 +99,9 @@ def _with_one_byte(data: bytes, delimiter: str) -> bytes:
         data = re.sub(rb'(?<!\S)("[^"\n]*")+|([ \t]+)', lambda x: b" " if x[2] else x[0], data)
     else:
         data = data.replace(b"\t", b" ")
+        is_blank = np.frombuffer(data, np.uint8) <= ord(" ")
+        if not (is_blank[1:] & is_blank[:-1]).any():  # ten times as fast as the searches below
+            return data.lstrip(b" ")
         while b"  " in data:
             data = data.replace(b"  ", b" ")
     return data.lstrip(b" ").replace(b"\n ", b"\n")
