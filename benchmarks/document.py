@@ -376,6 +376,32 @@ def next_picks(results: Result) -> str:
     return "\n\n".join(tables)
 
 
+def rules(results: Result) -> str:
+    sets, costs = results["sets"], results["costs"]
+
+    def cell(found: Result, choice: str) -> str:
+        share = found[choice]["factor_bytes"] / found["fp32"]["factor_bytes"]
+        return f"{found[choice]['valid_rmse']:.4f}; {share:.2f}"
+
+    def spent(runs: list[Result]) -> list[str]:
+        seconds = ranged(spread([run["training_seconds"] for run in runs]))
+        peak = megabytes([statistics.median(run["peak_memory_bytes"] for run in runs)])
+        return [
+            f"{runs[0]['test_rmse']:.4f}",
+            f"{runs[0]['factor_bytes'] / 1e6:.1f}",
+            seconds,
+            peak,
+        ]
+
+    accuracies = ([f"`{x}`", *(cell(found, x) for found in sets.values())] for x in costs)
+    header = [TITLES["synthetic_ml10m"], "test RMSE", "factor MB", "training seconds", "peak MB"]
+    tables = (
+        table(["test RMSE; share of fp32's bytes", *sets], accuracies),
+        table(header, ([f"`{x}`", *spent(runs)] for x, runs in costs.items())),
+    )
+    return "\n\n".join([*tables, setting(results)])
+
+
 def loading(results: Result) -> str:
     rows = (
         [
@@ -554,6 +580,7 @@ SECTIONS: list[Callable[[Result], str]] = [
     waiting,
     serving,
     index,
+    rules,
     next_picks,
     loading,
     recommend,

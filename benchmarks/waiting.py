@@ -5,11 +5,13 @@ import compileall
 import os
 import sys
 import tempfile
-from contextlib import chdir
+import time
+from contextlib import chdir, suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import mf_triton
 from benchmarks.common import Result, in_turn, measured, record, run_isolated
@@ -31,6 +33,21 @@ def write_ratings(shape: str) -> None:
     write_text(rows.select(np.random.default_rng(0).permutation(len(ratings))), Path("ratings.txt"))
 
 
+def with_helpers(command: list[str]) -> Result:
+    """Measure a command, and add the most memory that its helper processes had to themselves."""
+    sizes = [0]
+
+    def watch(pid: int) -> None:
+        with suppress(psutil.Error):
+            while True:
+                helpers = psutil.Process(pid).children()
+                sizes.append(sum(helper.memory_full_info().uss for helper in helpers))
+                time.sleep(0.5)
+
+    found = measured(command, watch=watch)
+    return found | {"peak_bytes": found["peak_bytes"] + max(sizes)}
+
+
 def first_runs() -> dict[str, list[Result]]:
     """Time runs that have to compile: with no cache of kernels, and then with another k."""
     found: dict[str, list[Result]] = {"first": [], "new k": []}
@@ -47,7 +64,7 @@ def commands(shape: str, libmf: Path | None) -> Result:
     cases = {"untracked": UNTRACKED, "tracked": OURS}
     if libmf:
         cases["libmf"] = [str(libmf), *LIBMF]
-    calls = {name: partial(measured, command) for name, command in cases.items()}
+    calls = {name: partial(with_helpers, command) for name, command in cases.items()}
     found = in_turn(calls, ROUNDS[shape], warm_up=is_smallest)
     return {"ratings": SHAPES[shape].ratings} | found | (first_runs() if is_smallest else {})
 

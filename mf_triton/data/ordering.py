@@ -19,6 +19,7 @@ from mf_triton.machine import in_threads, usable_cores
 BATCH, BUCKETS = 2**22, 128  # the most rows in a batch of `_scatter`, and its buckets
 # A thread gets at least FOR_A_THREAD codes, and at least CODES_TO_A_COUNT for each of its counters.
 FOR_A_THREAD, CODES_TO_A_COUNT = 2**20, 8
+DIGIT_ZERO = ord("0")  # Numba is slow to compile a call of `ord`.
 
 
 def count(codes: Any, size: int, chosen: Any = None) -> Any:
@@ -58,9 +59,9 @@ def plain_numbers(text: Any, ends: Any) -> Any:
     numbers = np.empty(len(ends) - 1, np.int32)
     for at in range(len(numbers)):
         start, size, value = np.uint64(ends[at]), ends[at + 1] - ends[at], 0
-        plain = size == 1 or (1 < size <= 9 and text[start] != ord("0"))
+        plain = size == 1 or (1 < size <= 9 and text[start] != DIGIT_ZERO)
         for place in range(size if plain else 0):
-            digit = text[start + np.uint64(place)] - ord("0")
+            digit = text[start + np.uint64(place)] - DIGIT_ZERO
             plain &= (digit >= 0) & (digit <= 9)
             value = 10 * value + digit
         numbers[at] = value if plain else -1
