@@ -5,7 +5,7 @@ TORCH_OPTIONS ?=
 OTHER_TRITONS := 3.6.0 3.7.1 3.9.0
 # For the benchmarks: a folder with the train.parquet and test.parquet of Gowalla's check-ins.
 GOWALLA ?=
-# And a folder with the public logs that benchmarks/next.py names.
+# And a folder with the public sets that benchmarks/next.py and benchmarks/rules.py name.
 DATA ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
@@ -41,6 +41,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.ranking $(if $(GOWALLA),--gowalla $(GOWALLA))
 	$(BIN)/python -m benchmarks.serving $(if $(GOWALLA),--gowalla $(GOWALLA))
 	$(if $(DATA),$(BIN)/python -m benchmarks.next $(DATA))
+	$(if $(DATA),$(BIN)/python -m benchmarks.rules $(DATA))
 	$(BIN)/python -m benchmarks.document
 
 bench-gpu:

@@ -344,6 +344,13 @@ def index(results: Result) -> str:
     return f"{table(header, rows)}\n\nFaiss {results['versions']['faiss-cpu']}. {setting(results)}"
 
 
+def click(results: Result) -> str:
+    return (
+        "In a `train=ranking` model of Gowalla's check-ins, a click on a random item keeps "
+        f"{results['kept']:.0%} of a user's top 10."
+    )
+
+
 def next_picks(results: Result) -> str:
     def pair(found: Result, prefix: str = "") -> str:
         keys = [prefix + name for name in ("recall", "ndcg")]
@@ -580,6 +587,7 @@ SECTIONS: list[Callable[[Result], str]] = [
     waiting,
     serving,
     index,
+    click,
     rules,
     next_picks,
     loading,

@@ -44,7 +44,8 @@ def calls(model: MatrixFactorization) -> dict[str, list[float]]:
     model.save("model.safetensors")
     factors, served = model._model, Served("model.safetensors")
     user, items = factors.users.ids[USER].as_py(), factors.items.ids[:LISTED].to_pylist()
-    peer = AlternatingLeastSquares(factors.k)
+    with threadpool_limits(1, "blas"):
+        peer = AlternatingLeastSquares(factors.k)
     peer.user_factors, peer.item_factors = factors.users.factors[:], factors.items.factors[:]
     ones = np.ones(len(factors.rated_items), np.float32)
     rated = csr_matrix((ones, factors.rated_items, factors.rated_offsets))
@@ -114,15 +115,13 @@ def index_recall(model: MatrixFactorization, users: list[Any]) -> list[Result]:
     return [searched(exact, None), *(searched(graph, width) for width in SEARCH_WIDTHS)]
 
 
-def on_gowalla(folder: Path) -> Result:
+def on_gowalla(folder: Path) -> None:
     model = MatrixFactorization(recipe="ranking", backend="cpu").fit(folder / "train.parquet")
     ids = model._model.users.ids
     users = ids.take(np.random.default_rng(0).choice(len(ids), SAMPLED_USERS, False)).to_pylist()
-    return {
-        "items": len(model._model.items.ids),
-        "kept_after_a_click": kept_after_a_click(model, users),
-        "searches": index_recall(model, users),
-    }
+    record("click", {"kept": kept_after_a_click(model, users)})
+    searches = {"items": len(model._model.items.ids), "searches": index_recall(model, users)}
+    record("index", searches, "faiss-cpu")
 
 
 def main() -> None:
@@ -134,7 +133,7 @@ def main() -> None:
         seconds = {recipe: calls(model) | all_users(model) for recipe, model in models.items()}
     record("serving", {"users": SHAPE.users, "items": SHAPE.items, **seconds}, "implicit", "mlflow")
     if gowalla:
-        record("index", on_gowalla(gowalla), "faiss-cpu")
+        on_gowalla(gowalla)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property
+from math import isqrt
 from threading import Lock
 
 import numpy as np
+from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from mf_triton.objective.losses import unit_length
@@ -128,7 +130,8 @@ def _best_of_one(scores: Floats, n: int) -> tuple[Positions, Floats]:
 
 def _slices(columns: int, n: int) -> int:
     """Return how many slices to cut a row of scores into, when its n best are wanted."""
-    return max(1, min(SLICES, columns // (8 * n)))
+    # More slices leave fewer maxima to search, but more scores to fetch behind each close one.
+    return max(1, min(SLICES, isqrt(columns // (3 * n))))
 
 
 def _padded_scores(queries: Floats, columns: Floats, n: int) -> Floats:
@@ -176,10 +179,15 @@ def _contenders(scores: Floats, columns: int, n: int) -> tuple[Positions, Positi
     for row in np.flatnonzero(np.count_nonzero(is_close, axis=1) > TIED * n):
         scores[row, np.flatnonzero(scores[row] == bounds[row])[n:]] = -np.inf
         is_close[row] = sliced[row].max(axis=0) >= bounds[row]
-    rows, places = np.nonzero(is_close)
+    rows, places = _true_cells(is_close)
     close = sliced[rows, :, places]
-    hits, slices = np.nonzero(close >= bounds[rows])
+    hits, slices = _true_cells(close >= bounds[rows])
     return rows[hits], slices * maxima.shape[1] + places[hits], close[hits, slices]
+
+
+def _true_cells(mask: NDArray[np.bool_]) -> tuple[Positions, Positions]:
+    """Return what `np.nonzero` does, which is several times as slow on two dimensions as on one."""
+    return np.divmod(np.flatnonzero(mask), mask.shape[1])
 
 
 def _best(queries: Positions, items: Positions, scores: Floats, n: int) -> Lists:
