@@ -70,8 +70,9 @@ def _serve(pipe: Connection, other_end: Connection) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             method, arguments = pipe.recv()
+            result = failure = None
             try:
-                answer = getattr(client, method)(*arguments), None
+                result = getattr(client, method)(*arguments)
             except Exception as error:  # As text, since unpickling it would import MLflow.
-                answer = None, str(error) or repr(error)
-            pipe.send(answer)
+                failure = str(error) or repr(error)
+            pipe.send((result, failure))

@@ -4,8 +4,10 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
+from mf_triton import MatrixFactorization
 from mf_triton.cli.main import main
 from tests.helpers import metrics_in, outcome, walks
 
@@ -34,7 +36,9 @@ def test_a_run_states_its_baselines_and_its_weights_everywhere(train, store, cap
         key = f"baseline_{rule}_ndcg"
         assert metrics["test_ndcg"] > metrics[key] == run.data.metrics[f"final/{key}"]
     assert run.data.metrics["weights/recent_taste"] == metrics["weights"]["recent_taste"]
-    assert 0 < metrics["baseline_coverage"] < metrics["test_coverage"] == 1
+    tested = pq.read_table("run/test.parquet")["user"].unique()
+    listed = MatrixFactorization.load("run").recommend(tested, n=2)["item"].unique()
+    assert 0 < metrics["baseline_coverage"] < metrics["test_coverage"] == len(listed) / 12
     train("report", "run")
     page = Path("run/report.html").read_text("utf-8")
     assert metrics["weights_in_words"] in page and "own favourites" in page

@@ -67,8 +67,7 @@ def test_a_password_reaches_the_store_and_is_written_nowhere(
     uri, used = "postgresql://ann:s3cr3t@127.0.0.1/runs", []
     monkeypatch.setenv("MF_TRITON_TRACKING_URIS", "{}")
     monkeypatch.setattr(
-        tracking,
-        "tracking_uri",
+        "mf_triton.tracking.client.tracking_uri",
         lambda chosen: used.append(tracking_uri(chosen)) or tracking_uri(),
     )
     common = [*SMALL, f"tracking.uri={uri}", "train.epochs=1", "checkpoint.every_seconds=0"]

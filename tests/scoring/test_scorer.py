@@ -155,8 +155,9 @@ def test_the_most_popular_items_skip_those_seen_and_keep_ties_in_order(monkeypat
 
 
 def test_the_host_sorts_no_more_equal_scores_than_a_list_can_hold():
-    scores = np.zeros((2, 3200), np.float32)
-    scores[1, [5, 3000]] = 1
+    items = np.zeros((3200, 1), np.float32)
+    items[[5, 3000]] = 1
+    scores = host._padded_scores(np.float32([[0], [1]]), items, 3)
     rows, columns, _ = host._contenders(scores, 3200, 3)
     assert sorted(zip(rows, columns, strict=True)) == [
         *((0, column) for column in (0, 1, 2)),
