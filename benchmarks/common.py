@@ -2,9 +2,9 @@
 
 import json
 import multiprocessing
-import os
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -112,14 +112,16 @@ def measured(
     watch: Callable[[int], None] | None = None,
 ) -> Result:
     """A command's seconds and peak memory. `watch` is given its process, on another thread."""
-    began = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=variables)
-    if watch:
-        Thread(target=watch, args=(process.pid,), daemon=True).start()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    launched = [sys.executable, "-I", str(Path(__file__).with_name("launcher.py")), *command]
+    with subprocess.Popen(launched, stdout=subprocess.PIPE, env=variables) as launcher:
+        assert launcher.stdout
+        process = int(launcher.stdout.readline())
+        if watch:
+            Thread(target=watch, args=(process,), daemon=True).start()
+        found = launcher.stdout.read()
+    if launcher.returncode:
         raise SystemExit(f"Failed: {command}")
-    return {"seconds": time.perf_counter() - began, "peak_bytes": usage.ru_maxrss * 1024}
+    return json.loads(found)
 
 
 def in_turn(
