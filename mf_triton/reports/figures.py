@@ -21,6 +21,12 @@ from mf_triton.settings import METHODS
 # In inches: the width of a paper's column, the height of a plot, and that of a line of text.
 WIDTH, HEIGHT, LINE = 3.4, 2.4, 0.14
 MARKERS, DASHES = "oPsv^D<X", ("-", "--", "-.", ":")
+FILLS: tuple[dict[str, str], ...] = (
+    {},
+    {"mfc": "white"},
+    {"fillstyle": "left", "mfcalt": "white"},
+    {"fillstyle": "bottom", "mfcalt": "white"},
+)
 HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\")
 HOTTEST_RATIO = 16
 STYLE: Any = {
@@ -93,11 +99,8 @@ def _looks(series: Iterable[Series]) -> Iterable[tuple[Series, dict[str, Any]]]:
         n, again = METHODS.index(each.method) if each.method in METHODS else 2, seen[each.method]
         seen[each.method] += 1
         colour = COLOURS[METHODS[(n + again // len(DASHES)) % len(METHODS)]]
-        face = "white" if again % 2 else colour
-        yield (
-            each,
-            {"color": colour, "marker": MARKERS[n], "mfc": face, "ls": DASHES[again % len(DASHES)]},
-        )
+        look = {"color": colour, "marker": MARKERS[n], "ls": DASHES[again % len(DASHES)]}
+        yield each, look | FILLS[again % len(FILLS)]
 
 
 def _axes(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mf_triton.reports import comparison, page
+from mf_triton.reports import comparison, figures, page
 from mf_triton.reports.finding import read_jobs
 from mf_triton.reports.grouping import by_score, group_runs
 from mf_triton.reports.verdict import verdict
@@ -122,3 +122,9 @@ def test_figures_use_every_epoch_and_second_and_pair_the_seeds(add):
     (interval,) = axes["rmse-differences"].containers[1][2][0].get_segments()
     assert interval[:, 0] == pytest.approx([0.11 - 0.127, 0.11 + 0.127], abs=1e-3)
     assert sum(bar.get_width() for bar in axes["whole-time"].patches) == pytest.approx(40)
+
+
+def test_the_variants_of_a_method_have_markers_of_their_own():
+    variants = [figures.Series(str(n), "mascot", None, None) for n in range(8)]
+    markers = {str(look | {"ls": ""}) for _, look in figures._looks(variants)}
+    assert len(markers) == len(variants)
