@@ -14,7 +14,6 @@ from mf_triton.training.checkpoints import read_header
 from tests.helpers import (
     COMMAND,
     UNTRACKED,
-    cli,
     cold_cli,
     free_port,
     metrics_in,
@@ -90,8 +89,3 @@ def test_a_job_that_submitit_requeues_resumes():
     assert sweep.returncode == 0, said
     assert any("Resuming after" in log.read_text() for log in Path("sweep").rglob("*_log.err"))
     assert [epoch["epoch"] for epoch in metrics_in("sweep/0")["epochs"]] == list(range(1, 401))
-
-
-def test_a_sweep_whose_jobs_change_folder():
-    cli(*SWEEP, "hydra.job.chdir=true", "train.epochs=1")
-    assert Path("sweep/report.html").exists() and Path("sweep/0/model.safetensors").exists()

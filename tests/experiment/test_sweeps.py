@@ -73,6 +73,11 @@ def test_a_sweep_is_a_parent_with_children_and_survives_a_divergence(store, laun
     assert capsys.readouterr().out == "by id.html\n"
 
 
+def test_a_sweep_whose_jobs_change_folder(train):
+    train("-m", *UNTRACKED, "hydra.job.chdir=true", "train.epochs=1", "hydra.sweep.dir=sweep")
+    assert Path("sweep/report.html").exists() and Path("sweep/0/model.safetensors").exists()
+
+
 def test_a_swept_value_out_of_range_is_refused_before_any_job(train):
     said = train(*UNTRACKED, "train.epochs=1,0", "hydra.sweep.dir=sweep", "-m", status=1)
     assert "train.epochs=0 is out of range" in said and not Path("sweep").exists()
