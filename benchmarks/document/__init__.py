@@ -1,0 +1,1 @@
+"""Writing the benchmarks' results into the manual."""
