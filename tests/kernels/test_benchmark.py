@@ -20,8 +20,9 @@ from mf_triton.settings import TrainSettings
 from tests.helpers import planted
 
 pytest.importorskip("triton")
-from benchmarks import document, gpu, gpu_peers  # noqa: E402
+from benchmarks import gpu, gpu_peers  # noqa: E402
 from benchmarks.common import rmse  # noqa: E402
+from benchmarks.document.gpu import gpu as gpu_section  # noqa: E402
 
 
 def trials_in(folder):
@@ -54,7 +55,7 @@ def test_it_runs_every_study_and_writes_a_launch_table(monkeypatch):
     results = json.loads(Path("out/gpu.json").read_text())
     assert results["fit"]["ratings"] == 48 and results["fit"]["phases"]["update"] > 0
     assert results["top_n"]["same_as_fp32"]["fused"] == 1
-    assert "the top 10 of" in document.gpu(results)
+    assert "the top 10 of" in gpu_section(results)
     entry = {"warps": 2, "lanes_per_multiprocessor": ANY}
     entries = json.loads(Path("out/launch_table.json").read_text())
     assert any(x.get("64") == entry == x.get("128") for x in entries.values())
