@@ -5,7 +5,7 @@ TORCH_OPTIONS ?=
 OTHER_TRITONS := 3.6.0 3.7.1 3.9.0
 # For the benchmarks: a folder with the train.parquet and test.parquet of Gowalla's check-ins.
 GOWALLA ?=
-# And a folder with the public sets that benchmarks/next.py and benchmarks/rules.py name.
+# And a folder with the public sets that docs/architecture.md lists under Tests.
 DATA ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
@@ -32,20 +32,25 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 test-gpu:
-	$(GPU_PYTHON) -m pytest --require-gpu -m gpu tests/backends tests/scoring tests/kernels/test_changes.py tests/model/test_ranking.py tests/training/test_streaming.py $(ARGS)
+	$(GPU_PYTHON) -m pytest --require-gpu -m gpu tests/backends tests/scoring tests/tensors tests/kernels/test_changes.py tests/model/test_ranking.py tests/training/test_streaming.py $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 	$(BIN)/python -m benchmarks.waiting $(ARGS)
+	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.costs
+	$(BIN)/python -m benchmarks.embedding $(if $(DATA),--data $(DATA))
 	$(BIN)/python -m benchmarks.ranking $(if $(GOWALLA),--gowalla $(GOWALLA))
 	$(BIN)/python -m benchmarks.serving $(if $(GOWALLA),--gowalla $(GOWALLA))
 	$(if $(DATA),$(BIN)/python -m benchmarks.next $(DATA))
 	$(if $(DATA),$(BIN)/python -m benchmarks.rules $(DATA))
+	$(if $(DATA),$(BIN)/python -m benchmarks.nightly $(DATA))
 	$(BIN)/python -m benchmarks.document
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(if $(GOWALLA),--gowalla $(GOWALLA)) $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.embedding $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.overheads $(ARGS)
 
 .venv/.installed: pyproject.toml constraints.txt
 	@echo "Setting up .venv. PyTorch is large, so this takes a few minutes, once."

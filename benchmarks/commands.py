@@ -1,6 +1,5 @@
-"""Whole commands, as a user waits for them: loading at scale, and distributing."""
+"""Running whole commands, as a user does. Its own benchmark is of the distributed modes."""
 
-import argparse
 import json
 import sys
 import tempfile
@@ -12,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from benchmarks.common import Result, measured, record, run_isolated
+from benchmarks.common import Result, measured, record
 from mf_triton.data.ordering import order_by
 from mf_triton.data.synthetic import SHAPES, generate
 
@@ -59,52 +58,6 @@ def write_netflix_layout(shape: str, folder: Path) -> None:
                         pyarrow.csv.write_csv(lines, target, options)
 
 
-def write_csv(shape: str) -> None:
-    """Synthetic ratings in random order, with times: plain, and with every field quoted."""
-    ratings, random = generate(SHAPES[shape]), np.random.default_rng(0)
-    order = random.permutation(len(ratings))
-    for name, quoting in (("plain", "none"), ("quoted", "all_valid")):
-        options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
-        with open(f"{name}.csv", "wb") as file:
-            file.write(b"user,item,rating,timestamp\n")
-            for rows in np.array_split(order, 100):
-                halves = np.ceil(2 * ratings.values[rows]) / 2
-                times = random.integers(10**9, 2 * 10**9, len(rows))
-                columns = [ratings.users[rows] * 5 + 6, ratings.items[rows], halves, times]
-                pyarrow.csv.write_csv(pa.table(columns, list("uirt")), file, options)
-
-
-def loading() -> Result:
-    def summary(found: Result) -> Result:
-        metrics = found.pop("metrics")
-        ratings = metrics["data"]["train"] + metrics["data"]["test"]
-        return found | {
-            "ratings": ratings,
-            "load_seconds": metrics["seconds"]["load"],
-            "epoch_seconds": metrics["seconds"]["update"],
-            "rmse": metrics["test_rmse"],
-        }
-
-    runs: list[Result] = []
-    for shape in ("synthetic_ml10m", "synthetic_netflix"):
-        run_isolated(write_netflix_layout, shape, Path(shape, "netflix"))
-        run_isolated(write_csv, shape)
-        netflix = "dataset=netflix", f"data_dir={shape}"
-        sources = {
-            "CSV": ("dataset=file", "dataset.path=plain.csv"),
-            "quoted CSV": ("dataset=file", "dataset.path=quoted.csv"),
-            "Netflix's layout": netflix,
-            "cache": netflix,
-        }
-        if not runs:
-            trained(*sources["CSV"], "train.epochs=1", "dataset.cache_dir=null")  # compiles
-        for source, settings in sources.items():
-            found = trained(*settings, "train.epochs=1")
-            runs.append({"data": shape, "from": source} | summary(found))
-    found = trained("dataset=synthetic_yahoo", "train.epochs=1", "dataset.cache_dir=null")
-    return {"runs": [*runs, {"data": "synthetic_yahoo", "from": "generator"} | summary(found)]}
-
-
 def distributed() -> Result:
     common, runs = ("dataset=synthetic_netflix", "threads=1", "train.epochs=5"), []
     trained(common[0], "train.epochs=1", "train.factors=16")  # fills the cache
@@ -135,18 +88,9 @@ def distributed() -> Result:
     return {"runs": runs}
 
 
-PARTS: dict[str, Callable[[], Result]] = {
-    "loading": loading,
-    "distributed": distributed,
-}
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=PARTS)
-    for part in parser.parse_args().parts:
-        with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            record(part, PARTS[part](), "mlflow", "hydra-core")
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        record("distributed", distributed(), "mlflow", "hydra-core")
 
 
 if __name__ == "__main__":

@@ -16,14 +16,16 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
 
-from mf_triton.data.catalogue import load_dataset
-from mf_triton.data.dataset import Dataset, HeldOut
+from mf_triton.data.catalogue import Request, load_dataset
+from mf_triton.data.dataset import Dataset
 from mf_triton.files import write_text
 from mf_triton.machine import processor, usable_cores, versions
+from mf_triton.ops.split import HeldOut
 from mf_triton.settings import DatasetSettings, MethodSettings, Settings, TrainSettings
-from mf_triton.tasks import training_for
 from mf_triton.training.backends import choose_backend
+from mf_triton.training.kinds import training_for
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
@@ -43,7 +45,7 @@ def load(name: str, jester: Path | None = None, *, cache: bool = True) -> Datase
             path=f"{jester}/train.parquet",
             test_path=f"{jester}/test.parquet",
         )
-    dataset = load_dataset(settings, "data", 0)
+    dataset = load_dataset(Request(settings))
     test = dataset.held_out["test"]
     dataset.held_out["test"] = test.select(
         np.random.default_rng(0).permutation(np.flatnonzero(test.seen))[:TEST_RATINGS]
@@ -79,6 +81,7 @@ def time_ours(dataset: Dataset, settings: Settings, *, mixed: bool = False) -> R
     With `mixed`, every other group is promoted before the first epoch.
     """
     device = choose_backend(settings.backend)[1]
+    dataset.derived.clear()  # Each contender makes its own layout.
     timer, began, curve = Timer(device), time.perf_counter(), []
     trainer = Trainer(
         prepare(dataset, training_for(settings), device, timer), training_for(settings), timer
@@ -140,7 +143,7 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 def record(name: str, results: Result, *packages: str, folder: Path = RESULTS) -> None:
     """Write a benchmark's results, with the hardware and versions that gave them."""
     machine = {
-        "cpu": processor(),
+        "cpu": f"{processor()} with {torch.backends.cpu.get_cpu_capability()}",
         "cores": usable_cores(),
         "memory_bytes": psutil.virtual_memory().total,
     }

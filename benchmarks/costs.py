@@ -17,13 +17,13 @@ from numba import njit
 
 from benchmarks.common import load, record, settings_for
 from mf_triton.data.dataset import Dataset
-from mf_triton.kernels.contract import Span, Step
-from mf_triton.kernels.cpu.rows import FP32, NARROW, narrow, put, storage_of, wide, zeros
-from mf_triton.kernels.cpu.vectors import pin, total
-from mf_triton.objective.optimisers import Sgd
+from mf_triton.model.formats import Format
+from mf_triton.ops.contract import Span, Step
+from mf_triton.ops.cpu.rows import FP32, NARROW, narrow, put, storage_of, wide, zeros
+from mf_triton.ops.cpu.vectors import pin, total
+from mf_triton.ops.optimisers import Sgd
 from mf_triton.settings import TrainSettings
-from mf_triton.storage.formats import Format
-from mf_triton.tasks import training_for
+from mf_triton.training.kinds import training_for
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
@@ -37,7 +37,7 @@ Groups = Callable[[int], Sequence[int]]  # some of so many, whose counts ascend
 def training(
     dataset: Dataset, contender: str, threads: int, promoted: Groups = lambda _: []
 ) -> Epoch:
-    settings, timer = settings_for(contender, "cpu", TrainSettings(K), threads), Timer(CPU)
+    settings, timer = settings_for(contender, "cpu", TrainSettings(factors=K), threads), Timer(CPU)
     trainer = Trainer(
         prepare(dataset, training_for(settings), CPU, timer), training_for(settings), timer
     )

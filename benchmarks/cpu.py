@@ -10,8 +10,8 @@ from benchmarks import cpu_peers
 from benchmarks.common import Result, load, record, run_isolated, settings_for, time_ours
 from mf_triton import MatrixFactorization
 from mf_triton.machine import peak_memory
+from mf_triton.model.formats import padded_width
 from mf_triton.settings import METHODS, TrainSettings
-from mf_triton.storage.formats import padded_width
 
 # Every contender runs once at each k. The main ones run longer at the largest, and in rounds.
 EPOCHS = {"synthetic_ml10m": (20, 20), "jester": (25, 25), "synthetic_netflix": (3, 10)}
@@ -45,7 +45,8 @@ def measure(
         found = PEERS[contender](dataset, k, epochs, threads)
     else:
         found = time_ours(
-            dataset, settings_for(contender, "cpu", TrainSettings(k, epochs), threads)
+            dataset,
+            settings_for(contender, "cpu", TrainSettings(factors=k, epochs=epochs), threads),
         )
     sizes = {
         "peak_bytes": peak_memory(),

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 from benchmarks.common import Result, rmse, shuffled
-from mf_triton.data.dataset import Dataset, HeldOut
+from mf_triton.data.dataset import Dataset
+from mf_triton.ops.split import HeldOut
 
 # Each peer's penalty is ours on the peer's own scale; their defaults are for five-star ratings.
 LIBMF_RATE, SGD_RATE, PENALTY = 0.1, 0.01, 0.05

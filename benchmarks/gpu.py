@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from benchmarks.common import RESULTS, Result, load, record, settings_for, time_ours
-from benchmarks.gpu_peers import Baselines, published
+from benchmarks.gpu_peers import PUBLISHED_VERSIONS, Baselines, published_cumf, published_mascot
 from benchmarks.gpu_whole import time_fit, time_top_n
 from benchmarks.ranking import ALS_SETTINGS, PEER_FACTORS, load_pairs, time_implicit, time_ranking
 from mf_triton import MatrixFactorization
@@ -27,9 +27,9 @@ from mf_triton.data.ratings import as_events, select
 from mf_triton.data.synthetic import SHAPES, Shape, generate
 from mf_triton.errors import UserError
 from mf_triton.files import write_text
-from mf_triton.kernels.triton.device import active_gpu
-from mf_triton.kernels.triton.launch import LAUNCH_TABLE
-from mf_triton.kernels.triton.variant import INTERPRETED
+from mf_triton.ops.triton.device import active_gpu
+from mf_triton.ops.triton.launch import LAUNCH_TABLE
+from mf_triton.ops.triton.variant import INTERPRETED
 from mf_triton.settings import LOOKUPS, METHODS, RECIPES, TrainSettings
 from mf_triton.training.backends import choose_backend, device_name
 from mf_triton.training.timers import Timer
@@ -43,6 +43,7 @@ OTHERS = (
 TINY = Shape(6, 24, 48)
 ROUNDS = 3  # of a whole fit, and of the top 10, after one that compiles
 BRIEF = 5  # epochs of a trial that is about speed alone
+PUBLISHED_WARPS = 52  # for each multiprocessor, near the paper's 2,048 on a card with 36
 RMSE_ALLOWANCE = 1.002  # A launch may cost this much of the best RMSE and still be chosen,
 CLEAR_GAIN = 1.03  # if it is this much faster than the default.
 
@@ -94,7 +95,7 @@ class Bench:
         return 2 * size / statistics.median(seconds)
 
     def train(self, k: int = 128, epochs: int = 20, **changes: Any) -> TrainSettings:
-        return replace(TrainSettings(k, 1 if self.tiny else epochs), **changes)
+        return replace(TrainSettings(factors=k, epochs=1 if self.tiny else epochs), **changes)
 
     def some(self, *values: Any) -> tuple[Any, ...]:
         return values[:2] if self.tiny else values
@@ -172,9 +173,16 @@ class Bench:
         found = time_ours(self.data[data], settings_for("mascot", "cpu", self.train()))
         self.add("methods", data, "mascot on the CPU", 128, found)
 
-    def published(self, kind: str, program: Path) -> None:
-        found = published(kind, program, self.data["netflix"], 52 * self.multiprocessors)
-        self.add("methods", "netflix", f"published {kind}", 128, found)
+    def paper(self, mascot: Path | None, cumf: Path | None) -> None:
+        """Under `train=paper`, beside the published programs that are given."""
+        data, lanes = self.data["netflix"], PUBLISHED_WARPS * self.multiprocessors
+        train = replace(RECIPES["paper"], epochs=self.train(epochs=RECIPES["paper"].epochs).epochs)
+        for method in PUBLISHED_VERSIONS:
+            self.ours("paper", "netflix", method, train)
+        for method, found in published_mascot(mascot, data, lanes) if mascot else ():
+            self.add("paper", "netflix", f"published {method}", 128, found)
+        if cumf:
+            self.add("paper", "netflix", "published cumf", 128, published_cumf(cumf, data, lanes))
 
     def runs(self) -> None:
         for conflicts, length in itertools.product(
@@ -228,6 +236,7 @@ def studies(bench: Bench, args: argparse.Namespace) -> Iterator[Callable[[], Non
     bench.data["netflix"] = tiny_dataset() if args.tiny else load("synthetic_netflix")
     yield partial(bench.methods, "netflix", HEADLINE)
     yield partial(bench.baselines, "netflix")
+    yield partial(bench.paper, args.mascot, args.cumf)
     yield partial(bench.ranking, args.gowalla)
     yield partial(bench.methods, "netflix", OTHERS)
     if args.jester:
@@ -237,9 +246,6 @@ def studies(bench: Bench, args: argparse.Namespace) -> Iterator[Callable[[], Non
     yield from (bench.runs, bench.lookups)
     yield from (partial(bench.on_the_cpu, data) for data in bench.data if data != "pairs")
     yield from (partial(bench.tune, k) for k in bench.some(128, 64, 32))
-    for kind in ("mascot", "cumf"):
-        if program := getattr(args, kind):
-            yield partial(bench.published, kind, program)
 
 
 def main(arguments: list[str] | None = None) -> None:

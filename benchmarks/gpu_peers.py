@@ -4,9 +4,8 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,13 +14,14 @@ from torch import Tensor
 from benchmarks.common import Result, rmse, shuffled
 from benchmarks.cpu_peers import write_text
 from mf_triton.data.dataset import Dataset
-from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import RECIPES, TrainSettings
+from mf_triton.training.schedules import Schedule
 from mf_triton.training.timers import Timer
 
 CUDA_SOURCE = Path(__file__).with_name("hogwild.cu")
 WARPS_PER_BLOCK = 4
 BATCH = 2**16  # ratings in a step of the PyTorch loop
+PUBLISHED_VERSIONS = {"mascot": 1, "muppet": 3, "fp32": 5}  # the program's `-v` for each method
 
 
 class Baselines:
@@ -98,65 +98,43 @@ def cuda_options(k: int, half: bool) -> tuple[str, ...]:
     return f"-DK={k}", f"-DHALF={int(half)}", "--std=c++17"
 
 
-def published(kind: str, program: Path, dataset: Dataset, lanes: int) -> Result:
-    """MASCOT's `quantized_mf` or `cumf_sgd` at k = 128, with the paper's settings.
+def published_mascot(program: Path, dataset: Dataset, lanes: int) -> Iterator[tuple[str, Result]]:
+    """The published `quantized_mf` with the paper's settings, for each of `PUBLISHED_VERSIONS`.
+
+    It times its own updates, and prints each epoch's number, rate and test RMSE.
+    """
+    paper = RECIPES["paper"]
+    with tempfile.TemporaryDirectory() as name:
+        write_text(shuffled(dataset), Path(name, "train"), "\t")
+        write_text(dataset.held_out["test"], Path(name, "test"), "\t")
+        options = {"i": "train", "y": "test", "o": "model", "wg": lanes, "bl": 128}
+        options |= {"k": paper.factors, "l": paper.epochs, "a": paper.lr, "d": paper.decay}
+        options |= {"b": paper.reg, "ug": 100, "ig": 100, "e": 20, "s": 0.05, "it": 2}
+        for method, version in PUBLISHED_VERSIONS.items():
+            output = _output(program, options | {"v": version}, name)
+            (microseconds,) = re.findall(r"(?:update|avg) per epoch\)? *: (\S+)", output)
+            (error,) = re.findall(rf"(?m)^{paper.epochs} \S+ (\S+)$", output)
+            found = {"epoch_seconds": [float(microseconds) / 1e6], "rmse": float(error)}
+            yield method, found | {"lanes": lanes}
+
+
+def published_cumf(program: Path, dataset: Dataset, lanes: int) -> Result:
+    """The published `cumf_sgd` with the MASCOT paper's settings. It reports no RMSE.
 
     An epoch's time is that of a long run less that of a short one, which cancels the loading.
-    The RMSE is the last that the program prints, if it prints any.
     """
     paper, spent = RECIPES["paper"], []
+    options = {"k": paper.factors, "a": paper.lr, "l": paper.reg, "b": paper.decay, "s": lanes}
     with tempfile.TemporaryDirectory() as name:
-        train, test, model = (Path(name, file) for file in ("train", "test", "model"))
-        if kind == "mascot":
-            write_text(shuffled(dataset), train, "\t")
-            write_text(dataset.held_out["test"], test, "\t")
-        else:
-            np.rec.fromarrays(list(shuffled(dataset))).tofile(train)
+        np.rec.fromarrays(list(shuffled(dataset))).tofile(Path(name, "train"))
         for epochs in (1, paper.epochs):
-            options: dict[str, list[Any]] = {
-                "mascot": [
-                    *("-i", train, "-y", test, "-o", model, "-wg", lanes, "-bl", 128, "-l", epochs)
-                ]
-                + [
-                    *(
-                        "-d",
-                        paper.decay,
-                        "-ug",
-                        100,
-                        "-ig",
-                        100,
-                        "-e",
-                        20,
-                        "-s",
-                        0.05,
-                        "-it",
-                        2,
-                        "-v",
-                        1,
-                    )
-                ],
-                "cumf": [
-                    "-t",
-                    epochs,
-                    "-l",
-                    paper.reg,
-                    "-b",
-                    paper.decay,
-                    "-s",
-                    lanes,
-                    train,
-                    model,
-                ],
-            }
             began = time.perf_counter()
-            output = subprocess.check_output(
-                list(map(str, [program, "-k", 128, "-a", paper.lr, *options[kind]])), text=True
-            )
+            _output(program, options | {"t": epochs}, name, "train", "model")
             spent.append(time.perf_counter() - began)
-    printed = re.findall(r"rmse\D{0,9}(\d+\.\d+)", output, re.IGNORECASE)
     seconds = (spent[1] - spent[0]) / (paper.epochs - 1)
-    return {
-        "epoch_seconds": [seconds],
-        "rmse": float(printed[-1]) if printed else None,
-        "lanes": lanes,
-    }
+    return {"epoch_seconds": [seconds], "rmse": None, "lanes": lanes}
+
+
+def _output(program: Path, options: Mapping[str, object], folder: str, *files: str) -> str:
+    flags = (word for key, value in options.items() for word in (f"-{key}", str(value)))
+    return subprocess.check_output([program.absolute(), *flags, *files], cwd=folder, text=True)

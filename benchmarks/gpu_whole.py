@@ -11,11 +11,13 @@ import torch
 from benchmarks.common import Result
 from mf_triton import MatrixFactorization
 from mf_triton.data.assembly import assemble
+from mf_triton.data.inputs import as_ratings
 from mf_triton.data.ratings import Ratings
-from mf_triton.scoring.lists import Filters
-from mf_triton.storage.device_matrices import DeviceMatrix
-from mf_triton.tasks import training_for
-from mf_triton.tasks.fitting import prepared, run
+from mf_triton.model.lists import Filters
+from mf_triton.ops.device_matrices import DeviceMatrix
+from mf_triton.ops.devices import scorer_on
+from mf_triton.training.fitting import prepared, run
+from mf_triton.training.kinds import training_for
 from mf_triton.training.trainer import Trainer
 
 N = 10
@@ -33,10 +35,12 @@ def timed(function: Callable[[], Any], rounds: int) -> tuple[list[float], Any]:
 
 
 def time_fit(model: MatrixFactorization, ratings: Ratings, rounds: int) -> Result:
-    """Fit a model, first with compiling and then without; and once more, a step at a time."""
-    (first, *later), _ = timed(lambda: model.fit(ratings), 1 + rounds)
+    """Fit a data frame, with compiling and then without; and once more, a step at a time."""
+    frame = ratings.to_arrow().to_pandas()
+    (first, *later), _ = timed(lambda: model.fit(frame), 1 + rounds)
     settings = model._settings()
-    (assembling,), dataset = timed(lambda: assemble(ratings), 1)
+    (reading,), read = timed(lambda: as_ratings(frame, to_assemble=True), 1)
+    (assembling,), dataset = timed(lambda: assemble(read), 1)
     began = time.perf_counter()
     shard, timer = prepared(dataset, training_for(settings))
     run(Trainer(shard, training_for(settings), timer), dataset, None)
@@ -45,7 +49,7 @@ def time_fit(model: MatrixFactorization, ratings: Ratings, rounds: int) -> Resul
         "ratings": len(ratings),
         "first_seconds": first,
         "seconds": statistics.median(later),
-        "phases": {"assembling": assembling, **timer.seconds, "rest": rest},
+        "phases": {"reading": reading, "assembling": assembling, **timer.seconds, "rest": rest},
     }
 
 
@@ -54,7 +58,7 @@ def time_top_n(model: MatrixFactorization, device: torch.device, rounds: int) ->
     factors = model._model
     users, scorer = (
         DeviceMatrix.of_matrix(factors.users.factors, device),
-        factors.items.scorer(device),
+        factors.items.scorer(scorer_on(device)),
     )
     rows = np.arange(len(factors.users.ids))
     unseen = Filters(left_out=[factors.rated_by(rows)])

@@ -12,15 +12,14 @@ import torch
 
 from benchmarks.common import Result, record, run_isolated
 from mf_triton import MatrixFactorization
+from mf_triton.data.inputs import as_ratings
 from mf_triton.data.logs import as_log
 from mf_triton.data.ratings import Ratings, select
 from mf_triton.data.readers import read_events_in_order, read_ratings
-from mf_triton.data.splits import last_of_each_user
 from mf_triton.data.synthetic import Shape, generate
 from mf_triton.machine import peak_memory, resident_memory, usable_cores
-from mf_triton.model.inputs import as_ratings
-from mf_triton.model.metrics import Trial, evaluate
-from mf_triton.model.ranking import Ranker
+from mf_triton.model.metrics import evaluate, trial_of
+from mf_triton.model.ranker import Ranker
 
 SEEDS, N, TEST_SHARE = range(3), 10, 0.1
 HORIZONS = {
@@ -51,9 +50,8 @@ def read_log(folder: Path, name: str) -> Ratings:
 
 def cut(log: Ratings, horizon: str) -> tuple[Ratings, Ratings]:
     """Return a log's earlier events, and its latest tenth or each user's last."""
-    is_later = np.zeros(len(log), bool)
     if horizon == "event":
-        is_later[last_of_each_user(log, 1)] = True
+        is_later = log.in_last_visits()
     else:
         assert log.times is not None
         is_later = log.times >= log.times[-int(TEST_SHARE * len(log))]
@@ -99,7 +97,7 @@ def accuracy(log: Ratings, horizon: str, *, only_read: bool = False) -> Result:
 def judged_on_everyone(model: MatrixFactorization, test: Ratings) -> Result:
     """Judge a ranking model on new users too, whom its own `evaluate` leaves out."""
     pairs = as_ratings(table_of(test).select(["user", "item"]), implicit=True)
-    trial = Trial.of_pairs(model._model, pairs, newcomers=True)
+    trial = trial_of(model._model, pairs, newcomers=True)
     return evaluate(Ranker(model._model, usable_cores()), trial, N)
 
 

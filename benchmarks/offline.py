@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -17,23 +17,25 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from mf_triton.data.dataset import Split
-from mf_triton.kernels.contract import Backend, Shard, Step
-from mf_triton.kernels.triton.backend import TritonBackend
-from mf_triton.kernels.triton.changes import add_to_rows
-from mf_triton.kernels.triton.launch import Launch
-from mf_triton.kernels.triton.projection import project
-from mf_triton.kernels.triton.ranking_backend import TritonRankingBackend
-from mf_triton.objective.arithmetics import Adaptive, Arithmetic, FixedPoint, LossScaled, Plain
-from mf_triton.objective.losses import RankingLoss, SquaredLoss
-from mf_triton.objective.optimisers import Adagrad, Sgd
-from mf_triton.scoring.device import DeviceScorer
-from mf_triton.scoring.lists import Filters, ItemSets
-from mf_triton.settings import PRECISIONS, TrainSettings
-from mf_triton.storage.formats import Format, Precision
-from mf_triton.storage.groups import Rows
-from mf_triton.storage.matrices import Matrix
-from mf_triton.storage.tables import SIDES, Table
+from mf_triton.model.formats import SIDES, Format, Precision
+from mf_triton.model.lists import Filters, ItemSets
+from mf_triton.model.losses import RankingLoss, SquaredLoss
+from mf_triton.model.matrices import Matrix
+from mf_triton.ops.arithmetics import Adaptive, Arithmetic, FixedPoint, LossScaled, Plain
+from mf_triton.ops.contract import Backend, Shard, Step
+from mf_triton.ops.groups import Rows
+from mf_triton.ops.mixed import blank_table
+from mf_triton.ops.optimisers import Adagrad, RowStep, Sgd
+from mf_triton.ops.split import Split
+from mf_triton.ops.tables import Table
+from mf_triton.ops.triton.backend import TritonBackend
+from mf_triton.ops.triton.changes import add_to_rows
+from mf_triton.ops.triton.launch import Launch
+from mf_triton.ops.triton.lookups import gather, scatter
+from mf_triton.ops.triton.projection import project
+from mf_triton.ops.triton.ranking_backend import TritonRankingBackend
+from mf_triton.ops.triton.scorer import DeviceScorer
+from mf_triton.settings import PRECISIONS
 from mf_triton.training.patterns import RANK
 
 CPU = torch.device("cpu")
@@ -154,6 +156,17 @@ def check_prior(precision: str, normalised: bool, capability: int) -> dict[str, 
     return {name: resources(kernel) for name, _, kernel in launches}
 
 
+def check_lookups(formats: str, factors: int, capability: int) -> dict[str, dict[str, Any]]:
+    """What `gather` and `scatter` use, for an embedding in some formats, such as "int8 fp16"."""
+    stored = [Format[name.upper()] for name in formats.split()]
+    table = blank_table(stored, [*range(1, len(stored) + 1)], factors, CPU)
+    table.precision = replace(table.precision, stochastic=True)
+    rows = torch.arange(len(table))
+    with compiling_for(capability) as launches:
+        scatter(table, rows, gather(table, rows), 0, RowStep(rows.float(), 0.1, 1e-10, 0.0))
+    return {name: resources(kernel) for name, _, kernel in launches}
+
+
 def report_case(case: Case, capability: int) -> dict[str, dict[str, Any]]:
     """What each of a case's kernels uses."""
     return {name: inspect(*found) for name, found in compile_case(case, capability).items()}
@@ -181,13 +194,19 @@ def _backend(case: Case) -> Backend:
     rows = Rows(torch.arange(case.groups).int(), torch.full((case.groups,), case.run_length), ends)
     offsets = np.arange(case.groups + 1) * case.run_length
     ratings = Split(offsets, np.zeros(offsets[-1], np.int32), np.zeros(offsets[-1], np.float32), {})
-    conflicts = "overwrite" if case.overwrite else "add"
-    train = TrainSettings(run_length=case.run_length, conflicts=conflicts, warps=case.warps)
     shard = Shard(ratings, dict.fromkeys(SIDES, rows), SquaredLoss())
     if case.loss != "squared":
         shard.loss, shard.chances = RankingLoss(case.loss), rows.counts.double()
-        return TritonRankingBackend(tables, shard, train, 0)
-    return TritonBackend(tables, shard, train, 0, lookup=case.lookup)
+        return TritonRankingBackend(tables, shard, 0, warps=case.warps)
+    return TritonBackend(
+        tables,
+        shard,
+        case.run_length,
+        0,
+        overwrite=case.overwrite,
+        warps=case.warps,
+        lookup=case.lookup,
+    )
 
 
 def _dump(kernel: Any, option: str) -> str:
@@ -209,7 +228,7 @@ def resources(kernel: Any) -> dict[str, Any]:
         "spill_bytes": used["STACK"] + used["LOCAL"],
         "shared_bytes": kernel.metadata.shared,
         "looping_atomics": len(re.findall(looping, kernel.asm["ptx"])),
-        "tensor_products": len(re.findall(r"mma(?:_async)?\.sync", kernel.asm["ptx"])),
+        "tensor_products": len(re.findall(r"mma(?:_async)?\.sync|tcgen05\.mma", kernel.asm["ptx"])),
     }
 
 

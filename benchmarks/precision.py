@@ -13,7 +13,7 @@ from benchmarks.common import Result, load, record, run_isolated, settings_for, 
 from mf_triton import MatrixFactorization, read_ratings
 from mf_triton.data.synthetic import Shape, generate
 from mf_triton.settings import PRECISIONS, TrainSettings
-from mf_triton.tasks import training_for
+from mf_triton.training.kinds import training_for
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer

@@ -11,16 +11,19 @@ import torch
 
 from benchmarks.common import Result, record, run_isolated, settings_for
 from mf_triton import MatrixFactorization
-from mf_triton.data.catalogue import load_dataset
+from mf_triton.data.catalogue import Request, load_dataset
 from mf_triton.data.dataset import Dataset
 from mf_triton.machine import peak_memory, usable_cores
-from mf_triton.model.factors import Factors, Side
-from mf_triton.model.metrics import Trial, evaluate
-from mf_triton.model.ranking import Ranker
+from mf_triton.model.base import Model
+from mf_triton.model.matrices import Matrix
+from mf_triton.model.metrics import evaluate
+from mf_triton.model.ranker import Ranker
+from mf_triton.model.ranking import RankingModel
+from mf_triton.model.sides import Side
+from mf_triton.model.trials import Trial
 from mf_triton.settings import RECIPES, DatasetSettings, Settings
-from mf_triton.storage.matrices import Matrix
-from mf_triton.tasks import training_for
-from mf_triton.tasks.fitting import as_factors, prepared
+from mf_triton.training.fitting import finished_model, prepared
+from mf_triton.training.kinds import training_for
 from mf_triton.training.trainer import Trainer
 
 N = RECIPES["ranking"].top_n
@@ -40,10 +43,10 @@ def load_pairs(folder: Path | None, otherwise: str = "synthetic") -> Dataset:
     if folder:
         train, test = (f"{folder}/{part}.parquet" for part in ("train", "test"))
         settings = DatasetSettings(name="file", path=train, test_path=test)
-    return load_dataset(settings, "data", 0, implicit=True)
+    return load_dataset(Request(settings, implicit=True))
 
 
-def judge(model: Factors, dataset: Dataset) -> Result:
+def judge(model: Model, dataset: Dataset) -> Result:
     """Over every user, as `evaluate` does."""
     return evaluate(Ranker(model, usable_cores()), Trial.of_known(*dataset.held_out["test"][:2]), N)
 
@@ -61,7 +64,7 @@ def time_ranking(dataset: Dataset, settings: Settings, enough: float = 0) -> Res
     for epoch in trainer.epochs():
         stopped = time.perf_counter()
         if epoch["epoch"] == settings.train.epochs or max([0, *(y for _, y in curve)]) < enough:
-            found = judge(as_factors(dataset, trainer.result(rows), trainer), dataset)
+            found = judge(finished_model(dataset, trainer.result(rows), trainer), dataset)
             curve.append((stopped - began - paused - timer.seconds["compile"], found["recall"]))
         paused += time.perf_counter() - stopped
     seconds = [epoch["seconds/update"] for epoch in trainer.history]
@@ -111,7 +114,7 @@ def time_implicit(
                 )
             )
             rated = dataset.offsets, dataset.items
-            found.update(judge(Factors(users, items, *rated, 0, 1, 0, -np.inf, np.inf, 1), dataset))
+            found.update(judge(RankingModel(users, items, *rated, 1), dataset))
             curve.append((sum(seconds), found["recall"]))
         resumed = time.perf_counter()
 

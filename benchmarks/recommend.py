@@ -13,9 +13,10 @@ from benchmarks.commands import timed
 from benchmarks.common import Result, record, run_isolated, spread
 from mf_triton import MatrixFactorization
 from mf_triton.machine import peak_memory, usable_cores
-from mf_triton.model.factors import Factors, Side
 from mf_triton.model.file import load_model, save_model
-from mf_triton.storage.matrices import Matrix
+from mf_triton.model.matrices import Matrix
+from mf_triton.model.rating import RatingModel
+from mf_triton.model.sides import Side
 
 USERS, ITEMS, RATED, K = 162_541, 59_047, 154, 128
 
@@ -33,7 +34,7 @@ def write_model() -> None:
     rated = np.sort(random.integers(ITEMS, size=(USERS, RATED), dtype=np.int32)).ravel()
     save_model(
         "model",
-        Factors(users, items, np.arange(USERS + 1) * RATED, rated, 0, 1, 0, -np.inf, np.inf),
+        RatingModel(users, items, np.arange(USERS + 1) * RATED, rated, 0, 1, 0, -np.inf, np.inf),
         {},
     )
 

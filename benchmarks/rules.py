@@ -13,35 +13,26 @@ from mf_triton import MatrixFactorization, read_ratings
 
 SEEDS, ROUNDS = range(3), 3
 FILES = {"ml-latest-small": "csv", "movietweetings": "dat", "jester": "parquet"}
-# Each value of `method=`, and the estimator's arguments that mean the same.
-CHOICES: dict[str, Result] = {
-    "fp32": {"method": "fp32"},
-    "mem_quant": {"method": "mem_quant"},
-    "switching": {"method": "switching"},
-    "mascot": {},
-    "mascot_capped": {"method_options": {"headroom": 1.24}},
-    "busiest": {"method_options": {"rule": "busiest"}},
-    "stochastic": {"method": "mem_quant", "precision": "fp16_sr"},
-}
+CHOICES = ("fp32", "mem_quant", "switching", "mascot", "mascot_capped", "busiest", "stochastic")
 
 
 def accuracy(folder: Path, name: str) -> Result:
     """Return each choice's test RMSE and factor bytes, as means over the seeds."""
     train, test = (read_ratings(folder / name / f"{x}.{FILES[name]}") for x in ("train", "test"))
 
-    def means(arguments: Result) -> Result:
-        fresh = partial(MatrixFactorization, recipe="paper", backend="cpu", threads=2, **arguments)
+    def means(choice: str) -> Result:
+        fresh = partial(MatrixFactorization, choice, recipe="paper", backend="cpu", threads=2)
         ends = [fresh(seed=seed).fit(train, valid=test).history_[-1] for seed in SEEDS]
         return {
             key: statistics.mean(x[key] for x in ends) for key in ("valid_rmse", "factor_bytes")
         }
 
-    return {choice: means(arguments) for choice, arguments in CHOICES.items()}
+    return {choice: means(choice) for choice in CHOICES}
 
 
 def cost(choice: str) -> Result:
     metrics = trained("dataset=synthetic_ml10m", "train=paper", f"method={choice}")["metrics"]
-    keys = "test_rmse", "factor_bytes", "training_seconds", "peak_memory_bytes"
+    keys = "test_rmse", "factor_bytes", "training_seconds"
     return {key: metrics[key] for key in keys}
 
 

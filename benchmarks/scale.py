@@ -20,7 +20,7 @@ from benchmarks.common import Result, record, run_isolated
 from mf_triton import MatrixFactorization
 from mf_triton.data.synthetic import Shape, generate
 
-LIMIT = 2 * 10**9  # bytes
+LIMIT = 25 * 10**8  # bytes, of which the libraries of the default install reserve over a third
 MANY_USERS, TINY = Shape(5_000_000, 500_000, 30_000_000), Shape(2_000, 500, 30_000)
 PARTS, WORKERS, SEEDS = 16, 4, 5
 CHECKPOINTED = "train.epochs=2", "checkpoint.every_seconds=0"

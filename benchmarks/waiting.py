@@ -5,19 +5,17 @@ import compileall
 import os
 import sys
 import tempfile
-import time
-from contextlib import chdir, suppress
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import mf_triton
 from benchmarks.common import Result, in_turn, measured, record, run_isolated
 from benchmarks.cpu_peers import write_text
-from mf_triton.data.dataset import HeldOut
 from mf_triton.data.synthetic import SHAPES, generate
+from mf_triton.ops.split import HeldOut
 
 ROUNDS = {"synthetic": 5, "synthetic_ml10m": 5, "synthetic_netflix": 1}
 COLD_ROUNDS = 2
@@ -31,21 +29,6 @@ def write_ratings(shape: str) -> None:
     ratings = generate(SHAPES[shape])
     rows = HeldOut(ratings.users, ratings.items, ratings.values)
     write_text(rows.select(np.random.default_rng(0).permutation(len(ratings))), Path("ratings.txt"))
-
-
-def with_helpers(command: list[str]) -> Result:
-    """Measure a command, and add the most memory that its helper processes had to themselves."""
-    sizes = [0]
-
-    def watch(pid: int) -> None:
-        with suppress(psutil.Error):
-            while True:
-                helpers = psutil.Process(pid).children()
-                sizes.append(sum(helper.memory_full_info().uss for helper in helpers))
-                time.sleep(0.5)
-
-    found = measured(command, watch=watch)
-    return found | {"peak_bytes": found["peak_bytes"] + max(sizes)}
 
 
 def first_runs() -> dict[str, list[Result]]:
@@ -64,7 +47,7 @@ def commands(shape: str, libmf: Path | None) -> Result:
     cases = {"untracked": UNTRACKED, "tracked": OURS}
     if libmf:
         cases["libmf"] = [str(libmf), *LIBMF]
-    calls = {name: partial(with_helpers, command) for name, command in cases.items()}
+    calls = {name: partial(measured, command) for name, command in cases.items()}
     found = in_turn(calls, ROUNDS[shape], warm_up=is_smallest)
     return {"ratings": SHAPES[shape].ratings} | found | (first_runs() if is_smallest else {})
 

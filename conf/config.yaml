@@ -8,6 +8,7 @@ defaults:
   - distributed: none
   - _self_
   - experiment: null
+  - optional search: ${experiment}/${train}
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mf_triton.errors import UserError
+from .errors import UserError
 
 
 @contextmanager

@@ -1,20 +1,23 @@
 """The cores, memory and package versions of the machine and of this process."""
 
 import ctypes
+import math
+import os
 import platform
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from importlib import metadata
-from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
 import psutil
-import pyarrow as pa
+from threadpoolctl import threadpool_limits
 
-from mf_triton.errors import UserError
+from .errors import UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,18 +28,64 @@ _MEMORY_FILES = {
     "": (("memory.max", "memory.high"), "anon"),
     "memory": (("memory.limit_in_bytes",), "total_rss"),
 }
+_QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
+# The functions that get and set a library's threads.
+_THREADS = {
+    "torch": ("get_num_threads", "set_num_threads"),
+    "pyarrow": ("cpu_count", "set_cpu_count"),
+}
+_caps: list[int] = []
 
 
 def usable_cores(asked: int | None = None) -> int:
     """Return the number of threads that was asked for, or else of the cores that we may use.
 
-    That is the least of what the affinity mask and a container's quota allow.
+    That is the least of what the affinity mask, a container's quota and `capped_threads` allow.
     """
     if asked:
         return asked
-    import joblib  # One user's list needs no threads, and so need not wait for this.
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min([allowed, *_quotas(), *_caps])
 
-    return joblib.cpu_count()
+
+@contextmanager
+def capped_threads(asked: int | None) -> Iterator[None]:
+    """Keep this package, PyTorch, Arrow and BLAS to that many threads in a block.
+
+    The libraries would count the machine's cores, whatever a container's quota. Only those that
+    have been imported are capped.
+    """
+    most = usable_cores(asked)
+    with ExitStack() as stack:
+        _caps.append(most)
+        stack.callback(_caps.remove, most)
+        for name, (count, limit) in _THREADS.items():
+            if (library := sys.modules.get(name)) and (usual := getattr(library, count)()) > most:
+                getattr(library, limit)(most)
+                stack.callback(getattr(library, limit), usual)
+        if most < (os.cpu_count() or 1):
+            stack.enter_context(threadpool_limits(most, "blas"))
+        yield
+
+
+def _quotas() -> Iterator[int]:
+    """Yield the cores that the CPU quota allows, in this process's cgroup and in each ancestor."""
+    for controller, folder in _control_groups(_QUOTA_FILES):
+        with suppress(OSError, ValueError):  # no such files, or no quota
+            texts = ((folder / name).read_text() for name in _QUOTA_FILES[controller])
+            quota, period = map(int, " ".join(texts).split())
+            if quota > 0:
+                yield math.ceil(quota / period)
+
+
+def _control_groups(wanted: Iterable[str]) -> Iterator[tuple[str, Path]]:
+    """Yield each of these controllers that is in use, with its cgroup's folder and each above."""
+    with suppress(OSError):
+        for line in OWN_GROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own = Path(path.lstrip("/"))
+            for controller in {*controllers.split(",")}.intersection(wanted):
+                yield from ((controller, GROUPS / controller / x) for x in (own, *own.parents))
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -49,6 +98,19 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> lis
         return list(map(function, items))
     with ThreadPoolExecutor(min(usable_cores(), len(items))) as pool:
         return list(pool.map(function, items))
+
+
+def ahead_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Yield `function` of each item in order, while threads work on a few of the next ones."""
+    threads = usable_cores()
+    coming: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            coming.append(pool.submit(function, item))
+            if len(coming) > 2 * threads:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
 
 
 def processor() -> str:
@@ -84,7 +146,8 @@ def reset_peak_memory() -> None:
 
 def trim_memory() -> None:
     """Release to the operating system the freed memory that Arrow and malloc still hold."""
-    pa.default_memory_pool().release_unused()
+    if arrow := sys.modules.get("pyarrow"):  # The kernels alone do without it.
+        arrow.default_memory_pool().release_unused()
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 
@@ -110,17 +173,13 @@ def _left_in_control_groups() -> Iterator[int]:
 
     Cached files do not count as used, since the kernel evicts them when it needs the room.
     """
-    with suppress(OSError):
-        for line in OWN_GROUPS.read_text().splitlines():
-            _, controller, path = line.split(":", 2)
-            if controller in _MEMORY_FILES:
-                own, (limits, usage) = Path(path.lstrip("/")), _MEMORY_FILES[controller]
-                folders = (GROUPS / controller / x for x in (own, *own.parents))
-                for folder, limit in product(folders, limits):
-                    with suppress(OSError, ValueError, KeyError):  # no such files, or no limit
-                        lines = (folder / "memory.stat").read_text().splitlines()
-                        used = int(dict(map(str.split, lines))[usage])
-                        yield int((folder / limit).read_text()) - used
+    for controller, folder in _control_groups(_MEMORY_FILES):
+        limits, usage = _MEMORY_FILES[controller]
+        for limit in limits:
+            with suppress(OSError, ValueError, KeyError):  # no such files, or no limit
+                lines = (folder / "memory.stat").read_text().splitlines()
+                used = int(dict(map(str.split, lines))[usage])
+                yield int((folder / limit).read_text()) - used
 
 
 def require_memory(needed: int, what: str, remedy: str, available: int | None = None) -> None:
@@ -144,6 +203,7 @@ def in_units(size: float) -> str:
     return f"{size / unit:.1f} {name}"
 
 
+@cache
 def versions(*packages: str) -> dict[str, str]:
     """Return the versions of Python, this package, its main dependencies and `packages`.
 

@@ -10,10 +10,12 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mf_triton.files import writing
+from .files import writing
+from .machine import resident_memory
 
 Arrays = dict[str, NDArray[Any]]
 PIECE = 2**21  # the default number of values in a piece
+COPY_SHARE = 0.1  # A copy in a spool may add this share to the process's memory.
 MAPPED_AT_ONCE = 2**21  # the most bytes that the kernel maps in around a byte that is touched
 
 
@@ -70,6 +72,39 @@ def write_all(file: IO[bytes], array: NDArray[Any]) -> None:
         left = left[file.write(left.data) :]
 
 
+class Column:
+    """An array that is built by appending values, and grows without being copied."""
+
+    def __init__(self, dtype: Any) -> None:
+        self._room, self._size = np.empty(0, dtype), 0
+
+    def __len__(self) -> int:
+        return self._size
+
+    def room_for(self, count: int) -> NDArray[Any]:
+        """Return the place of the next `count` values. It is valid until the column next grows.
+
+        To ask for all the room at first saves time, since NumPy then gets huge pages.
+        """
+        end = self._size + count
+        if not self._size and end > len(self._room):
+            self._room = np.empty(end, self._room.dtype)
+        elif end > len(self._room):
+            self._room.resize(end, refcheck=False)
+        return self._room[self._size : end]
+
+    def advance(self, count: int) -> None:
+        """Append the `count` values that were written to the place that `room_for` returned."""
+        self._size += count
+
+    def append(self, values: NDArray[Any]) -> None:
+        self.room_for(len(values))[:] = values
+        self.advance(len(values))
+
+    def finish(self) -> NDArray[Any]:
+        return self._room[: self._size]
+
+
 class Spool:
     """Named arrays that are built by appending rows.
 
@@ -109,3 +144,8 @@ class Spool:
             if self._folder:
                 store.close()
         return arrays
+
+
+def spool_for(size: int, folder: Path | None) -> Spool:
+    """Return a spool for a copy of `size` bytes: in memory if that is little, else in `folder`."""
+    return Spool(folder if size > COPY_SHARE * resident_memory() else None)

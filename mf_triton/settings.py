@@ -4,17 +4,23 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from mf_triton.errors import UserError, suggestion
+from mf_triton.errors import UserError, check_choice, check_number, suggestion
+from mf_triton.model.formats import COLDEST, MOST_FACTORS, MOST_GROUPS
 
+WARM_SPEED_UP = 3  # After a warm start, the rate decays this many times as fast.
 METHODS = ("mascot", "mascot_naive", "fp32", "mem_quant", "switching", "mpt", "muppet", "afp")
+# Methods that are another with some settings. The last that fits a run gives it its name.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "stochastic": {"name": "mem_quant", "stochastic": True},
+    "mascot_capped": {"name": "mascot", "headroom": 1.24},
+    "busiest": {"name": "mascot", "rule": "busiest", "headroom": 1.24},
+}
 PRECISIONS = ("fp16", "fp16_sr", "bf16", "bf16_sr", "int8")
 LOOKUPS = ("cache", "search", "direct")
 LOSSES = ("squared", "softmax", "bpr")
 MODES = ("none", "gasgd", "parameter_server", "model_average")
-COLDEST = 0.03  # the lowest temperature; below it the softmax's terms could overflow fp32
 
 
 def _one_of(*choices: Any) -> Any:
@@ -33,13 +39,14 @@ class MethodSettings:
 
     name: str = _one_of(*METHODS)
     policy: str | None = None  # package.module.Class, which replaces mascot's own policy
+    stochastic: bool = _one_of(False, True)  # makes `precision` fp16_sr or bf16_sr
     sample: float = _within(0.05, 0, 1, "(]")
     budget_bytes: float | None = _within(None, 0, ends="(]")  # a cap on the factors' memory
     headroom: float | None = _within(None, 1)  # the same, as a multiple of their least size
     rule: str = _one_of("gradients", "busiest")  # how mascot chooses the groups to promote
     # mascot and switching
-    groups: int = _within(100, 1, 1024)
-    item_groups: int | None = _within(None, 1, 1024)
+    groups: int = _within(100, 1, MOST_GROUPS)
+    item_groups: int | None = _within(None, 1, MOST_GROUPS)
     first_check: int = _within(6, 1)
     interval: int | None = _within(None, 1)
     threshold: float | None = _within(None, 0)
@@ -63,51 +70,82 @@ class MethodSettings:
     lookup: str | None = _one_of(None, *LOOKUPS)
 
 
+def method_label(method: Mapping[str, Any]) -> str:
+    """Return what to call the method of some `method.*` settings: its policy, variant or name."""
+    fitting = [name for name, own in VARIANTS.items() if own.items() <= method.items()]
+    return (method.get("policy") or [method["name"], *fitting][-1]).rpartition(".")[2]
+
+
 @dataclass
-class TrainSettings:
-    factors: int = _within(128, 1, 1024)
-    epochs: int = _within(20, 1)
-    lr: float = _within(0.05, 0, ends="(]")
-    decay: float = _within(0.1, 0)
+class RatingSettings:
+    """The `train.*` settings that only a model of ratings reads."""
+
     reg: float = _within(0.04, 0)
     biases: bool = _one_of(True, False)
     prior: float = _within(0.7, 0, 1)
-    schedule: str = _one_of("balanced", "decay", "constant", "bold_driver")
     run_length: int = _within(8, 1, 64)
     conflicts: str = _one_of("add", "overwrite")
     scale: str = _one_of("standard", "raw", "published")
     clip: bool = _one_of(True, False)
     unseen: str = _one_of("baseline", "skip")
-    init: str = _one_of("normal", "uniform")
     init_scale: float = _within(0.01, 0, ends="(]")
+
+
+@dataclass
+class ListSettings:
+    """Those that `train=ranking` and `train=next` read."""
+
+    temperature: float | None = _within(None, COLDEST)
+    negatives: int = _one_of(256, 64, 128, 512, 1024, 2048, 4096)
+    weighting: str = _one_of("log", "linear", "none")
+    top_n: int = _within(20, 1)
+
+
+@dataclass
+class RankingSettings:
+    """That which only `train=ranking` reads, since `train=next` fits its own weights."""
+
+    popularity: float = _within(0.5, 0)
+
+
+@dataclass
+class NextSettings:
+    """That which only `train=next` reads."""
+
+    horizon: str | None = _one_of(None, "period", "event")
+
+
+@dataclass
+class GuardSettings:
+    """That which all but `train=next` read."""
+
     safeguard: bool = _one_of(True, False)
+
+
+@dataclass
+class TrainSettings(NextSettings, RankingSettings, ListSettings, GuardSettings, RatingSettings):
+    """The settings of every kind of model, and those that they all read."""
+
+    factors: int = _within(128, 1, MOST_FACTORS)
+    epochs: int = _within(20, 1)
+    lr: float = _within(0.05, 0, ends="(]")
+    decay: float = _within(0.1, 0)
+    schedule: str = _one_of("balanced", "decay", "constant", "bold_driver")
+    init: str = _one_of("normal", "uniform")
     patience: int | None = _within(None, 1)
     lanes: int | None = _within(None, 1, 2**20)
     warps: int | None = _one_of(None, 1, 2, 4, 8, 16)
     # Whether to stream the ratings. None streams them only if they do not fit in memory.
     stream: bool | None = _one_of(None, True, False)
     loss: str = _one_of(*LOSSES)
-    # softmax and bpr
-    temperature: float | None = _within(None, COLDEST)
-    negatives: int = _one_of(256, 64, 128, 512, 1024, 2048, 4096)
-    popularity: float = _within(0.5, 0)
-    weighting: str = _one_of("log", "linear", "none")
-    top_n: int = _within(20, 1)
-    # Whether the order of events is modelled, and what "next" then means.
-    sequential: bool = _one_of(False, True)
-    horizon: str | None = _one_of(None, "period", "event")
-
-    @property
-    def ranks(self) -> bool:
-        """Return whether the loss is a ranking loss rather than the squared error."""
-        return self.loss != "squared"
+    sequential: bool = _one_of(False, True)  # whether the order of events is modelled
 
     @property
     def recipe(self) -> str:
         """Return the name of the usual recipe for the kind of model that these settings train."""
         if self.sequential:
             return "next"
-        return "ranking" if self.ranks else "default"
+        return "default" if self.loss == "squared" else "ranking"
 
 
 _AS_PUBLISHED: dict[str, Any] = {
@@ -141,22 +179,6 @@ RECIPES = {
 RECIPES["next"] = replace(
     RECIPES["ranking"], sequential=True, epochs=6, lr=1.0, top_n=10, safeguard=False
 )
-# The settings that only the squared loss reads, and those that only the ranking losses read.
-_FOR_RATINGS = (
-    "reg",
-    "biases",
-    "run_length",
-    "conflicts",
-    "scale",
-    "clip",
-    "unseen",
-    "init_scale",
-    "prior",
-)
-_FOR_RANKING = ("temperature", "negatives", "popularity", "weighting", "top_n")
-# The settings that `train=next` does not read, since it fits the weight of popularity itself.
-_NOT_FOR_NEXT = ("popularity", "safeguard")
-_QUANTISING = ("mpt", "muppet", "afp")
 
 
 @dataclass
@@ -268,19 +290,16 @@ class Settings:
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     tracking: TrackingSettings = field(default_factory=TrackingSettings)
 
-
-def check_choice(key: str, value: Any, choices: Any) -> None:
-    """Raise a `UserError`, with a suggestion, if the setting's value is not among `choices`."""
-    if value not in choices:
-        names = ["null" if choice is None else str(choice) for choice in choices]
-        hint = suggestion(str(value), names)
-        raise UserError(f"{key}={value} is not one of {', '.join(names)}.{hint}")
+    def __post_init__(self) -> None:
+        if self.method.stochastic and self.precision in ("fp16", "bf16"):
+            self.precision += "_sr"
 
 
 def check_names(kind: type, options: dict[str, Any], prefix: str) -> None:
     """Raise a `UserError` if `options` has a key that is not a field of the dataclass `kind`."""
     names = [setting.name for setting in fields(kind)]
-    for name in options.keys() - names:
+    if unknown := options.keys() - names:
+        name = min(unknown)
         raise UserError(f"There is no setting {prefix}{name}.{suggestion(name, names)}")
 
 
@@ -293,74 +312,8 @@ def validate(settings: Any, prefix: str = "") -> None:
         elif "choices" in setting.metadata:
             check_choice(key.removesuffix(".name"), value, setting.metadata["choices"])
         elif "interval" in setting.metadata and not (value is None and setting.default is None):
-            _check_number(
-                key, value, setting.type in (int, int | None), *setting.metadata["interval"]
-            )
-
-
-def check_loss(settings: Settings) -> None:
-    """Raise a `UserError` for a method that the loss cannot use, or a setting it would ignore."""
-    train, method = settings.train, settings.method.name
-    if train.ranks and method in _QUANTISING:
-        others = ", ".join(name for name in METHODS if name not in _QUANTISING)
-        raise UserError(
-            f"method={method} quantises the squared loss's arithmetic, so it cannot train with "
-            f"train.loss={train.loss}. Choose one of {others}."
-        )
-    if settings.method.policy and settings.method.rule == "busiest":
-        raise UserError("method.policy and method.rule=busiest both choose the groups. Give one.")
-    _check_order(settings)
-    usual = RECIPES[train.recipe]
-    unread = _FOR_RATINGS + _NOT_FOR_NEXT * train.sequential if train.ranks else _FOR_RANKING
-    given = {
-        f"train.{name}": getattr(train, name)
-        for name in unread
-        if getattr(train, name) != getattr(usual, name)
-    }
-    if train.ranks and train.schedule == "bold_driver":
-        given["train.schedule"] = train.schedule
-    for name in () if train.ranks else ("count_column", "positive_from", "event_weights"):
-        if (value := getattr(settings.dataset, name)) is not None:
-            given[f"dataset.{name}"] = value
-    for key, value in given.items():
-        if train.sequential:
-            raise UserError(f"{key}={value} has no meaning under train=next. Leave it out.")
-        remedy = (
-            "Start from train=ranking, and leave it out" if train.ranks else "Add train=ranking"
-        )
-        raise UserError(f"{key}={value} has no meaning under train.loss={train.loss}. {remedy}.")
-
-
-def _check_order(settings: Settings) -> None:
-    """Raise a `UserError` for what needs `train=next` without it, or cannot be done with it."""
-    train = settings.train
-    if not train.sequential:
-        if train.horizon is not None:
-            raise UserError(f"train.horizon={train.horizon} needs train=next.")
-        if settings.dataset.split == "latest":
-            raise UserError("dataset.split=latest needs train=next. Choose time or last.")
-    elif not train.ranks:
-        raise UserError("train=next needs a ranking loss: train.loss=softmax or bpr.")
-    elif settings.distributed.mode != "none":
-        raise UserError(
-            "train=next runs in one process, since its weights are fitted by a first training on "
-            f"the whole log. Leave out distributed={settings.distributed.mode}, or use "
-            "train=ranking."
-        )
-
-
-def _check_number(key: str, value: Any, whole: bool, low: float, high: float, ends: str) -> None:
-    """Raise a `UserError` unless the value is finite, in range and, if `whole`, an integer."""
-    if isinstance(value, Integral if whole else Real) and math.isfinite(value):
-        number = float(value)
-        above = number > low if ends[0] == "(" else number >= low
-        below = number < high if ends[1] == ")" else number <= high
-        if above and below:
-            return
-    bounds = [f"{'above' if ends[0] == '(' else 'at least'} {low}"] * math.isfinite(low)
-    bounds += [f"{'below' if ends[1] == ')' else 'at most'} {high}"] * math.isfinite(high)
-    wanted = f"a {'whole' if whole else 'finite'} number {' and '.join(bounds)}".rstrip()
-    raise UserError(f"{key}={value} is out of range: it must be {wanted}.")
+            whole = setting.type in (int, int | None)
+            check_number(key, value, *setting.metadata["interval"], whole=whole)
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

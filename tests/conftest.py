@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from mf_triton.kernels.devices import triton_device
+from mf_triton.ops.devices import triton_device
 
 GPU, LACK = triton_device("auto")
 if GPU is None:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start many processes.
 # For `helpers.WARM`, which is not given this process's path.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
@@ -23,7 +24,7 @@ torch.set_num_threads(1)
 gc.set_threshold(200_000)  # as the command line does; compiling makes many objects
 
 SLOWEST = "compilation contract clusters methods families exchange sweeps jobs runs"
-SLOWEST += " servers tracking resume threads"
+SLOWEST += " trusted_sweeps manual servers tracking resume threads folders next_runs real_logs"
 REAL_FILES = {"ml-latest-small": "csv", "movietweetings": "dat", "jester": "parquet"}
 
 

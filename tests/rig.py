@@ -3,16 +3,16 @@
 import numpy as np
 import torch
 
-from mf_triton.data.dataset import Split
-from mf_triton.kernels.contract import Pairs, Shard, Span, Step
-from mf_triton.objective.losses import SquaredLoss
-from mf_triton.objective.optimisers import Sgd
+from mf_triton.model.formats import SIDES, Precision
+from mf_triton.model.losses import SquaredLoss
+from mf_triton.ops.contract import Pairs, Shard, Span, Step
+from mf_triton.ops.groups import Rows
+from mf_triton.ops.optimisers import Sgd
+from mf_triton.ops.split import Split
+from mf_triton.ops.tables import Table
 from mf_triton.settings import Settings
-from mf_triton.storage.formats import Precision
-from mf_triton.storage.groups import Rows
-from mf_triton.storage.tables import SIDES, Table
-from mf_triton.tasks import training_for
 from mf_triton.training.backends import choose_backend
+from mf_triton.training.kinds import training_for
 from tests import reference
 
 LR, REG = 0.0625, 0.046875  # exact in every format
@@ -105,7 +105,7 @@ class Rig:
         if not self.damped:
             return 1
         steps = 1 if side else self.backend.details["run_length"]
-        shares = self.counts[side] / len(self.triples)
+        shares = np.maximum(self.counts[side] - 1, 0) / max(len(self.triples) - 1, 1)
         lanes = self.backend.details["lanes"]
         damping = reference.damping(shares, lanes, steps, max(self.rates[side]))[:, None]
         stored = formats_of(self.tables[side])[:, None] == "int8"  # and not added, but for its bias

@@ -28,7 +28,7 @@ def test_a_model_of_version_1():
     assert_recommends_as_it_did(model.recommend().to_pylist())
 
 
-@pytest.mark.parametrize("name", ["v2", "v2/ranking", "v3"])
+@pytest.mark.parametrize("name", ["v2", "v2/ranking", "v3", "v4"])
 def test_a_model_and_a_pickle_of_a_later_version(name):
     folder = V1.parent / name
     for model in (
@@ -65,6 +65,6 @@ def test_metrics_of_version_1_are_reported():
 def test_a_new_pickle_holds_the_model_file_and_names_no_class_but_the_estimator():
     model = MatrixFactorization.load(V1.parent / "v2")
     stored = pickle.dumps(model)
-    assert re.findall(rb"mf_triton\.[a-z_.]+", stored) == [b"mf_triton.model.estimator"]
+    assert re.findall(rb"mf_triton\.[a-z_.]+", stored) == [b"mf_triton.estimator"]
     assert_recommends_as_it_did(pickle.loads(stored).recommend().to_pylist(), V1.parent / "v2")
     assert copy.copy(model)._model is model._model

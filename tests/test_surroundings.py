@@ -1,5 +1,8 @@
 """The limits of the machine, and compiling on it."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numba.core.caching
@@ -34,11 +37,6 @@ def test_a_containers_memory_limit_is_seen(monkeypatch, line, folder, limit, usa
     assert machine.available_memory() > 10**6
 
 
-def test_a_quota_of_cores_is_respected(monkeypatch):
-    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # which joblib weighs as it does a container's
-    assert (machine.usable_cores(), machine.usable_cores(3)) == (1, 3)
-
-
 @linux
 def test_a_ulimit_is_seen(monkeypatch):
     limit = psutil.Process().memory_info().data + 10**8
@@ -61,3 +59,38 @@ def test_with_nowhere_to_cache_it_runs_with_a_warning(monkeypatch):
     monkeypatch.setattr(numba.core.caching.CacheImpl, "_locator_classes", [])
     with pytest.warns(DataWarning, match="NUMBA_CACHE_DIR"):
         assert adding(2)(1) == 3
+
+
+@linux
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "max 100000"}),
+        ("3:cpu,cpuacct:/a/b", {"cpu/a/cpu.cfs_quota_us": "100", "cpu/a/cpu.cfs_period_us": "100"}),
+    ],
+)
+def test_a_cpu_quota_above_this_control_group_is_followed(monkeypatch, line, files):
+    monkeypatch.setattr(machine, "GROUPS", Path())
+    monkeypatch.setattr(machine, "OWN_GROUPS", Path("own"))
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: range(8))
+    Path("own").write_text(line)
+    assert machine.usable_cores() == 8
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    assert (machine.usable_cores(), machine.usable_cores(3)) == (1, 3)
+
+
+@linux
+def test_output_that_cannot_be_written_ends_quietly_or_with_one_error():
+    model = Path(__file__).parent / "fixtures" / "v2"
+    command = [sys.executable, "-m", "mf_triton", "recommend", model]
+    variables = {name: x for name, x in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    reader, closed = os.pipe()
+    os.close(reader)
+    ends = []
+    for output in (closed, os.open("/dev/full", os.O_WRONLY)):
+        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, env=variables)
+        os.close(output)
+        ends.append((done.returncode, done.stderr))
+    assert ends == [(0, b""), (1, b"Error: [Errno 28] No space left on device\n")]

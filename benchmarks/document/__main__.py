@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 
 from benchmarks.common import RESULTS, Result
-from benchmarks.document import accuracy, cpu, gpu, lists, scale
+from benchmarks.document import accuracy, cpu, embedding, gpu, lists, scale
 from benchmarks.document.markdown import DOCS
 
 SECTIONS: list[Callable[[Result], str]] = [
@@ -15,12 +15,17 @@ SECTIONS: list[Callable[[Result], str]] = [
     gpu.gpu,
     gpu.kernels,
     cpu.waiting,
+    cpu.overheads,
+    cpu.gpu_overheads,
     lists.serving,
     lists.index,
     lists.click,
     accuracy.rules,
     accuracy.next_picks,
-    scale.loading,
+    embedding.embedding,
+    embedding.gpu_embedding,
+    embedding.embedding_accuracy,
+    lists.nightly,
     lists.recommend,
     scale.distributed,
     scale.workers,

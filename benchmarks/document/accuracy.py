@@ -1,4 +1,4 @@
-"""The sections on the accuracy of each task and precision, with its cost."""
+"""The sections on the accuracy of each kind of model and precision, with its cost."""
 
 import statistics
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.common import Result, spread
 from benchmarks.document.markdown import DOCS, TITLES, megabytes, ranged, setting, table
-from mf_triton.model.metrics import BASELINE, FAVOURITES, RECENT
+from mf_triton.model.baselines import BASELINE, FAVOURITES, FOLLOWED, RECENT
 from mf_triton.reports.figures import Series, as_svg, scatter
 
 
@@ -40,12 +40,12 @@ def next_picks(results: Result) -> str:
     logs = (
         [
             *(x["data"], x["horizon"], pair(x), pair(x["ranking"])),
-            *(pair(x, RECENT), pair(x, FAVOURITES)),
-            f"{x['seconds']:.1f}; {x['seconds'] / x['ranking_seconds']:.1f}",
+            *(pair(x, RECENT), pair(x, FAVOURITES), pair(x, FOLLOWED)),
+            f"{x['seconds']:.1f}",
         ]
         for x in results["logs"]
     )
-    rules = "recently popular", "own favourites", "seconds; over `ranking`'s"
+    rules = "recently popular", "own favourites", "what most often followed", "seconds to fit"
     sizes = (
         [f"{x['events']:,}", f"{x['seconds']:.0f}", megabytes([x["peak_bytes"]])]
         for x in results["scaling"]
@@ -73,16 +73,10 @@ def rules(results: Result) -> str:
 
     def spent(runs: list[Result]) -> list[str]:
         seconds = ranged(spread([run["training_seconds"] for run in runs]))
-        peak = megabytes([statistics.median(run["peak_memory_bytes"] for run in runs)])
-        return [
-            f"{runs[0]['test_rmse']:.4f}",
-            f"{runs[0]['factor_bytes'] / 1e6:.1f}",
-            seconds,
-            peak,
-        ]
+        return [f"{runs[0]['test_rmse']:.4f}", f"{runs[0]['factor_bytes'] / 1e6:.1f}", seconds]
 
     accuracies = ([f"`{x}`", *(cell(found, x) for found in sets.values())] for x in costs)
-    header = [TITLES["synthetic_ml10m"], "test RMSE", "factor MB", "training seconds", "peak MB"]
+    header = [TITLES["synthetic_ml10m"], "test RMSE", "factor MB", "training seconds"]
     tables = (
         table(["test RMSE; share of fp32's bytes", *sets], accuracies),
         table(header, ([f"`{x}`", *spent(runs)] for x, runs in costs.items())),
@@ -141,7 +135,7 @@ def precision(results: Result) -> str:
         "![Error against bytes for every format](precision.svg)",
         table(["test RMSE", "k", "share of bytes, at most", *names.values()], rows),
         table(
-            ["million updates/s; over the first", *map(TITLES.__getitem__, results["speed"])],
+            ["million updates/s; share of the first", *map(TITLES.__getitem__, results["speed"])],
             speeds,
         ),
         table(

@@ -5,7 +5,7 @@ import statistics
 from typing import Any
 
 from benchmarks.common import Result, spread
-from benchmarks.document.markdown import DOCS, TITLES, ranged, ratios, setting, table
+from benchmarks.document.markdown import DOCS, TITLES, megabytes, ranged, ratios, setting, table
 from mf_triton.reports.figures import as_svg, bars
 
 
@@ -52,9 +52,9 @@ class CpuTrials:
             )
             rows.append([contender, *(ranged(self.speed(k=k, **where)) for k in ks), ratio])
             rows[-1] += [f"{last['rmse']:.4f}", self.seconds_to(target, **where)]
-            rows[-1] += [f"{last[key] / 1e6:,.0f}" for key in ("factor_bytes", "peak_bytes")]
+            rows[-1] += [megabytes([last["factor_bytes"]])]
         header = ["", *(f"k = {k}" for k in ks), "x LIBMF", "test RMSE", f"seconds to {target:.4f}"]
-        return f"### {TITLES[data]}\n\n{table([*header, 'factor MB', 'peak MB'], rows)}"
+        return f"### {TITLES[data]}\n\n{table([*header, 'factor MB'], rows)}"
 
     def statistics_cost(self, data: str) -> str:
         shares = []
@@ -134,8 +134,44 @@ def waiting(results: Result) -> str:
         peak = statistics.median(run["peak_bytes"] for run in size[case])
         ratio = "" if case == "libmf" else ratios(own, peer[: len(own)])
         millions = f"{size['ratings'] / 1e6:.0f}"
-        return [millions, commands[case], ranged(spread(own)), ratio, f"{peak / 2**20:,.0f}"]
+        return [millions, commands[case], ranged(spread(own)), ratio, megabytes([peak])]
 
     rows = (row(size, case) for size in results["sizes"] for case in commands if case in size)
-    header = ["million ratings", "from a file to a model", "seconds", "over LIBMF's", "peak MiB"]
+    header = ["million ratings", "from a file to a model", "seconds", "share of LIBMF's", "peak MB"]
     return f"{table(header, rows)}\n\n{setting(results)}"
+
+
+def overheads(results: Result) -> str:
+    seconds = results["reading"]
+    sources = {
+        "csv": ("A CSV file, in random order", "arrow csv"),
+        "netflix": ("Netflix's layout", "arrow netflix"),
+        "frame": ("A data frame, as `fit` takes it", None),
+    }
+    reading = (
+        [title, ranged(spread(seconds[case])), ratios(seconds[case], seconds.get(arrow, []))]
+        for case, (title, arrow) in sources.items()
+    )
+    sweeps = (
+        [
+            f"{x['ratings'] / 1e6:.0f}",
+            f"{x['seconds']:.0f}",
+            f"{x['training_seconds']:.2f}",
+            f"{x['other_seconds']:.2f}",
+            f"{x['other_seconds'] / x['training_seconds']:.2f}",
+            megabytes([x["written_bytes"]]),
+            megabytes([x["factor_bytes"]]),
+        ]
+        for x in results.get("sweeps", ())
+    )
+    header = ["million ratings", "seconds for ten jobs", "one job: seconds of training"]
+    header += ["other seconds", "other / training", "MB written", "MB of factors"]
+    tables = (
+        table(["to a data set, from", "seconds", "times Arrow's parse alone"], reading),
+        table(header, sweeps),
+    )
+    return "\n\n".join([*tables, setting(results)])
+
+
+def gpu_overheads(results: Result) -> str:
+    return f"{overheads(results)} {results['device']}."

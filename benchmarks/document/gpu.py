@@ -9,6 +9,7 @@ from benchmarks.document.markdown import megabytes, setting, table
 # By study: its table's title, and the columns that tell its trials apart.
 GPU_STUDIES = {
     "methods": ("methods", ("data", "lanes")),
+    "paper": ("`train=paper`", ("lanes",)),
     "ranking": ("ranking", ("lanes",)),
     "runs": ("runs", ("run_length", "conflicts")),
     "lookup": ("lookups", ("lookup", "groups", "warps")),
@@ -50,7 +51,7 @@ def _whole_fit(fit: Result) -> list[str]:
     phases = [[name, f"{spent:.2f}"] for name, spent in fit["phases"].items() if spent >= 0.005]
     summary = (
         f"A default `fit` of {fit['ratings']:,} synthetic ratings takes {fit['seconds']:.2f} "
-        f"seconds, which is {fit['seconds'] / fit['phases']['update']:.1f} times its updates. "
+        f"seconds, of which the kernel takes {fit['phases']['update']:.2f}. "
         f"The first in a process took {fit['first_seconds']:.1f}, with compiling."
     )
     return [summary, table(["phase", "seconds"], phases)]

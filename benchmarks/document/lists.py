@@ -26,7 +26,7 @@ def serving(results: Result) -> str:
             for row, case in zip(rows, cases, strict=True):
                 row.append(f"{unit * statistics.median(seconds[case]):.2f}")
                 row.append("" if case == first else ratios(seconds[case], seconds[first]))
-        return table([title, "`ranking`", "over the first", "`next`", "over the first"], rows)
+        return table([title, "`ranking`", "times the first", "`next`", "times the first"], rows)
 
     title = f"seconds for all {results['users']:,} users"
     tables = compared("milliseconds for one call", calls, 1e3), compared(title, everyone, 1)
@@ -64,3 +64,17 @@ def recommend(results: Result) -> str:
         f"`mf-triton recommend` for one user takes {ranged(results['one_user'])} seconds. "
         f"{setting(results)}"
     )
+
+
+def nightly(results: Result) -> str:
+    rows = (
+        [
+            f"`{x['recipe']}`",
+            f"{x['updated']:.4f} ({x['updated'] / x['retrained'] - 1:+.1%})",
+            f"{x['retrained']:.4f}",
+            *(f"{x[f'{key}_seconds']:.2f}" for key in ("fit", "update", "share", "one")),
+        ]
+        for x in results["runs"]
+    )
+    header = ["recipe", "NDCG, updated", "NDCG, retrained", "CPU seconds: a fit", "a day's update"]
+    return f"{table([*header, '1% of the log', 'one event'], rows)}\n\n{setting(results)}"

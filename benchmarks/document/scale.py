@@ -1,4 +1,4 @@
-"""The sections on large data: loading, streaming and several workers."""
+"""The sections on large data: streaming and several workers."""
 
 import statistics
 
@@ -6,29 +6,6 @@ import numpy as np
 
 from benchmarks.common import Result, spread
 from benchmarks.document.markdown import megabytes, ranged, setting, table
-
-
-def loading(results: Result) -> str:
-    rows = (
-        [
-            f"`{r['data']}`",
-            r["from"],
-            f"{r['ratings']:,}",
-            f"{r['load_seconds']:.1f}",
-            f"{r['epoch_seconds']:.1f}",
-            f"{r['peak_bytes'] / 1e9:.1f}",
-        ]
-        for r in results["runs"]
-    )
-    header = [
-        "shape",
-        "read from",
-        "ratings",
-        "seconds to load",
-        "seconds an epoch",
-        "peak GB, whole run",
-    ]
-    return f"{table(header, rows)}\n\n{setting(results)}"
 
 
 def distributed(results: Result) -> str:

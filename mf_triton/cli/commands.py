@@ -1,29 +1,20 @@
-"""The commands other than training, which take ordinary flags rather than Hydra's overrides.
+"""The commands other than training. `parser` has their flags.
 
 Each imports what it needs when it runs, so that all of them start quickly.
 """
 
 import csv
 import sys
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
+from argparse import Namespace
+from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from mf_triton.errors import UserError
+from mf_triton.settings import TrackingSettings
 
-NAMES = (
-    "predict",
-    "recommend",
-    "similar",
-    "explain",
-    "evaluate",
-    "export",
-    "groups",
-    "report",
-    "ui",
-)
 READ_OPTIONS = (
     "encoding",
     "delimiter",
@@ -42,142 +33,6 @@ ID_COLUMNS = ("user", "item", "similar_item", "because")
 ROWS_AT_ONCE = 2**16
 
 
-def run(arguments: list[str]) -> None:
-    """Parse the arguments, and run the command that they name."""
-    parsed = _parser().parse_args(arguments)
-    parsed.command(parsed)
-
-
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="mf-triton")
-    subparsers = parser.add_subparsers(required=True)
-
-    def add(
-        command: Callable[[Namespace], None], *, model: bool = True, lists: bool = False
-    ) -> ArgumentParser:
-        """Add a command's parser, with the options that it shares with other commands.
-
-        `model` adds the MODEL argument, and `lists` adds `-n`, the length of a top-N list.
-        """
-        sub = subparsers.add_parser(command.__name__, description=command.__doc__)
-        sub.set_defaults(command=command)
-        if model:
-            sub.add_argument("model", metavar="MODEL", help="a model file, or a run's folder")
-        if lists:
-            sub.add_argument(
-                "-n",
-                type=int,
-                default=None if command is evaluate else 10,
-                help="the length of each list (default 10"
-                + ("; for a ranking model, its train.top_n)" if command is evaluate else ")"),
-            )
-        if command in (predict, recommend, similar, explain):
-            sub.add_argument(
-                "--spreadsheet",
-                action="store_true",
-                help="put ' before each id, so that a spreadsheet keeps it as text",
-            )
-        for option in READ_OPTIONS if command in (predict, evaluate, recommend, explain) else ():
-            sub.add_argument("--" + option.replace("_", "-"), help=f"as dataset.{option}")
-        if command in (evaluate, recommend, explain):
-            sub.add_argument(
-                "--history", type=Path, metavar="FILE", help="users' events since training"
-            )
-            for option in EVENT_OPTIONS:
-                sub.add_argument("--" + option.replace("_", "-"), help=f"as dataset.{option}")
-            for option in BOUNDS:
-                flag = "--" + option.replace("_", "-")
-                sub.add_argument(flag, type=float, help=f"as dataset.{option}")
-        return sub
-
-    for sub, what in ((add(predict), "PAIRS"), (judging := add(evaluate, lists=True), "RATINGS")):
-        sub.add_argument("data", metavar=what, help="a file in any format that training reads")
-    judging.add_argument(
-        "--relevant-from",
-        type=float,
-        help="the least relevant rating (default: the mean; for a ranking model, all are)",
-    )
-    judging.add_argument(
-        "--exclude-from", type=Path, metavar="FILE", help="pairs that the lists leave out"
-    )
-
-    sub = add(recommend, lists=True)
-    _add_ids(sub, "user", "--users-from", "whom to recommend to (default: all)")
-    _add_filters(sub)
-    own = sub.add_mutually_exclusive_group()
-    for flag, excludes, what in (
-        ("--include-rated", False, "allow"),
-        ("--exclude-rated", True, "omit"),
-    ):
-        about = f"{what} the user's own items (default: allow them only if train=next saw repeats)"
-        own.add_argument(
-            flag, dest="exclude_rated", action="store_const", const=excludes, help=about
-        )
-    sub.add_argument(
-        "--fold-in", metavar="RATINGS", help="for new users, given a file of their ratings"
-    )
-    sub.add_argument("--positive-from", type=float, help="as dataset.positive_from")
-
-    sub = add(similar, lists=True)
-    _add_ids(sub, "item", "--items-from", "what to find the like of", required=True)
-    _add_filters(sub)
-
-    sub = add(explain, lists=True)
-    for side in ("user", "item"):
-        sub.add_argument(f"--{side}", action="append", required=True, metavar="ID")
-
-    sub = add(export)
-    sub.add_argument("out", metavar="OUT", help="a folder for parquet or vectors, or else a file")
-    sub.add_argument(
-        "--format", choices=("parquet", "vectors", "libmf", "model"), default="parquet"
-    )
-    sub.add_argument("--precision", help="for a model: int8, fp16 or fp32 (default: as trained)")
-
-    sub = add(groups, model=False)
-    sub.add_argument("model", metavar="RUN", help="a run's folder")
-    for side in ("user", "item"):
-        sub.add_argument(
-            f"--{side}", action="append", metavar="ID", help="find its group; repeatable"
-        )
-
-    sub = add(report, model=False)
-    sub.add_argument(
-        "runs",
-        nargs="*",
-        metavar="RUN",
-        help="run or sweep folders, or MLflow run ids (default: the latest)",
-    )
-    sub.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        help="default: report.html in the folder, or for several in a new one",
-    )
-
-    add(ui, model=False).add_argument("--port", type=int, default=5000)
-    return parser
-
-
-def _add_filters(sub: ArgumentParser) -> None:
-    _add_ids(sub, "candidate", "--candidates-from", "choose only among these")
-    _add_ids(sub, "exclude", "--exclude-from", "never list these")
-
-
-def _add_ids(
-    sub: ArgumentParser, name: str, from_file: str, what: str, required: bool = False
-) -> None:
-    """Add two mutually exclusive options for ids: a repeatable `--NAME`, and one naming a file.
-
-    `from_file` is the second option's flag, and `what` is the first one's help text.
-    """
-    either = sub.add_mutually_exclusive_group(required=required)
-    either.add_argument(f"--{name}", action="append", metavar="ID", help=f"{what}; repeatable")
-    pairs = "" if name in ("user", "item") else ", or of user and item pairs"
-    either.add_argument(
-        from_file, dest=name, type=Path, metavar="FILE", help=f"a file of ids, one a line{pairs}"
-    )
-
-
 def predict(args: Namespace) -> None:
     """Score (user, item) pairs."""
     from mf_triton.data.readers import read_roles
@@ -190,12 +45,11 @@ def predict(args: Namespace) -> None:
 
 def recommend(args: Namespace) -> None:
     """List the best items for users."""
-    from mf_triton.tasks import task_of
+    from mf_triton.data.inputs import as_later
 
     model = _model(args)
     if args.fold_in:
-        read = task_of(model._model).read_later
-        model = model.fold_in(read(model._model, args.fold_in, **_read_options(args)))
+        model = model.fold_in(as_later(args.fold_in, **model._model.reading, **_read_options(args)))
     choice = {
         "history": _history(model, args, has_other_file=bool(args.fold_in)),
         "exclude_rated": args.exclude_rated,
@@ -212,19 +66,43 @@ def similar(args: Namespace) -> None:
 
 
 def explain(args: Namespace) -> None:
-    """Name the user's events that add most to an item's score."""
+    """Name the user's events that add most to an item's score, or give its terms."""
     model = _model(args)
     history = _history(model, args, has_other_file=False)
-    _print_table(model.explain(args.user, args.item, args.n, history=history), args)
+    _print_table(model.explain(args.user, args.item, args.n, history=history, by=args.by), args)
+
+
+def update(args: Namespace) -> None:
+    """Judge a model on new events, train it on them, forget ids, and track the result."""
+    from mf_triton.experiment.update import Update, run_update
+
+    tracking = TrackingSettings(
+        not args.untracked, args.tracking_uri, args.experiment, args.run_name
+    )
+    folder = args.output or Path(datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S-%f-update"))
+    asked = Update(
+        Path(args.model),
+        args.events,
+        folder.expanduser(),
+        forget={"user": args.forget_users, "item": args.forget_items},
+        features={"user": args.user_features, "item": args.item_features},
+        reading=_read_options(args),
+        epochs=args.epochs,
+        threads=args.threads,
+        tracking=tracking,
+    )
+    for label, text in run_update(asked).items():
+        print(f"{label:<9} {text}", file=sys.stderr)
 
 
 def evaluate(args: Namespace) -> None:
     """Judge a model on ratings, beside the mean and popularity baselines."""
-    from mf_triton.tasks import task_of
+    from mf_triton.data.inputs import as_judged
 
     model, least = _model(args), args.relevant_from
-    read = task_of(model._model).read_judged
-    ratings = read(model._model, args.data, relevant_from=least, **_read_options(args))
+    ratings = as_judged(
+        args.data, relevant_from=least, **model._model.reading, **_read_options(args)
+    )
     earlier = {"exclude": args.exclude_from, "history": _history(model, args, has_other_file=True)}
     metrics = model.evaluate(ratings, n=args.n, relevant_from=least, **earlier)
     _print_rows([("metric", "value"), *metrics.items()])
@@ -238,7 +116,7 @@ def export(args: Namespace) -> None:
 
 def groups(args: Namespace) -> None:
     """List a run's groups, or those of some ids."""
-    from mf_triton.data.ids import as_ids, find
+    from mf_triton.model.ids import as_ids, find
     from mf_triton.reports.groups import group_of, read_groups
 
     header, *table = read_groups(Path(args.model))
@@ -246,16 +124,11 @@ def groups(args: Namespace) -> None:
     if not asked:
         return _print_rows([header, *table])
     model, rows = _model(args)._model, [["id", "ratings", *header]]
-    if model.recency and "item" in asked:
-        raise UserError(
-            "Under train=next an item's group also goes by its pairs with context rows, which the "
-            "model does not keep. Leave out --item to list all the groups."
-        )
     for side, ids in asked.items():
         for id, at in zip(ids, find(as_ids(ids, side), model.side(side).ids), strict=True):
             if at < 0:
                 raise UserError(f"The {side} {id!r} is unknown to the model.")
-            count = model.counts(side)[at]
+            count = model.grouping_counts(side)[at]
             rows.append([id, count, *group_of(table, side, count)])
     _print_rows(rows)
 
@@ -264,7 +137,7 @@ def report(args: Namespace) -> None:
     """Compare runs on one self-contained HTML page."""
     from mf_triton.reports.page import write_report
 
-    print(write_report(args.runs, args.output))
+    print(write_report(args.runs, args.output, args.against))
 
 
 def ui(args: Namespace) -> None:
@@ -283,10 +156,11 @@ def _model(args: Namespace) -> Any:
 
 def _history(model: Any, args: Namespace, *, has_other_file: bool) -> Any:
     """Read the file of `--history`, if any. Refuse options for reading if there is no file."""
-    from mf_triton.model.history import read_history
+    from mf_triton.data.filters import read_history
 
     if args.history:
-        return read_history(model._model, args.history, **_read_options(args))
+        model._model.check_history()
+        return read_history(args.history, model._model.reading["definition"], **_read_options(args))
     if (unused := _read_options(args)) and not has_other_file:
         flag = "--" + next(iter(unused)).replace("_", "-")
         raise UserError(f"{flag} is for the file of --fold-in or --history.")

@@ -1,16 +1,17 @@
 """The entry point of `mf-triton` and `python -m mf_triton`."""
 
-import atexit
 import gc
 import io
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from mf_triton.cli import commands
+from mf_triton.cli import parser
 from mf_triton.errors import DataWarning, Interrupted, UserError, suggestion
-from mf_triton.settings import METHODS, MODES, PRECISIONS, RECIPES
+from mf_triton.settings import METHODS, MODES, PRECISIONS, RECIPES, VARIANTS
 
 HELP = f"""\
 Matrix factorization for ratings and clicks, trained by SGD in mixed precision.
@@ -21,10 +22,11 @@ Train:
   mf-triton train=ranking dataset=file ...        a top 10, from clicks, purchases or ratings
   mf-triton train=next dataset=file ...           what each user picks next, from a log
   mf-triton -m method=fp32,mascot seed=0,1,2      a sweep
-  mf-triton resume=RUN_FOLDER                     continue an interrupted run
+  mf-triton resume=FOLDER                         continue a stopped run or sweep
   mf-triton --cfg job                             print every setting
 
-  method       {", ".join(METHODS)}
+  method       {", ".join(METHODS)};
+               {", ".join(VARIANTS)}
   precision    {", ".join(PRECISIONS)}
   dataset      synthetic, file, ml100k, ml1m, ml10m, ml25m, netflix, yahoo,
                synthetic_ml10m, synthetic_netflix, synthetic_yahoo
@@ -38,7 +40,7 @@ Use a model, or look at runs (each has its own --help):
   mf-triton recommend MODEL [--user ID]           mf-triton report [RUN_FOLDER ...]
   mf-triton similar MODEL --item ID               mf-triton ui
   mf-triton evaluate MODEL RATINGS                mf-triton groups RUN_FOLDER [--item ID]
-  mf-triton explain MODEL --user ID --item ID"""
+  mf-triton explain MODEL --user ID --item ID     mf-triton update MODEL EVENTS -o FOLDER"""
 
 
 def program() -> NoReturn:
@@ -50,30 +52,19 @@ def program() -> NoReturn:
     os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "64MiB")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="")
-    statuses: list[int] = []
-    atexit.register(_leave_at_once, statuses)  # The first to be registered is the last to run.
-    statuses.append(main(sys.argv[1:]))
-    sys.exit(statuses[0])
-
-
-def _leave_at_once(statuses: list[int]) -> None:
-    """End the process without taking its modules apart, if the command has returned a status.
-
-    Freeing PyTorch's objects and unloading its libraries takes half a second, and pages them in.
-    """
-    for status in statuses:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+    status = main(sys.argv[1:])
+    gc.freeze()  # The collector need not look through them on the way out either.
+    sys.exit(status)
 
 
 def main(arguments: list[str]) -> int:
     """Run a command line and return its exit status. Expected errors print without a traceback."""
     warnings.formatwarning = _format_warning
     try:
-        _dispatch(arguments)
+        with _flushed():
+            _dispatch(arguments)
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass
     except Interrupted as stop:
         print(stop.args[0], file=sys.stderr)
         return stop.args[1]
@@ -89,15 +80,28 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
+@contextmanager
+def _flushed() -> Iterator[None]:
+    """Flush the output after a block. What cannot be written is not tried again at exit."""
+    try:
+        yield
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
+
+
 def _dispatch(arguments: list[str]) -> None:
     """Run the named command or print the help; otherwise, train with the arguments as settings."""
     first = arguments[0] if arguments else "="
-    if first in commands.NAMES:
-        commands.run(arguments)
+    if first in parser.COMMANDS:
+        parser.run(arguments)
     elif {"-h", "--help"} & set(arguments) or first == "help":
         print(HELP)
     elif "=" not in first and first[:1] not in "-~":
-        hint = suggestion(first, commands.NAMES)
+        hint = suggestion(first, parser.COMMANDS)
         raise UserError(
             f"There is no command {first}.{hint} Settings are written KEY=VALUE; see --help."
         )

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mf_triton.data.dataset import BATCH, Dataset, HeldOut, Metadata
-from mf_triton.data.ids import find
+from mf_triton.data.dataset import Dataset, Metadata
 from mf_triton.data.ordering import (
-    count,
-    group_columns,
+    any_repeat,
+    items_by_user,
     locate_pairs,
-    offsets_of,
     order_by,
     settle_repeats,
 )
@@ -22,11 +20,18 @@ from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings
 from mf_triton.errors import TRY_RANKING, UserError
 from mf_triton.machine import in_threads
+from mf_triton.model.ids import find
+from mf_triton.ops.grouping import count, group_columns, offsets_of
+from mf_triton.ops.split import BATCH, HeldOut
 from mf_triton.pieces import pieces, release
 
 IN_CACHE = 2**17  # values converted to float64 at a time, so that they stay in the CPU's cache
 # An outlier lies beyond the middle 98% of the ratings by over this many times their range.
 OUTLYING = 10
+
+
+class RepeatsFound(Exception):
+    """Ratings that were not checked for repeated pairs have some. Use `Ratings.settled`."""
 
 
 def assemble(
@@ -55,7 +60,6 @@ def assemble_together(
     None. Shares are joined on disk in `folder`, if it is given. The parts named in `unchecked` are
     later events, among which new users and pairs from training are expected.
     """
-    training = np.ones(len(ratings), bool) if training is None else training
     parts = {name: x for name, x in given.items() if x is not None and peers.sum(len(x))}
     if ratings.implicit:  # An item is relevant once, however often it was picked.
         parts = {name: settle_repeats(x, "last", peers) for name, x in parts.items()}
@@ -69,6 +73,11 @@ def assemble_together(
     user_counts, (items, values) = group_columns(
         ratings.users, len(ratings.user_ids), columns, training
     )
+    split_off = [x for x in parts.values() if x.user_ids is ratings.user_ids]
+    if ratings.settled and any_repeat(
+        [(offsets_of(user_counts), items), *map(items_by_user, split_off)], len(item_counts)
+    ):
+        raise RepeatsFound
     if not item_counts.all():
         item_codes = (np.cumsum(item_counts > 0) - 1).astype(np.int32)
         for part in pieces(items):
@@ -84,7 +93,8 @@ def assemble_together(
         own.unknown_ids[f"{name}.items"] = held.item_ids.take(held.items[codes[1] < 0])
         is_split_off = held.user_ids is ratings.user_ids
         if name not in unchecked:
-            messages += _unknown_ids(own, name, is_split_off, peers) + _leaks(own, name, peers)
+            messages += _unknown_ids(own, name, is_split_off, peers)
+            messages += [] if is_split_off and ratings.settled else _leaks(own, name, peers)
         elif name != "later" and not is_split_off and (codes[1] < 0).mean() > 1 / 2:
             messages += _unknown_ids(own, name, is_split_off, peers)
     dataset: Dataset | None = own

@@ -13,13 +13,15 @@ import numpy as np
 import numpy.lib.format as npy
 from filelock import FileLock
 
-from mf_triton.data.dataset import Dataset, HeldOut, Metadata
-from mf_triton.data.ids import pack_ids, unpack_ids
+from mf_triton.data.dataset import Dataset, Metadata
 from mf_triton.data.parts import parts_of
-from mf_triton.data.timelines import Timelines
+from mf_triton.data.ratings import Ratings
 from mf_triton.errors import warn
+from mf_triton.model.ids import pack_ids, unpack_ids
+from mf_triton.model.tensor_files import checksum
+from mf_triton.model.timelines import Timelines
+from mf_triton.ops.split import HeldOut
 from mf_triton.pieces import pieces
-from mf_triton.tensor_files import checksum
 
 KEY_LENGTH, CONTENTS = 20, "contents.json"
 
@@ -65,7 +67,7 @@ def cached(entry: Path, build: Callable[[], Dataset], limit: float) -> Dataset:
             _warn(entry, error)
             return dataset
         _trim(entry, limit)
-        return _load(entry)
+        return _load(entry, verify=False)
 
 
 def _trim(newest: Path, limit: float) -> None:
@@ -102,6 +104,8 @@ def _store(dataset: Dataset, folder: Path) -> None:
         arrays |= part.pack(name)
     if dataset.timelines:
         arrays |= dataset.timelines.pack("timelines")
+    for name, events in dataset.held_events.items():
+        arrays |= _packed_events(f"events.{name}", events)
     if dataset.trend is not None:
         arrays["trend"] = dataset.trend
     for name, ids in dataset.unknown_ids.items():
@@ -114,6 +118,7 @@ def _store(dataset: Dataset, folder: Path) -> None:
     contents = {
         "arrays": list(arrays),
         "parts": list(dataset.held_out),
+        "events": list(dataset.held_events),
         "unknown": list(dataset.unknown_ids),
         "metadata": asdict(dataset.metadata),
     }
@@ -121,11 +126,11 @@ def _store(dataset: Dataset, folder: Path) -> None:
     (folder / CONTENTS).write_text(json.dumps(signed))
 
 
-def _load(folder: Path) -> Dataset:
+def _load(folder: Path, *, verify: bool = True) -> Dataset:
     """Memory-map a data set that `_store` wrote. Raise `ValueError` if its checksum is wrong."""
     contents = json.loads((folder / CONTENTS).read_text())
     arrays = {name: np.asarray(np.load(folder / f"{name}.npy", "r")) for name in contents["arrays"]}
-    if contents.pop("checksum") != checksum(json.dumps(contents), arrays):
+    if verify and contents.pop("checksum") != checksum(json.dumps(contents), arrays):
         raise ValueError("damaged")
     with suppress(OSError):
         (folder / CONTENTS).touch()  # `_trim` takes this time as the entry's last use.
@@ -139,6 +144,20 @@ def _load(folder: Path) -> Dataset:
         Metadata(**contents["metadata"]),
         {name: unpack_ids(f"unknown.{name}", arrays) for name in contents["unknown"]},
         timelines=Timelines.unpack("timelines", arrays),
+        held_events={x: _unpacked_events(f"events.{x}", arrays) for x in contents["events"]},
         later=HeldOut.unpack("later", arrays) if "later.users" in arrays else None,
         trend=arrays.get("trend"),
     )
+
+
+def _packed_events(name: str, events: Ratings) -> dict[str, Any]:
+    arrays = HeldOut(events.users, events.items, events.values).pack(name)
+    arrays |= pack_ids(f"{name}.user_ids", events.user_ids)
+    arrays |= pack_ids(f"{name}.item_ids", events.item_ids)
+    return arrays if events.times is None else arrays | {f"{name}.times": events.times}
+
+
+def _unpacked_events(name: str, arrays: dict[str, Any]) -> Ratings:
+    user_ids, item_ids = (unpack_ids(f"{name}.{side}_ids", arrays) for side in ("user", "item"))
+    times = arrays.get(f"{name}.times")
+    return Ratings(*HeldOut.unpack(name, arrays), user_ids, item_ids, times, implicit=True)

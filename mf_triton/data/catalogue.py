@@ -1,18 +1,19 @@
 """The data sets that `dataset=` names: where each comes from, and how it is split."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mf_triton.data import contests, movielens
-from mf_triton.data.assembly import assemble_together, fingerprint
+from mf_triton.data.assembly import RepeatsFound, assemble_together, fingerprint
 from mf_triton.data.cache import cache_key, cached
 from mf_triton.data.dataset import Dataset
 from mf_triton.data.describing import describe
-from mf_triton.data.ids import find
 from mf_triton.data.logs import as_log, split_log
 from mf_triton.data.ordering import settle_repeats
 from mf_triton.data.peers import ALONE, Peers
@@ -21,13 +22,23 @@ from mf_triton.data.readers import read_file
 from mf_triton.data.readers.collector import Collector, collector_for
 from mf_triton.data.readers.columns import NO_COLUMN, PAIR, RATED
 from mf_triton.data.sources import Source, existing
-from mf_triton.data.splits import TEST, TRAIN, VALID, kind_of_split, split, without_later_repeats
+from mf_triton.data.splits import (
+    TEST,
+    TRAIN,
+    VALID,
+    has_own_test,
+    kind_of_split,
+    split,
+    without_later_repeats,
+)
 from mf_triton.data.synthetic import SHAPES, generate
-from mf_triton.data.timelines import FEWEST_REPEATS, LATEST, Period
-from mf_triton.errors import UserError, recorded_warnings
-from mf_triton.settings import DatasetSettings, check_choice
+from mf_triton.errors import UserError, check_choice, recorded_warnings
+from mf_triton.model.ids import find
+from mf_triton.model.timelines import FEWEST_REPEATS, LATEST, Clock, Timelines
+from mf_triton.settings import DatasetSettings, Settings
 
 NAMES = ("file", *SHAPES, *movielens.EDITIONS, "netflix", "yahoo")
+_NOT_DECISIVE = dict.fromkeys(("cache_gb", "user_features", "item_features"))
 
 
 @dataclass(frozen=True)
@@ -47,11 +58,30 @@ class Request:
     """
 
     settings: DatasetSettings
-    data_dir: str
-    seed: int
-    implicit: bool
+    data_dir: str = Settings.data_dir
+    seed: int = 0
+    implicit: bool = False
     ordered: bool = False
     horizon: str | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, *, implicit: bool, ordered: bool) -> "Request":
+        """Return the request for a run's data.
+
+        A split that draws nothing at random gets the seed 0, so that all seeds share one data set.
+        """
+        data = settings.dataset
+        draws = data.valid_fraction or (
+            kind_of_split(data) in ("random", "kfold") and not has_own_test(data)
+        )
+        seed = settings.seed if data.seed is None else data.seed
+        horizon = settings.train.horizon
+        return cls(data, settings.data_dir, seed if draws else 0, implicit, ordered, horizon)
+
+    def key(self) -> str:
+        """Return a digest of all that decides the data set, but for its features."""
+        decisive = asdict(self) | {"settings": asdict(self.settings) | _NOT_DECISIVE}
+        return cache_key(self.origin().files, decisive)
 
     @property
     def one_by_one(self) -> bool:
@@ -76,25 +106,13 @@ class Request:
         return find_origin(reading, self.data_dir, implicit=self.implicit, peers=peers)
 
 
-def load_dataset(
-    settings: DatasetSettings,
-    data_dir: str,
-    seed: int,
-    *,
-    implicit: bool = False,
-    ordered: bool = False,
-    horizon: str | None = None,
-    peers: Peers = ALONE,
-    scratch: Path | None = None,
-) -> Dataset:
+def load_dataset(request: Request, peers: Peers = ALONE, scratch: Path | None = None) -> Dataset:
     """Load a data set, from the cache if it is there, and attach its features.
 
     Any other readers in `peers` must be waiting in `Peers.help_load`. The shares that they read are
     joined on disk in the folder `scratch`.
     """
-    seed = seed if settings.seed is None else settings.seed
-    request = Request(settings, data_dir, seed, implicit, ordered, horizon)
-    origin = request.origin()
+    settings, origin = request.settings, request.origin()
     notes: list[str] = []
 
     def build() -> Dataset:
@@ -104,7 +122,11 @@ def load_dataset(
         assert dataset
         return dataset
 
-    dataset = build() if settings.cache_dir is None else _cached(request, origin, build)
+    if settings.cache_dir is None:
+        dataset = build()
+    else:
+        entry = Path(settings.cache_dir).expanduser() / f"{settings.name}-{request.key()}"
+        dataset = cached(entry, build, settings.cache_gb * 1e9)
     peers.dismiss()
     with recorded_warnings() as messages:
         sources = {"user": settings.user_features, "item": settings.item_features}
@@ -131,17 +153,30 @@ def build_dataset(request: Request, peers: Peers, scratch: Path | None) -> Datas
             messages.append(
                 "No time column was found, so each user's last ratings are those last in the file."
             )
-        parts = split(ratings, settings, request.seed, test=test is None, peers=peers)
-        held: dict[str, Ratings | None] = {
-            "valid": select(ratings, parts == VALID),
-            "test": select(ratings, parts == TEST) if test is None else test,
-        }
-        dataset = assemble_together(ratings, parts == TRAIN, held, peers, scratch)
+        dataset, settled = None, ratings.settled
+        with suppress(RepeatsFound):
+            dataset = _split_and_assembled(request, ratings, test, peers, scratch)
+        if settled and not dataset:
+            del ratings
+            with recorded_warnings():  # They are those of the first reading.
+                ratings = settled()
+            dataset = _split_and_assembled(request, ratings, test, peers, scratch)
     if dataset:
         dataset.metadata.fingerprint = fingerprint(dataset)
         dataset.metadata.warnings += [*dict.fromkeys(messages)]
         dataset.metadata.skipped += skipped
     return dataset
+
+
+def _split_and_assembled(
+    request: Request, ratings: Ratings, test: Ratings | None, peers: Peers, scratch: Path | None
+) -> Dataset | None:
+    parts = split(ratings, request.settings, request.seed, test=test is None, peers=peers)
+    held: dict[str, Ratings | None] = {
+        "valid": select(ratings, parts == VALID),
+        "test": select(ratings, parts == TEST) if test is None else test,
+    }
+    return assemble_together(ratings, parts == TRAIN, held, peers, scratch)
 
 
 def _events_split_by_time(
@@ -161,14 +196,11 @@ def _events_split_by_time(
         "later": later,
     }
     training = select(events, parts == TRAIN)
-    assert training.times is not None
-    weights = Period.of(training.times, peers).faded(training.times, LATEST)
-    weights *= np.log2(1 + training.values)
-    trend = peers.sum(np.bincount(training.items, weights, len(events.item_ids)))
+    trend = _trend(training, peers)
     pairs = settle_repeats(training, request.settings.duplicates, peers)
     has_repeats = pairs.duplicates >= FEWEST_REPEATS * peers.sum(len(training))
     pairs = replace(pairs, duplicates=events.duplicates)
-    del training, weights
+    del training
     dataset = assemble_together(pairs, None, held, peers, scratch, unchecked=["later"])
     if dataset:
         dataset.later = dataset.held_out.pop("later", None)
@@ -180,21 +212,18 @@ def _events_split_by_time(
     return dataset
 
 
-def _cached(request: Request, origin: Origin, build: Callable[[], Dataset]) -> Dataset:
-    """Return the data set from the cache, under a key made from its files and its settings.
-
-    The key leaves out the cache's size and the features, which do not affect what is cached.
-    """
-    settings = request.settings
-    assert settings.cache_dir is not None
-    decisive = asdict(settings) | {"seed": request.seed, "implicit": request.implicit}
-    decisive |= {"ordered": request.ordered, "horizon": request.horizon}
-    decisive |= dict.fromkeys(("cache_gb", "user_features", "item_features"))
-    entry = (
-        Path(settings.cache_dir).expanduser()
-        / f"{settings.name}-{cache_key(origin.files, decisive)}"
+def _trend(events: Ratings, peers: Peers) -> Any:
+    """Return each item's recent popularity: its users over all shares, by their latest events."""
+    timelines = Timelines.of_events(
+        len(events.user_ids), events.users, events.items, events.values, events.times
     )
-    return cached(entry, build, settings.cache_gb * 1e9)
+    assert timelines.times is not None
+    latest = timelines.latest_of_pairs()[0]
+    times = timelines.times[latest]
+    own, sizes = np.unique(times, return_counts=True)
+    everyones = map(np.concatenate, zip(*peers.gather((own, sizes)), strict=True))
+    weights = Clock.of(*everyones).faded(times, LATEST)
+    return peers.sum(np.bincount(timelines.items[latest], weights, len(events.item_ids)))
 
 
 def find_origin(
@@ -214,20 +243,24 @@ def find_origin(
         raise UserError(
             f"dataset={name} does not read dataset.path or test_path. Add dataset=file."
         )
-    own_test = settings.test_path or name in ("netflix", "yahoo")
-    if own_test and (kind in ("last", "kfold") or settings.test_from):
+    if has_own_test(settings) and (kind in ("last", "kfold") or settings.test_from):
         how = "dataset.test_from" if settings.test_from else f"a {kind} split"
         raise UserError(f"This data comes with its test set, so it cannot have {how}.")
     timed = kind in ("time", "last", "latest")
     time_optional = kind != "time" and timed and settings.time_column in (None, NO_COLUMN)
 
-    def collector() -> Collector:
-        return collector_for(
-            settings, implicit=implicit, timed=timed, time_optional=time_optional, peers=peers
-        )
+    collector = partial(
+        collector_for,
+        settings,
+        implicit=implicit,
+        timed=timed,
+        time_optional=time_optional,
+        peers=peers,
+    )
 
-    def read(source: Source) -> Ratings:
-        return read_file(source, collector())
+    def read(source: Source, test: Path | None = None) -> tuple[Ratings, Ratings | None]:
+        ratings = read_file(source, collector(to_assemble=True))
+        return ratings, None if test is None else read_file(Source(test), collector())
 
     if name in SHAPES:
         if kind == "time":
@@ -236,7 +269,7 @@ def find_origin(
         return Origin([], lambda: (as_read(generate(SHAPES[name])), None))
     if name in movielens.EDITIONS:
         source = movielens.obtain(name, folder)
-        return Origin([source.path], lambda: (read(source), None))
+        return Origin([source.path], lambda: read(source))
     if name == "yahoo":
         (train,), test = contests.yahoo_files(folder / name)
         return Origin(
@@ -255,9 +288,7 @@ def find_origin(
         raise UserError("dataset=file needs dataset.path=YOUR_FILE.")
     else:
         paths = [existing(path) for path in (settings.path, settings.test_path) if path is not None]
-    return Origin(
-        paths, lambda: (read(Source(paths[0])), read(Source(paths[1])) if paths[1:] else None)
-    )
+    return Origin(paths, lambda: read(Source(paths[0]), *paths[1:]))
 
 
 def _netflix(training: list[Path], probe: Path, collector: Collector) -> tuple[Ratings, Ratings]:

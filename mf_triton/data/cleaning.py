@@ -9,18 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mf_triton.data.ids import TEXT, is_missing
 from mf_triton.data.peers import Peers
 from mf_triton.data.ratings import Ratings, positives, select, without_unused_ids
 from mf_triton.errors import TRY_RANKING, NoEventsError, UserError, warn
 from mf_triton.machine import trim_memory
+from mf_triton.model.ids import TEXT, is_missing
 from mf_triton.settings import ReadSettings
 
 SUSPICIOUS_RATING = 1000  # whole numbers past this look more like ids or times
 SUSPICIOUS_COUNT = 1e8
-# An id such as NA stands for "missing" if it has at least FEWEST_MISSING rows, and more than
+# An id such as NA is refused as "missing" if it has at least FEWEST_MISSING rows, and more than
 # TIMES_THE_BUSIEST times as many as the busiest ordinary id.
 FEWEST_MISSING, TIMES_THE_BUSIEST = 5, 3
+DOUBTFUL_LABELS = ("target", "y")  # A column of such a name may as well be a coordinate or an item.
 TOTALS = ("total", "totals", "grand total", "sum")
 # What data sets write for "not rated", below a scale of stars and above it.
 UNRATED_BELOW, UNRATED_ABOVE = (-1, -9, -99, -999), (99, 999, 9999)
@@ -61,7 +62,7 @@ class Cleaner:
 
     Attributes:
         source: what the source is called in messages.
-        label: the name of the label column, if the header has a usual name for one. If it is None,
+        label: the name of the label column, if the header has one that may be. If it is None,
             any labels come from the rating column.
         has_unread_times: whether the source has a time column that was not read.
         keeps_log: whether to keep the rows from before repeats are settled, as `Ratings.log`.
@@ -75,7 +76,7 @@ class Cleaner:
     keeps_log: bool = False
 
     def clean(self, collect: Callable[[], Collected]) -> Ratings:
-        """Check the rows, drop those that are not data, and resolve repeated pairs.
+        """Check the rows, and drop those that are not data.
 
         The rows come from calling `collect`, so that the caller holds no reference to them and each
         stage can free the arrays of the stage before.
@@ -85,9 +86,6 @@ class Cleaner:
         self._check_ids(ratings.item_ids, "item")
         if ratings.values is None and counts is None:
             return replace(ratings, values=np.zeros(len(ratings.users), np.float32))
-
-        from mf_triton.data.ordering import settle_repeats  # Pairs alone need not wait for Numba.
-
         judged, read = None, len(ratings.users)
         if labels is not None:
             ratings, counts = self._labelled(ratings, counts, labels)
@@ -104,6 +102,12 @@ class Cleaner:
         ratings = self._without_missing_ids(self._without_total(ratings))
         if self.peers.is_alone and len(ratings) < read:
             ratings = without_unused_ids(ratings)
+        return ratings
+
+    def settled(self, ratings: Ratings) -> Ratings:
+        """Treat repeated pairs as `dataset.duplicates` says."""
+        from mf_triton.data.ordering import settle_repeats  # Pairs alone need not wait for Numba.
+
         settled = settle_repeats(ratings, self.settings.duplicates, self.peers)
         if settled.duplicates and not ratings.implicit:
             self._require_times(ratings)
@@ -118,6 +122,14 @@ class Cleaner:
         """
         found = self.peers.sum(np.bincount(labels, minlength=len(Label)))
         is_binary = found[Label.NO] and found[Label.YES] and not found[Label.GRADE]
+        if self.label and self.label.strip().lower() in DOUBTFUL_LABELS:
+            if is_binary and not found[Label.OTHER]:
+                raise UserError(
+                    f"{self.source}: {self.label} has only 0 and 1, so it may say which rows are "
+                    f"events. If so, set dataset.count_column={self.label}; to take every row, "
+                    "set dataset.count_column=none."
+                )
+            return rows, counts
         if 2 * found[Label.OTHER] > found.sum() or not (self.label or is_binary):
             return rows, counts  # The column holds ratings or something else, not labels.
         name = self.label or "rating"
@@ -186,8 +198,8 @@ class Cleaner:
     def _without_missing_ids(self, ratings: Ratings) -> Ratings:
         """Drop or refuse the rows whose id is a placeholder for "missing", such as NA or -1.
 
-        Such an id could be real, so it counts as a placeholder only if it has far more rows than
-        any other id. `dataset.bad_rows` chooses between dropping the rows and raising an error.
+        With `dataset.bad_rows=skip` they are all dropped. Otherwise such an id is taken as real,
+        unless it has far more rows than any other.
         """
         peers = self.peers
         for role in ("user", "item"):
@@ -196,12 +208,12 @@ class Cleaner:
             if not peers.sum(is_mark.any()):
                 continue
             codes = getattr(ratings, f"{role}s")
-            counts = np.bincount(codes, minlength=len(ids))
-            counts = peers.sum(counts) if role == "item" else counts  # A user is in one share.
-            busiest = max(peers.gather(counts[~is_mark].max(initial=0)))
-            is_mark &= (
-                (counts >= FEWEST_MISSING) & (counts > TIMES_THE_BUSIEST * busiest) & (busiest > 0)
-            )
+            if self.settings.bad_rows == "error":
+                counts = np.bincount(codes, minlength=len(ids))
+                counts = peers.sum(counts) if role == "item" else counts  # A user is in one share.
+                busiest = max(peers.gather(counts[~is_mark].max(initial=0)))
+                is_mark &= (counts >= FEWEST_MISSING) & (counts > TIMES_THE_BUSIEST * busiest)
+                is_mark &= busiest > 0
             if not (bad := int(peers.sum(np.count_nonzero(is_mark[codes])))):
                 continue
             mark = next(x for own in peers.gather(ids.filter(is_mark).to_pylist()) for x in own)

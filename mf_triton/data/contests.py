@@ -1,6 +1,9 @@
 """The Netflix Prize and Yahoo! Music data, which the user supplies as it was distributed."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +11,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mf_triton.data.ids import TEXT, find
-from mf_triton.data.ordering import locate_pairs, order_by
+from mf_triton.compiled import compiled
+from mf_triton.data.ordering import order_by
 from mf_triton.data.ratings import Ratings
-from mf_triton.data.readers.collector import Collector
-from mf_triton.data.readers.delimited import Rows, split
+from mf_triton.data.readers.collector import Checked, Collector
+from mf_triton.data.readers.delimited import Block, Rows, blocks_of, making_room, plain, rows_of
 from mf_triton.data.readers.dialect import Dialect
+from mf_triton.data.readers.plain import HEAD
 from mf_triton.data.sources import Source
 from mf_triton.errors import UserError
+from mf_triton.machine import ahead_in_threads
+from mf_triton.model.ids import TEXT, find
 
 _MISSING = """The {title} files are not in {folder}. Expected there:
 {expected}
 {origin}
 To try the same shape without them, use dataset=synthetic_{name}."""
+HEAD_LINE = re.compile(rb'[\s"]*([^,]*?)[\s"]*')  # a line of one field
 
 
 def _present(folder: Path, *names: str) -> list[Path]:
@@ -79,24 +86,33 @@ def yahoo_files(folder: Path) -> tuple[list[Path], Path]:
 
 
 def _under_heads(
-    source: Source, dialect: Dialect, encoding: str, mark: str
-) -> Iterator[tuple[pa.Array, Any, Rows]]:
-    """Read a file whose rows are grouped under heading lines, such as `movie:` or `user|count`.
+    rows: Rows, carried: pa.Array, mark: str, source: Source
+) -> tuple[pa.Array, Any, Rows]:
+    """Return a block's heading lines, the index of each other row's head, and those rows.
 
-    A heading, or head, is a line of one field that contains `mark`. For each block of the file,
-    yield its heads, the index of each row's head, and the rows. A block's first head is carried
-    over from the block before, and is null in the first block.
+    A heading, or head, is a line of one field that contains `mark`, such as `movie:` or
+    `user|count`. The first is `carried` over from the block before, or is null at a file's start.
     """
+    firsts, lone = next(iter(rows.columns.values())), np.flatnonzero(rows.sizes == 1)
+    is_head = np.zeros(len(firsts), bool)
+    is_head[lone] = pc.match_substring(firsts.take(lone), mark)
+    if len(firsts) and carried.null_count and not is_head[0]:
+        raise UserError(f"{source}, line {rows.lines[0]}: expected a head with '{mark}' first.")
+    heads = pa.concat_arrays([carried, firsts.filter(is_head)])
+    return heads, np.cumsum(is_head)[~is_head], rows.only(~is_head)
+
+
+def _with_carried_heads(blocks: Iterable[Block], mark: str) -> Iterator[tuple[Block, pa.Array]]:
+    """Yield each block with the last head above it, so that any thread can parse it."""
     carried = pa.nulls(1, TEXT)
-    for rows in split(source, dialect, encoding, lambda rows: rows):
-        firsts, lone = next(iter(rows.columns.values())), np.flatnonzero(rows.sizes == 1)
-        is_head = np.zeros(len(firsts), bool)
-        is_head[lone] = pc.match_substring(firsts.take(lone), mark)
-        if len(firsts) and carried.null_count and not is_head[0]:
-            raise UserError(f"{source}, line {rows.lines[0]}: expected a head with '{mark}' first.")
-        heads = pa.concat_arrays([carried, firsts.filter(is_head)])
-        carried = heads[-1:]
-        yield heads, np.cumsum(is_head)[~is_head], rows.only(~is_head)
+    for block in blocks:
+        yield block, carried
+        data, end = block[0], len(block[0])
+        while (at := data.rfind(mark.encode(), 0, end)) >= 0:
+            end = data.rfind(b"\n", 0, at) + 1
+            if head := HEAD_LINE.fullmatch(data, end, data.index(b"\n", at)):
+                carried = pa.array([head[1].decode()], TEXT)
+                break
 
 
 def _dialect(delimiter: str, roles: tuple[str, ...], width: int, collector: Collector) -> Dialect:
@@ -111,10 +127,29 @@ def read_netflix(paths: list[Path], collector: Collector) -> Ratings:
     The probe file has the same layout, but its lines hold only the user.
     """
     dialect = _dialect(",", ("user", "rating", "time"), 3, collector)
+    collector.has_text_ids = True
+
+    def check(source: Source, headed: tuple[Block, pa.Array]) -> Checked:
+        block, carried = headed
+        if (columns := plain(block, dialect, collector.settings, ":")) is not None:
+            movies = columns.pop(HEAD).to_numpy()
+            above = re.fullmatch(r"([1-9]\d{0,8}):", carried[0].as_py() or "")
+            if above or movies.min(initial=0) >= 0:
+                columns["item"] = pa.array(
+                    np.where(movies < 0, int(above[1]) if above else -1, movies)
+                )
+                with suppress(UserError):  # The text's rows know their lines, for the message.
+                    return collector.check(columns, str)
+        heads, owners, rows = _under_heads(rows_of(block, source, dialect), carried, ":", source)
+        rows.columns["item"] = pc.ascii_rtrim(heads, ": ").take(owners)
+        return rows.check(collector, source, dialect)
+
     for source in map(Source, paths):
-        for heads, owners, rows in _under_heads(source, dialect, collector.settings.encoding, ":"):
-            rows.columns["item"] = pc.ascii_rtrim(heads, ": ").take(owners)
-            collector.add(rows.check(collector, source, dialect))
+        blocks = making_room(
+            blocks_of(source, dialect, collector.settings.encoding), paths, collector
+        )
+        for checked in ahead_in_threads(partial(check, source), _with_carried_heads(blocks, ":")):
+            collector.add(checked)
     return collector.finish(paths[0].parent if len(paths) > 1 else paths[0])
 
 
@@ -123,18 +158,42 @@ def probe_mask(ratings: Ratings, probe: Ratings, path: Path) -> np.ndarray:
     users = find(probe.user_ids, ratings.user_ids)[probe.users]
     items = find(probe.item_ids, ratings.item_ids)[probe.items]
     known = (users >= 0) & (items >= 0)
-    # The files are in movie order, so grouping by movie is the cheap way round.
-    order, offsets = order_by(ratings.items, len(ratings.item_ids))
-    wanted = order_by(items[known], len(ratings.item_ids))
-    found = locate_pairs(offsets, ratings.users[order], len(ratings.user_ids), wanted, users[known])
-    if missing := len(probe) - np.count_nonzero(found >= 0):
+    order, offsets = order_by(items[known], len(ratings.item_ids))
+    mask, found = np.empty(len(ratings), bool), np.zeros(len(order), bool)
+    wanted = offsets, users[known][order], np.full(len(ratings.user_ids), -1, np.int32)
+    _mark_probed(ratings.users, ratings.items, *wanted, mask, found)
+    if missing := len(probe) - np.count_nonzero(found):
         raise UserError(
             f"{missing:,} of the {len(probe):,} pairs in {path} are not in the training files, "
             "which must be incomplete. Unpack them again."
         )
-    mask = np.zeros(len(ratings), bool)
-    mask[order[found]] = True
     return mask
+
+
+@compiled
+def _mark_probed(
+    users: Any, items: Any, offsets: Any, probed: Any, places: Any, mask: Any, found: Any
+) -> None:
+    """Set `mask` for each rating that is in the probe, and `found` for each of the probe's pairs.
+
+    Item i's users in the probe are `probed[offsets[i] : offsets[i + 1]]`, and `places` is -1 for
+    each user. The ratings are in the order of their items, so an item's users are marked once.
+    """
+    start = 0
+    while start < len(items):
+        item, own = items[start], range(offsets[items[start]], offsets[items[start] + 1])
+        for at in own:
+            places[probed[at]] = at
+        while start < len(items) and items[start] == item:
+            place = places[users[start]]
+            mask[start] = place >= 0
+            if place >= 0:
+                found[place] = True
+            start += 1
+        for at in own:  # A pair may be listed twice.
+            found[at] |= found[places[probed[at]]]
+        for at in own:
+            places[probed[at]] = -1
 
 
 def read_yahoo(path: Path, collector: Collector) -> Ratings:
@@ -144,7 +203,9 @@ def read_yahoo(path: Path, collector: Collector) -> Ratings:
     """
     source, promised = Source(path), 0
     dialect = _dialect(" ", ("item", "rating", "time"), 4, collector)
-    for heads, owners, rows in _under_heads(source, dialect, collector.settings.encoding, "|"):
+    parse, heads = partial(rows_of, source=source, dialect=dialect), pa.nulls(1, TEXT)
+    for block in ahead_in_threads(parse, blocks_of(source, dialect, collector.settings.encoding)):
+        heads, owners, rows = _under_heads(block, heads[-1:], "|", source)
         if len(
             bad := heads.filter(pc.invert(pc.match_substring_regex(heads, r"^[^|]+\|\d{1,9}$")))
         ):

@@ -14,12 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mf_triton.data.features import Features, Vocabulary
-from mf_triton.data.ids import TEXT, as_ids, encode, find, is_missing, lengths, typed_like
+from mf_triton.data.features import Features
 from mf_triton.data.readers.columns import names_ids
 from mf_triton.data.readers.numbers import as_numbers, as_times
 from mf_triton.data.readers.whole import read_table
 from mf_triton.errors import UserError, warn
+from mf_triton.model.ids import TEXT, as_ids, encode, find, is_missing, lengths, typed_like
+from mf_triton.model.sides import Vocabulary
 
 if TYPE_CHECKING:  # A saved model is used without Numba.
     from mf_triton.data.dataset import Dataset

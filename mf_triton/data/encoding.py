@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mf_triton.data.ids import TEXT, alike, encode
+from mf_triton.model.ids import TEXT, alike, encode
+from mf_triton.pieces import Column, read_only
 
 HASHED_TOGETHER = 2**22  # ids in a batch; with larger batches, an id is hashed again less often
 # The lookup table is used if the first batch has this many ids. Fewer do not repay loading Numba.
@@ -21,19 +22,19 @@ class Encoder:
     """
 
     def __init__(self) -> None:
-        self._codes = bytearray()  # int32 codes; a bytearray grows without being copied
+        self.codes = Column(np.int32)
         self._table: Any = None
-        self._known = self._largest = 0  # how many ids the table holds, and the largest
-        self._kind: pa.DataType = None  # the type of the first batch, and so of the table's ids
+        self._numbers = Column(np.int64)  # the ids in the table, in the order of their codes
+        self._kind: pa.DataType = None  # of the table's ids: text, if any of its batches was
         self._waiting: list[pa.Array] = []  # batches that are yet to be hashed
-        # For each hashed batch: its slice of `_codes`, and the ids that its local codes stand for.
+        # For each hashed batch: its slice of `codes`, and the ids that its local codes stand for.
         self._pieces: list[tuple[slice, pa.Array]] = []
 
     def add(self, ids: pa.Array) -> None:
         if self._kind is None:
             self._kind = ids.type
             self._table = np.zeros(TABLE_SIZE, np.int32) if len(ids) >= LOOKED_UP_FROM else None
-        is_hashing = self._table is None or self._waiting or self._pieces or ids.type != self._kind
+        is_hashing = self._table is None or self._waiting or self._pieces
         if is_hashing or not self._look_up(ids):
             self._waiting.append(ids)
             if sum(map(len, self._waiting)) >= HASHED_TOGETHER:
@@ -42,15 +43,13 @@ class Encoder:
     def finish(self) -> tuple[Any, pa.Array]:
         """Return the int32 code of every id that was added, and the distinct ids."""
         self._hash()
-        if not self._codes:
+        if not self.codes:
             return np.zeros(0, np.int32), pa.array([], pa.int64())
-        distinct, codes = [ids for _, ids in self._pieces], np.frombuffer(self._codes, np.int32)
-        if self._known:
-            numbers = np.flatnonzero(self._table[: self._largest + 1])
-            numbers[self._table[numbers] - 1] = numbers.copy()
-            distinct.insert(0, pa.array(numbers).cast(self._kind))
+        distinct, codes = [ids for _, ids in self._pieces], self.codes.finish()
+        if len(self._numbers):
+            distinct.insert(0, pa.array(self._numbers.finish()).cast(self._kind))
         merged, ids = encode(pa.concat_arrays(alike(*distinct)))
-        merged, self._table = merged[self._known :], None
+        merged, self._table = merged[len(self._numbers) :], None
         while self._pieces:
             part, own = self._pieces.pop(0)
             codes[part], merged = merged[codes[part]], merged[len(own) :]
@@ -67,18 +66,22 @@ class Encoder:
             numbers = plain_numbers(np.frombuffer(ids.buffers()[2], np.uint8), ends)
         else:
             numbers = ids.to_numpy()
-        if numbers.min() < 0 or (largest := int(numbers.max())) >= TABLE_SIZE:
+        known, new = len(self._numbers), self._numbers.room_for(len(ids))
+        added = number_in_order(
+            read_only(numbers), self._table, known, self.codes.room_for(len(ids)), new
+        )
+        if added < 0:
             return False
-        codes, self._largest = numbers.astype(np.int32), max(self._largest, largest)
-        self._known = number_in_order(codes, self._table, self._known)
-        self._codes += codes.data
+        self._kind = TEXT if ids.type == TEXT else self._kind
+        self._numbers.advance(added)
+        self.codes.advance(len(ids))
         return True
 
     def _hash(self) -> None:
         """Encode the waiting ids with codes local to this batch, which `finish` renumbers."""
         if self._waiting:
             codes, ids = encode(pa.concat_arrays(alike(*self._waiting)))
-            start = len(self._codes) // codes.itemsize
-            self._codes += codes.data
+            start = len(self.codes)
+            self.codes.append(codes)
             self._pieces.append((slice(start, start + len(codes)), ids))
             self._waiting = []

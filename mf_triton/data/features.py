@@ -5,28 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mf_triton.data.ids import find, pack_ids
-from mf_triton.tensor_files import checksum
+from mf_triton.model.ids import find, pack_ids
+from mf_triton.model.sides import Vocabulary
+from mf_triton.model.tensor_files import checksum
 
 # A feature is used if it beats chance by DEVIATIONS standard deviations, in a test on at most
 # TESTED_ROWS users or items.
 DEVIATIONS, TESTED_ROWS = 4, 2**15
 HALF_TRUSTED = 50  # the number of ratings at which `trust` is 0.5
-
-
-class Vocabulary(NamedTuple):
-    """What the columns of the feature matrix stand for.
-
-    Attributes:
-        terms: for each column of the matrix, the name of the table's column that it came from, and
-            either a category or a knot's index.
-        knots: for each numeric column of the table, the values between which it is interpolated.
-        spellings: for each numeric column of the table, how its numbers or dates are written.
-    """
-
-    terms: list[tuple[str, str]]
-    knots: dict[str, list[float]]
-    spellings: dict[str, str]
 
 
 class Features(NamedTuple):

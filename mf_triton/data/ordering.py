@@ -1,11 +1,10 @@
-"""Compiled passes over all the ratings: counting, grouping by user, finding repeats.
+"""Compiled passes over all the ratings: numbering ids, ordering by user, finding repeats.
 
-Throughout, `codes` is an (n,) int32 array of values below `size`, and `chosen` is an (n,) mask of
-the rows to use, or None for all. `order` and `offsets` are the arrays that `order_by` returns.
+Throughout, `codes` is an (n,) int32 array of values below `size`. `order` and `offsets` are the
+arrays that `order_by` returns.
 """
 
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,48 +14,20 @@ from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings, select
 from mf_triton.errors import UserError
 from mf_triton.machine import in_threads, usable_cores
+from mf_triton.ops.grouping import FOR_A_THREAD, equal_slices, group_columns, offsets_of
+from mf_triton.pieces import read_only
 
-BATCH, BUCKETS = 2**22, 128  # the most rows in a batch of `_scatter`, and its buckets
-# A thread gets at least FOR_A_THREAD codes, and at least CODES_TO_A_COUNT for each of its counters.
-FOR_A_THREAD, CODES_TO_A_COUNT = 2**20, 8
+BATCH = 2**22  # rows
 DIGIT_ZERO = ord("0")  # Numba is slow to compile a call of `ord`.
-
-
-def count(codes: Any, size: int, chosen: Any = None) -> Any:
-    """Return how often each code occurs in the chosen rows, as a (size,) int64 array."""
-    return sum(_counts_by_thread(codes, size, chosen)[1])
-
-
-def _counts_by_thread(codes: Any, size: int, chosen: Any) -> tuple[list[slice], list[Any]]:
-    """Count equal slices of the codes in threads, and return the slices and each one's counts.
-
-    The number of threads is limited so that their counts take little memory beside the codes.
-    """
-    threads = max(1, min(usable_cores(), len(codes) // max(FOR_A_THREAD, CODES_TO_A_COUNT * size)))
-    parts = [
-        slice(len(codes) * n // threads, len(codes) * (n + 1) // threads) for n in range(threads)
-    ]
-    return parts, in_threads(
-        lambda x: _count(codes[x], size, None if chosen is None else chosen[x]), parts
-    )
-
-
-@compiled
-def _count(codes: Any, size: int, chosen: Any) -> Any:
-    counts = np.zeros(size, np.int64)
-    for at in range(len(codes)):
-        if chosen is None or chosen[at]:
-            counts[codes[at]] += 1
-    return counts
 
 
 @compiled
 def plain_numbers(text: Any, ends: Any) -> Any:
-    """Parse strings to int32, giving -1 for any that is not up to nine digits with no leading zero.
+    """Parse strings to int64, giving -1 for any that is not up to nine digits with no leading zero.
 
     `text` and `ends` are an Arrow string array's uint8 bytes and its (strings + 1,) int64 offsets.
     """
-    numbers = np.empty(len(ends) - 1, np.int32)
+    numbers = np.empty(len(ends) - 1, np.int64)
     for at in range(len(numbers)):
         start, size, value = np.uint64(ends[at]), ends[at + 1] - ends[at], 0
         plain = size == 1 or (1 < size <= 9 and text[start] != DIGIT_ZERO)
@@ -69,102 +40,24 @@ def plain_numbers(text: Any, ends: Any) -> Any:
 
 
 @compiled
-def number_in_order(values: Any, table: Any, known: int) -> int:
-    """Replace each value, in place, by a code from 0 in order of first appearance.
+def number_in_order(values: Any, table: Any, known: int, codes: Any, new: Any) -> int:
+    """Write to `codes` a code for each int64 value, from 0 in order of first appearance.
 
-    `table[value]` holds the value's code plus 1, or 0 if it has none yet. `known` is the number of
-    codes given out so far, and the new number is returned.
+    `table[value]` holds the value's code plus 1, or 0 if it has none yet, and `known` is the number
+    of codes given out so far. Values that get a code are written to `new`. Return their number, or
+    -1 if a value is outside the table, which is then of no further use.
     """
-    for at, value in enumerate(values):
+    added = 0
+    for at in range(len(values)):
+        value = np.uint64(values[at])
+        if value >= np.uint64(len(table)):
+            return -1
         if table[value] == 0:
-            known += 1
-            table[value] = known
-        values[at] = table[value] - 1
-    return known
-
-
-def offsets_of(counts: Any) -> Any:
-    """Return where each group starts, followed by the total, as (groups + 1,) int64."""
-    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
-
-
-def group_columns(
-    codes: Any, size: int, columns: list[Any], chosen: Any = None
-) -> tuple[Any, list[Any]]:
-    """Sort the chosen rows of `columns` by code, and return each code's count and the new columns.
-
-    The columns must have 4-byte values. The sort is stable: each thread takes a slice of the rows,
-    and writes a code's rows after those from the slices before.
-    """
-    parts, cursors = _counts_by_thread(codes, size, chosen)
-    counts: Any = sum(cursors)
-    ends = offsets_of(counts)[:-1]
-    for own in cursors:
-        ends += own
-        np.subtract(ends, own, out=own)
-    grouped = [np.empty(counts.sum(), column.dtype) for column in columns]
-
-    def scatter(task: tuple[int, int]) -> None:
-        part, values, into = parts[task[0]], columns[task[1]], grouped[task[1]]
-        mask = None if chosen is None else chosen[part]
-        _scatter(
-            codes[part],
-            cursors[task[0]].copy(),
-            values[part].view(np.int32),
-            mask,
-            into.view(np.int32),
-        )
-
-    in_threads(scatter, product(range(len(parts)), range(len(columns))))
-    return counts, grouped
-
-
-def group_by(codes: Any, offsets: Any) -> Any:
-    """Return the rows' positions sorted stably by code, given where each code's range starts."""
-    grouped = np.empty(offsets[-1], np.int32)  # NumPy asks for huge pages, which Numba does not.
-    _scatter(codes, offsets.copy(), None, None, grouped)
-    return grouped
-
-
-@compiled
-def _scatter(codes: Any, cursors: Any, values: Any, chosen: Any, grouped: Any) -> None:
-    """Write each chosen row's value to `grouped` at its code's cursor, and advance that cursor.
-
-    `values` and `grouped` are int32; if `values` is None, the row's position is written. Each batch
-    is first sorted roughly into buckets, which halves the time, since far writes miss the TLB.
-    """
-    shift = max(0, int(np.log2(len(cursors) / BUCKETS)) + 1)
-    size = min(BATCH, len(codes) // 4 + 1)  # so that all the threads' buffers stay small
-    rough, index = np.empty((size, 2), np.int32), np.uint64  # Indices are never negative.
-    for start in range(0, len(codes), size):
-        batch, ends = codes[start : start + size], np.zeros(BUCKETS + 1, np.int64)
-        for at, code in enumerate(batch):
-            ends[index(code >> shift) + index(1)] += chosen is None or chosen[index(start + at)]
-        for bucket in range(BUCKETS):
-            ends[bucket + 1] += ends[bucket]
-        for at, code in enumerate(batch):
-            if chosen is None or chosen[index(start + at)]:
-                place = index(ends[index(code >> shift)])
-                rough[place, 0] = code
-                rough[place, 1] = start + at if values is None else values[index(start + at)]
-                ends[index(code >> shift)] += 1
-        for at in range(ends[-1]):
-            code = index(rough[at, 0])
-            grouped[index(cursors[code])] = rough[at, 1]
-            cursors[code] += 1
-
-
-@compiled
-def copy_users(source: Any, users: Any, to: int, items: Any, values: Any) -> None:
-    """Copy the ratings of `users` into `items` and `values`, starting at the position `to`.
-
-    `source` is a `Split`'s offsets, items and values.
-    """
-    offsets, all_items, all_values = source
-    for user in users:
-        for at in range(np.uint64(offsets[user]), np.uint64(offsets[user + 1])):
-            items[np.uint64(to)], values[np.uint64(to)] = all_items[at], all_values[at]
-            to += 1
+            new[added] = value
+            added += 1
+            table[value] = known + added
+        codes[at] = table[value] - 1
+    return added
 
 
 def order_by(codes: Any, size: int) -> tuple[Any, Any]:
@@ -172,20 +65,50 @@ def order_by(codes: Any, size: int) -> tuple[Any, Any]:
 
     The order is (n,) int32, and the offsets are (size + 1,) int64.
     """
-    offsets = offsets_of(count(codes, size))
-    return group_by(codes, offsets), offsets
+    counts, (order,) = group_columns(codes, size, [np.arange(len(codes), dtype=np.int32)])
+    return order, offsets_of(counts)
+
+
+def items_by_user(ratings: Ratings) -> tuple[Any, Any]:
+    """Return where each user's ratings start, and the ratings' items grouped by user."""
+    counts, (items,) = group_columns(ratings.users, len(ratings.user_ids), [ratings.items])
+    return offsets_of(counts), items
+
+
+def any_repeat(parts: list[tuple[Any, Any]], size: int) -> bool:
+    """Return whether any owner has a code twice, within one of the parts or across them.
+
+    Each part is its owners' offsets, and its codes grouped by owner.
+    """
+    offsets, codes = (tuple(map(read_only, column)) for column in zip(*parts, strict=True))
+    shares = equal_slices(len(offsets[0]) - 1, min(usable_cores(), len(codes[0]) // FOR_A_THREAD))
+    return any(in_threads(lambda x: _any_repeat(offsets, codes, x.start, x.stop, size), shares))
 
 
 @compiled
-def _any_repeat(grouped_items: Any, offsets: Any, item_count: int) -> bool:
-    """Return whether any user has an item twice. The items must be grouped by user."""
-    last_user = np.full(item_count, -1, np.int32)
-    for user in range(len(offsets) - 1):
-        for item in grouped_items[offsets[user] : offsets[user + 1]]:
-            if last_user[item] == user:
-                return True
-            last_user[item] = user
-    return False
+def _any_repeat(offsets: Any, codes: Any, first: int, end: int, size: int) -> bool:
+    last_owner, found = np.full(size, -1, np.int32), False
+    for owner in range(first, end):
+        for part in range(len(codes)):
+            for code in codes[part][offsets[part][owner] : offsets[part][owner + 1]]:
+                found |= last_owner[np.uint32(code)] == owner
+                last_owner[np.uint32(code)] = owner
+    return found
+
+
+def _has_repeats(ratings: Ratings) -> bool:
+    """Return whether a pair repeats. Rows that are in the order of either side are not grouped."""
+    sides = (ratings.users, len(ratings.user_ids)), (ratings.items, len(ratings.item_ids))
+    for (owners, count), (codes, size) in (sides, sides[::-1]):
+        if _ascends(owners):
+            starts = np.searchsorted(owners, np.arange(count + 1, dtype=owners.dtype))
+            return any_repeat([(starts, codes)], size)
+    return any_repeat([items_by_user(ratings)], len(ratings.item_ids))
+
+
+def _ascends(codes: Any) -> bool:
+    batches = (codes[first : first + BATCH + 1] for first in range(0, len(codes), BATCH))
+    return all((batch[1:] >= batch[:-1]).all() for batch in batches)
 
 
 @compiled
@@ -255,13 +178,10 @@ def settle_repeats(ratings: Ratings, keep: str, peers: Peers = ALONE) -> Ratings
 
     For events, the row that is kept for a pair gets the sum of that pair's counts.
     """
-    counts, (items,) = group_columns(ratings.users, len(ratings.user_ids), [ratings.items])
-    offsets = offsets_of(counts)
-    # Asking whether there are any is far quicker than finding them.
-    if not peers.sum(_any_repeat(items, offsets, len(ratings.item_ids))):
+    if not peers.sum(_has_repeats(ratings)):  # Asking is far quicker than finding them.
         return replace(ratings, duplicates=0)
-    del items
-    order = by_user_in_time(ratings)[0]
+    # An error names the first repeat in the file, whether or not the times were read.
+    order, offsets = by_user_in_time(replace(ratings, times=None) if keep == "error" else ratings)
     repeated = _repeats(order, offsets, ratings.items, len(ratings.item_ids), keep == "last")
     ratings = replace(ratings, duplicates=int(peers.sum(np.count_nonzero(repeated))))
     if keep == "keep":

@@ -1,16 +1,23 @@
 """Ratings in memory: codes, values, and the ids that the codes stand for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from mf_triton.data.peers import ALONE, Peers
 from mf_triton.errors import NoEventsError
+from mf_triton.machine import in_threads
+from mf_triton.model.events import Events
+from mf_triton.model.ids import TEXT, encode
 
 MOST_RATINGS = 2**31 - 1024  # positions are int32
+THREADS_FROM = 2**20  # rows
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, and odd
 
 
 class Columns(NamedTuple):
@@ -28,7 +35,7 @@ class Columns(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ratings:
+class Ratings(Events):
     """Ratings in the order they were read.
 
     Attributes:
@@ -42,14 +49,10 @@ class Ratings:
         columns: which of the header's columns were used.
         definition: the reading options that decided which rows are events, and what they count.
         log: the rows as they were before repeated pairs were settled, if `read_ratings` found any.
+        settled: set if nobody has looked for repeated pairs yet. It reads the source again, and
+            settles them, which is needed only if there turn out to be some.
     """
 
-    users: NDArray[np.int32]  # positions in user_ids
-    items: NDArray[np.int32]
-    values: NDArray[np.float32]
-    user_ids: pa.Array
-    item_ids: pa.Array
-    times: NDArray[np.float64] | None = None  # NaN where a time was unreadable and not needed
     duplicates: int = 0
     skipped: int = 0
     implicit: bool = False
@@ -59,9 +62,7 @@ class Ratings:
     columns: Columns = Columns()
     definition: dict[str, Any] = field(default_factory=dict)
     log: "Ratings | None" = None
-
-    def __len__(self) -> int:
-        return len(self.values)
+    settled: "Callable[[], Ratings] | None" = None
 
     def __repr__(self) -> str:
         sizes = f"{len(self.user_ids):,} users, {len(self.item_ids):,} items"
@@ -80,15 +81,49 @@ def select(ratings: Ratings, which: NDArray[Any]) -> Ratings:
     columns = {
         name: getattr(ratings, name) for name in ("users", "items", "values", "times", "positions")
     }
-    chosen = {name: x[which] for name, x in columns.items() if x is not None}
+    if which.dtype == bool and 2 * np.count_nonzero(which) < len(which):
+        which = np.flatnonzero(which)  # Each column then need not be passed over whole.
+    names = [name for name, column in columns.items() if column is not None]
+    each = in_threads if len(which) > THREADS_FROM else map
+    chosen = dict(zip(names, each(lambda name: columns[name][which], names), strict=True))
     return replace(ratings, **chosen, log=None)
 
 
-def in_time_order(ratings: Ratings) -> Ratings:
-    """Return the ratings sorted by time, if they have times. Equal times keep their order."""
-    if ratings.times is None:
-        return ratings
-    return select(ratings, np.argsort(ratings.times, kind="stable"))
+def in_time_order(events: Ratings) -> Ratings:
+    """Return events that have times in an order, and with codes, that owe nothing to their rows'.
+
+    Equal times are ordered by a hash of the ids. A row that is the same as another in all its
+    fields, as when a batch was sent twice, is dropped. Events without times stay as they are.
+    """
+    if events.times is None:
+        return events
+    users, items = (_ranks(events.user_ids)[events.users], _ranks(events.item_ids)[events.items])
+    pairs = (
+        users << np.uint64(32) | items
+    ) * _SCRAMBLE  # Each step can be undone, so none collide.
+    pairs = (pairs ^ pairs >> np.uint64(32)) * _SCRAMBLE
+    keys = events.values, pairs, events.times
+    order, is_new = np.lexsort(keys), np.arange(len(events)) == 0
+    for key in keys:
+        is_new[1:] |= np.diff(key[order]) != 0
+    events = select(events, order[is_new])
+    (users, of_users), (items, of_items) = (
+        encode(pa.array(x)) for x in (events.users, events.items)
+    )
+    user_ids, item_ids = events.user_ids.take(of_users), events.item_ids.take(of_items)
+    return replace(
+        events, users=users.copy(), items=items.copy(), user_ids=user_ids, item_ids=item_ids
+    )
+
+
+def _ranks(ids: pa.Array) -> NDArray[Any]:
+    """Return each id's place among the others in the order of their texts, as uint64."""
+    return pc.rank(ids.cast(TEXT)).to_numpy()
+
+
+def distinct_pairs(events: Ratings) -> Ratings:
+    """Return the first event of each pair."""
+    return select(events, events.first_of_pairs())
 
 
 def order_warnings(events: Ratings) -> list[str]:

@@ -11,8 +11,8 @@ from mf_triton.data.ordering import by_user_in_time, pair_numbers
 from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.numbers import as_numbers, as_times
-from mf_triton.data.shuffle import draw, draw_below
 from mf_triton.errors import UserError
+from mf_triton.ops.cpu.shuffle import draw, draw_below
 from mf_triton.settings import DatasetSettings
 
 TRAIN, VALID, TEST, UNUSED = range(4)
@@ -96,15 +96,17 @@ def _latest(times: Any, ranks: Any, left: Any, wanted: int, peers: Peers) -> Any
     """Return a mask of about the `wanted` latest ratings among those in the mask `left`.
 
     Ratings with equal times stay together: all those at the boundary's time are taken, unless that
-    would leave no earlier rating, in which case none of them is. `times`, `ranks` and `left` are
-    (ratings,) arrays, and `ranks` gives the order in time over all shares.
+    would leave under half of the earlier ratings that were meant to stay, in which case none is.
+    `times`, `ranks` and `left` are (ratings,) arrays, and `ranks` gives the order in time over all
+    shares.
     """
 
     def earliest(among: Any) -> float:
         return min(peers.gather(times.min(initial=np.inf, where=among)))
 
-    start = earliest(left & (ranks >= peers.sum(np.count_nonzero(left)) - wanted))
-    if start == earliest(left):
+    staying = peers.sum(np.count_nonzero(left)) - wanted
+    start = earliest(left & (ranks >= staying))
+    if 2 * peers.sum(np.count_nonzero(left & (times < start))) < staying:
         start = earliest(left & (times > start))
     if start == np.inf:
         raise UserError(
@@ -175,3 +177,16 @@ def last_of_each_user(ratings: Ratings, last: int) -> Any:
         offsets[1:][counts > back] - back for back in range(1, min(last, counts.max(initial=1)) + 1)
     ]
     return order[np.concatenate(taken)]
+
+
+def names_no_split(settings: DatasetSettings) -> bool:
+    """Return whether the test set is the one that a run makes if it is told nothing of one."""
+    return (
+        kind_of_split(settings) in ("random", "latest")
+        and settings.test_fraction == DatasetSettings.test_fraction
+        and not has_own_test(settings)
+    )
+
+
+def has_own_test(settings: DatasetSettings) -> bool:
+    return bool(settings.test_path) or settings.name in ("netflix", "yahoo")

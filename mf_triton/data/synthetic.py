@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from mf_triton.compiled import compiled
-from mf_triton.data.ordering import offsets_of
 from mf_triton.data.ratings import Ratings
-from mf_triton.data.shuffle import draw, draw_below
 from mf_triton.machine import require_memory, usable_cores
+from mf_triton.ops.cpu.shuffle import draw, draw_below
+from mf_triton.ops.grouping import offsets_of
 
 RANK = 15  # with its bias, an item fills one cache line
 # The mean and four standard deviations, in stars, near what fitted MovieLens models show.

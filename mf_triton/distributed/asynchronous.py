@@ -11,10 +11,10 @@ from mf_triton.distributed.replicas import DriftingCopies
 from mf_triton.distributed.server import Push, Server
 from mf_triton.distributed.sharded import Sharded
 from mf_triton.distributed.world import PATIENCE
-from mf_triton.kernels.contract import Span, Step
+from mf_triton.ops.contract import Span, Step
+from mf_triton.ops.tables import Table
+from mf_triton.ops.transfers import threads_on
 from mf_triton.settings import DistributedSettings
-from mf_triton.storage.tables import Table
-from mf_triton.storage.transfers import threads_on
 
 Route = tuple[str, int]  # a side, and the rank of the worker that owns the rows
 

@@ -48,7 +48,7 @@ class Collectives(Peers):
             yield
         except UserError as error:
             failure = error
-        for found in filter(None, self.gather(failure)):
+        if found := next(filter(None, self.gather(failure)), None):
             raise found
 
     def ranks(self, keys: Any, ties: Any = None) -> Any:

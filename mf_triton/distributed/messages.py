@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mf_triton.storage.tables import Packed, Table
+from mf_triton.ops.tables import Packed, Table
 
 # In int32 words. The header, the rows' data and a whole message are multiples of this, so that a
 # GPU can move the data 16 bytes at a time. The header holds the length of `steps`, and then the

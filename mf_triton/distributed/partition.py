@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mf_triton.compiled import compiled
-from mf_triton.data.dataset import Split
+from mf_triton.ops.split import Split
 
 MOST_LOAD = 1.05  # The greedy partitioner gives a worker at most this times the mean load.
 

@@ -65,7 +65,8 @@ def _blind_workers(request: Request, peers: Workers) -> list[int]:
     with peers.together():
         wanted = {(paths[n] / name, size) for name, n, size in listed}
         found = {(part, part.stat().st_size) for path in paths for part in parts_of(path)}
-        for part, _ in sorted(wanted ^ found):
+        if wanted != found:
+            part = min(wanted ^ found)[0]
             raise UserError(
                 f"The part {part} is missing on worker 0 or worker {peers.rank}, or differs "
                 "between them. Give every worker the same folder, or give it to worker 0 alone."

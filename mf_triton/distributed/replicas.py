@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mf_triton.distributed.messages import Message
 from mf_triton.distributed.shards import ABSENT, Ownership
-from mf_triton.kernels.changes import Term, add, subtract
-from mf_triton.storage.tables import Table
+from mf_triton.ops.changes import Term, add, subtract
+from mf_triton.ops.tables import Table
 
 
 class _Slots:

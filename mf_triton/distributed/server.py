@@ -11,10 +11,10 @@ from torch import Tensor
 from mf_triton.distributed.messages import Message
 from mf_triton.distributed.replicas import Originals
 from mf_triton.distributed.world import World
-from mf_triton.kernels.changes import Term, add
-from mf_triton.objective.optimisers import damping, progress
-from mf_triton.storage.tables import SIDES
-from mf_triton.storage.transfers import select_device
+from mf_triton.model.formats import SIDES
+from mf_triton.ops.changes import Term, add
+from mf_triton.ops.optimisers import damping, progress
+from mf_triton.ops.transfers import select_device
 
 SERVER_THREAD = "parameter-server"
 _REQUEST, _PUSHED, _REPLY, _PULLED = range(1, 5)  # message tags

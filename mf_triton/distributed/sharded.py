@@ -14,16 +14,18 @@ from mf_triton.distributed.reading import Workers
 from mf_triton.distributed.replicas import Copies, Originals
 from mf_triton.distributed.shards import Outline, Partitioning
 from mf_triton.distributed.world import World
-from mf_triton.kernels.changes import add
-from mf_triton.kernels.contract import Shard, Sums
 from mf_triton.machine import available_memory, peak_memory, resident_memory, trim_memory
+from mf_triton.model.formats import SIDES
+from mf_triton.model.matrices import Matrix, Piece, Snapshot
+from mf_triton.ops.changes import add
+from mf_triton.ops.contract import Sums
+from mf_triton.ops.tables import Table
 from mf_triton.pieces import Arrays
 from mf_triton.settings import DistributedSettings
-from mf_triton.storage.matrices import Matrix, Piece, Snapshot
-from mf_triton.storage.tables import SIDES, Table
 from mf_triton.training.checkpoint_parts import new_place, write_parts
 from mf_triton.training.checkpoints import side_of, write_checkpoint
 from mf_triton.training.exchange import Exchange
+from mf_triton.training.shards import TrainingShard
 
 Held = TypeVar("Held", bound=Copies)
 # A shard stays in memory only if this many bytes are free for each of its ratings. That allows for
@@ -44,7 +46,7 @@ class Sharded(Exchange, Generic[Held]):
         self.peers = readers if world.size > 1 else ALONE
         self.random = torch.Generator()
 
-    def share(self, whole: Shard | None, scratch: Path | None = None) -> Shard:
+    def share(self, whole: TrainingShard | None, scratch: Path | None = None) -> TrainingShard:
         parts = Partitioning(whole, self.settings.partition, self.workers) if whole else None
         self.loads, self.replication = self.broadcast(parts and (parts.loads, parts.replication()))
         for worker in range(1, self.workers) if parts else ():

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from mf_triton.compiled import compiled
-from mf_triton.data.dataset import HeldOut, Split
-from mf_triton.data.ordering import offsets_of
 from mf_triton.distributed.partition import partition
-from mf_triton.kernels.contract import Shard
+from mf_triton.model.formats import SIDES
+from mf_triton.ops.grouping import offsets_of
+from mf_triton.ops.groups import Rows
+from mf_triton.ops.split import HeldOut, Split
 from mf_triton.pieces import Arrays, Spool
-from mf_triton.storage.groups import Rows
-from mf_triton.storage.tables import SIDES
+from mf_triton.training.shards import TrainingShard
 
 ABSENT = -1  # in place of a count of ratings: the worker does not hold the row
 
@@ -41,13 +41,13 @@ class Holding(NamedTuple):
 class Outline(NamedTuple):
     """Everything that a worker is sent before its ratings. The shard has no ratings yet."""
 
-    shard: Shard
+    shard: TrainingShard
     sides: dict[str, Ownership]
     codes: dict[str, Any]  # by side, the worker's `Holding.codes`
 
     def filled(
         self, pieces: Iterable[Arrays], device: torch.device, folder: Path | None
-    ) -> tuple[Shard, dict[str, Ownership]]:
+    ) -> tuple[TrainingShard, dict[str, Ownership]]:
         """Return the complete shard, and each side's ownership, with their tensors on `device`.
 
         `pieces` are this worker's ratings from `Partitioning.deal`. Their ids are converted to
@@ -80,7 +80,7 @@ class Outline(NamedTuple):
 class Partitioning:
     """Assigns all the ratings to workers. It passes over them twice, and keeps no copy of them."""
 
-    def __init__(self, whole: Shard, kind: str, workers: int) -> None:
+    def __init__(self, whole: TrainingShard, kind: str, workers: int) -> None:
         self._whole, self._kind, self._workers = whole, kind, workers
         self._rows = {side: rows.of_code.cpu().numpy() for side, rows in whole.rows.items()}
         self._holdings = self._count()
@@ -123,7 +123,9 @@ class Partitioning:
         }
         offsets = offsets_of(self._holdings["user"][worker].counts)
         ratings = Split(offsets, np.zeros(0, np.int32), np.zeros(0, np.float32), {})
-        shard = Shard(ratings, rows, whole.loss, chances, whole.sample, predictors, whole.basis)
+        shard = TrainingShard(
+            ratings, rows, whole.loss, chances, whole.sample, predictors, whole.basis
+        )
         codes = {side: holdings[worker].codes for side, holdings in self._holdings.items()}
         return Outline(replace(shard, sample=None, basis=None) if worker else shard, sides, codes)
 

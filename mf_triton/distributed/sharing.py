@@ -12,12 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from mf_triton.compiled import compiled
-from mf_triton.data.dataset import Dataset, HeldOut
-from mf_triton.data.ids import TEXT, alike, encode, pack_ids
-from mf_triton.data.ordering import offsets_of
+from mf_triton.data.dataset import Dataset
 from mf_triton.data.ratings import Ratings
 from mf_triton.distributed.collectives import Collectives
 from mf_triton.machine import trim_memory
+from mf_triton.model.ids import TEXT, alike, encode, pack_ids
+from mf_triton.ops.grouping import offsets_of
+from mf_triton.ops.split import HeldOut
 from mf_triton.pieces import Spool
 
 PIECE = 2**19  # the number of ratings that a worker sends to the first worker at a time

@@ -6,9 +6,9 @@ from torch import Tensor
 from mf_triton.distributed.messages import Message
 from mf_triton.distributed.replicas import Copies
 from mf_triton.distributed.sharded import Sharded
-from mf_triton.kernels.changes import Term, add
-from mf_triton.kernels.contract import Span, Step
-from mf_triton.objective.optimisers import damping, progress
+from mf_triton.ops.changes import Term, add
+from mf_triton.ops.contract import Span, Step
+from mf_triton.ops.optimisers import damping, progress
 
 
 def merge(arrivals: list[Message], size: int, rule: str, pace: float) -> list[Term]:

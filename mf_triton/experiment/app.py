@@ -2,14 +2,17 @@
 
 import gc
 import math
+import operator
 import os
+import re
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -19,21 +22,42 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mf_triton.errors import UserError, warn
-from mf_triton.experiment import isolation, overrides, sweep, torchrun
-from mf_triton.experiment.folder import continued
-from mf_triton.experiment.signals import terminate
-from mf_triton.methods.custom import find_policy
-from mf_triton.runs import Run
-from mf_triton.settings import RECIPES, Settings, check_loss, validate
-from mf_triton.tasks import task_for
+from mf_triton.errors import Interrupted, UserError, warn
+from mf_triton.experiment import children, overrides, sweep, torchrun
+from mf_triton.experiment.folder import continued, finished_metrics
+from mf_triton.experiment.signals import StoppedAfterFinishing, terminate
+from mf_triton.limits import check_limits
+from mf_triton.model.file import MODELS
+from mf_triton.runs import Run, shown, sweep_advice
+from mf_triton.settings import RECIPES, VARIANTS, WARM_SPEED_UP, DatasetSettings, Settings
 from mf_triton.tracking import passwords
-from mf_triton.tracking.helper import early_client
 from mf_triton.training.checkpoints import read_header
+from mf_triton.training.methods.custom import find_policy
 
 # A wheel has `conf` inside the package; a checkout has it next to the package.
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def _epochs(usual: int, warm_start: str | None) -> int:
+    """Return a recipe's epochs: fewer after a warm start, when the learning rate decays faster."""
+    return math.ceil(usual / WARM_SPEED_UP) if warm_start else usual
+
+
+def _register_configs() -> None:
+    """Give Hydra the schema, the recipes and the variants of methods, from `settings.py`."""
+    OmegaConf.register_new_resolver("fewer_if_warm", _epochs, replace=True)
+    OmegaConf.register_new_resolver("plus", operator.add, replace=True)
+    store = ConfigStore.instance()
+    store.store("schema", Settings)
+    for name, recipe in RECIPES.items():
+        epochs = f"${{fewer_if_warm:{recipe.epochs},${{warm_start}}}}"
+        store.store(name, asdict(recipe) | {"epochs": epochs}, group="recipes")
+    for name, variant in VARIANTS.items():
+        store.store(name, variant, group="method")
+
+
+_register_configs()  # on import, since a launcher's processes resolve their own configs
 
 
 class _Refusal(BaseException):
@@ -64,19 +88,17 @@ def train(arguments: list[str]) -> None:
 
 
 def _run_hydra(arguments: list[str]) -> None:
-    store = ConfigStore.instance()
-    store.store("schema", Settings)
-    for name, recipe in RECIPES.items():
-        store.store(name, asdict(recipe), group="recipes")
     overrides.check_keys(arguments)
     arguments = overrides.without_passwords(arguments)
     if (folder := overrides.given(arguments).get("resume", "null")) != "null":
-        saved = read_header(folder)["settings"]
-        arguments = overrides.continuing(arguments, Path(folder).expanduser(), saved)
+        if sweep.is_sweep(resumed := Path(folder).expanduser()):
+            arguments = sweep.resuming(arguments, resumed)
+        else:
+            arguments = overrides.continuing(arguments, resumed, read_header(folder)["settings"])
     else:
-        arguments = overrides.for_studies(
-            overrides.for_warm_start(overrides.for_ranking(arguments))
-        )
+        arguments = overrides.for_studies(overrides.for_ranking(arguments))
+    if "job" in arguments or "--cfg=job" in arguments:  # The first is `--cfg job`.
+        arguments = [*arguments, "--resolve"]
     if chosen := overrides.given(arguments).get("hydra.sweep.dir"):
         sweep.refuse_folder(Path(chosen))
     sys.argv[1:] = overrides.quote_text(
@@ -88,11 +110,18 @@ def _run_hydra(arguments: list[str]) -> None:
         overrides.check_sweep(sys.argv[1:])
         hydra.main(str(CONF), "config", version_base="1.3")(_job)()
     except BaseException as error:
+        stopped = isinstance(error, KeyboardInterrupt) and sweep.open_folder()
         sweep.close(aborted="KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
+        message, status = error.args if isinstance(error, Interrupted) else ("Interrupted.", 130)
+        if stopped and "resume=" not in message:
+            raise Interrupted(f"{message} {sweep_advice(stopped)}", status) from None
         if isinstance(error, _Refusal):
             raise error.args[0] from None
         if isinstance(error, HydraException | OmegaConfBaseException):
             raise overrides.explain(error) from error
+        if isinstance(error, RuntimeError) and "submitit" in sys.modules:  # as all of its are
+            reason = str(error).strip().partition("\n")[0]
+            raise UserError(f"The launcher could not finish the sweep: {reason}") from error
         raise
     sweep.close(arguments=arguments)
 
@@ -111,47 +140,82 @@ def _measure(config: DictConfig) -> float:
     """
     settings, context = cast(Settings, OmegaConf.to_object(config)), HydraConfig.get()
     settings.tracking.uri = settings.tracking.uri and passwords.hide(settings.tracking.uri)
+    try:
+        settings.dataset = _with_files_of_fold(settings.dataset, config)
+    except UserError as error:
+        raise _Refusal(error) from error
     configuration = {
-        "config.yaml": OmegaConf.to_yaml(config),
+        "config.yaml": OmegaConf.to_yaml(config, resolve=True),
         "hydra.yaml": OmegaConf.to_yaml({"hydra": context}),
         "overrides.yaml": OmegaConf.to_yaml(context.overrides.task),
     }
     run = Run(settings, Path(context.runtime.output_dir), configuration=configuration)
     if context.mode != RunMode.MULTIRUN:
-        if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
-            run = continued(run)
         try:
+            # One allocation may run several commands, so only a requeued one resumes.
+            run = replace(run, launch=os.environ.get("SLURM_JOB_ID"))
+            if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+                run = continued(run)
             cost = _execute(run)
             if settings.resume:
                 sweep.refresh(run)
             return cost
         except (UserError, OSError, MemoryError) as error:
             raise _Refusal(error) from error
-    if "BasicSweeper" not in context.sweeper._target_ and not settings.dataset.valid_fraction:
-        message = (
-            "Tuning goes by the validation metric, and never looks at the test set. "
-            "There is no validation part: set dataset.valid_fraction, say to 0.1."
-        )
-        raise _Refusal(UserError(message))
-    run = sweep.as_child(run, context)
-    maximises = task_for(settings.train).sign < 0 and "maximize" in str(
+    try:
+        run = children.as_child(run, context)
+    except UserError as error:
+        raise _Refusal(error) from error
+    wants_negated = MODELS[settings.train.recipe].sign < 0 and "maximize" in str(
         context.sweeper.get("direction")
     )
+    earlier = children.earlier_result(run)
+    if earlier is None:
+        cost = _execute_child(children.record_start(run))
+    else:
+        cost = _cost_of(run, earlier) if earlier else math.inf
+    return -cost if wants_negated else cost
+
+
+def _execute_child(run: Run) -> float:
+    """Run a job of a sweep, from any checkpoint that it has. Its failure must not stop the rest."""
     try:
-        check(run.settings)
-        is_alone = settings.distributed.mode == "none" and not torchrun.is_worker()
-        cost = isolation.run_isolated(_execute, run) if is_alone else _execute(run)
-        sweep.record_finish(run)
-    except UserError as error:
-        sweep.record_failure(run, error)
-        cost = math.inf
-    return -cost if maximises else cost
+        cost = _execute(continued(run))
+    except StoppedAfterFinishing:
+        children.record_finish(run)
+        raise
+    except Exception as error:
+        if not isinstance(error, UserError | OSError | MemoryError):
+            traceback.print_exc()
+        children.record_failure(run, error)
+        return math.inf
+    children.record_finish(run)
+    return cost
+
+
+def _cost_of(run: Run, metrics: dict[str, Any]) -> float:
+    measured = metrics.get(f"valid_{metrics.get('metric')}")
+    return math.nan if measured is None else MODELS[run.settings.train.recipe].sign * measured
+
+
+def _with_files_of_fold(data: DatasetSettings, config: DictConfig) -> DatasetSettings:
+    """Return the settings of one pair of files, if `dataset.fold` chooses among several pairs."""
+    paths = {key: getattr(data, key) for key in ("path", "test_path")}
+    typed: Any = OmegaConf.to_container(config.dataset)
+    has_fold = [bool(re.search(r"\{(dataset\.|\.)?fold\}", typed[key] or "")) for key in paths]
+    if not any(has_fold):
+        return data
+    if data.fold is None or not all(has_fold):
+        raise UserError(
+            "{fold} must be in both dataset.path and test_path, and needs dataset.fold."
+        )
+    files = {key: path.replace("{fold}", str(data.fold)) for key, path in paths.items()}
+    return replace(data, fold=None, **files)
 
 
 def check(settings: Settings) -> None:
     """Raise a `UserError` if the settings are invalid, or name a policy that cannot be loaded."""
-    validate(settings)
-    check_loss(settings)
+    check_limits(settings)
     if settings.method.policy:
         find_policy(settings.method.policy)
 
@@ -159,6 +223,11 @@ def check(settings: Settings) -> None:
 def _execute(run: Run) -> float:
     """Run a job in this process or on several workers. Returns what `Job.execute` does."""
     check(run.settings)
+    if metrics := finished_metrics(run):
+        print(
+            f"The run in {shown(run.folder)} has finished, and is left as it is.", file=sys.stderr
+        )
+        return _cost_of(run, metrics)
     if run.settings.distributed.mode != "none" or torchrun.is_worker():
         from mf_triton.experiment.workers import run_distributed
 
@@ -166,11 +235,10 @@ def _execute(run: Run) -> float:
 
     if (run.settings.distributed.workers or 1) > 1:
         warn("distributed.workers has no effect without a mode, such as distributed=gasgd.")
-    with early_client(is_needed=run.settings.tracking.enabled) as client:
-        with _uncollected():
-            from mf_triton.experiment.job import run_job
+    with _uncollected():
+        from mf_triton.experiment.job import run_job
 
-        return run_job(run, client)
+    return run_job(run)
 
 
 @contextmanager

@@ -6,11 +6,11 @@ from typing import Any
 
 from mf_triton.data.dataset import Dataset
 from mf_triton.machine import in_units
+from mf_triton.model.file import MODELS
 from mf_triton.runs import Run, shown
-from mf_triton.settings import TrainSettings
-from mf_triton.tasks import task_for
+from mf_triton.settings import Settings
+from mf_triton.training.kind import Kind, Record
 
-Record = dict[str, Any]
 PROGRESS_SECONDS = 5  # the least time between progress lines
 
 
@@ -34,17 +34,16 @@ class Console:
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")
 
-    def begin(self, run: Run, dataset: Dataset) -> None:
+    def begin(self, run: Run, dataset: Dataset, warnings: list[str]) -> None:
         """Print the data's warnings, and announce what is about to be trained."""
-        for text in dataset.metadata.warnings:
+        for text in warnings:
             self.warn(text)
         if not self._brief:
-            if (note := dataset.metadata.note) and note not in "".join(dataset.metadata.warnings):
+            if (note := dataset.metadata.note) and note not in "".join(warnings):
                 self.say(note)
-            rows = task_for(run.settings.train).rows
+            rows = MODELS[run.settings.train.recipe].rows
             self.say(
-                f"Training {run.settings.method.name} on {len(dataset.values):,} {rows} "
-                f"in {shown(run.folder)}"
+                f"Training {run.method} on {len(dataset.values):,} {rows} in {shown(run.folder)}"
             )
 
     def streaming(self, what: str, done: int, sections: int) -> None:
@@ -65,10 +64,10 @@ class Console:
             self.say(line)
             self._spoke = time.monotonic()
 
-    def epoch(self, record: Record, train: TrainSettings) -> None:
+    def epoch(self, record: Record, kind: Kind) -> None:
         """Show the metrics of an epoch that has just finished."""
-        epochs = train.epochs
-        line = "  ".join(task_for(train).describe_epoch(record, train))
+        epochs = kind.settings.train.epochs
+        line = "  ".join(kind.describe_epoch(record))
         line += f"  {_precision(record)}"
         self._latest = line
         if sys.stderr.isatty() and not self._quiet:
@@ -77,41 +76,42 @@ class Console:
         elif not self._brief:
             self.say(f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}  {line}")
 
-    def summarise(self, run: Run, metrics: Record, *, tracked: bool) -> None:
-        """Print a finished run's summary. `tracked` says whether MLflow has the run."""
+    def summarise(self, run: Run, lines: dict[str, str], *, tracked: bool) -> None:
+        """Print a finished run's `summary`. `tracked` says whether MLflow has the run."""
         self.close()
-        task = task_for(run.settings.train)
-        accuracy, speed = task.describe_accuracy(metrics), _speed(metrics, task.speed_digits)
-        if metrics["trust"] < 1:
-            accuracy += f". {task.verdict(metrics['trust'])}"
         if self._brief:
-            self.say(f"{run.name}: {accuracy}; {speed}")
+            self.say(f"{run.name}: {lines['Accuracy']}; {lines['Speed'].partition(', ')[0]}")
             return
-        unused = (
-            f" (its {metrics['precision_unused']} unused)" if metrics["precision_unused"] else ""
-        )
-        unused = unused.replace("rows unused", "rows unused, so as fp16")
-        narrowest = f" and {metrics['int8_share']:.0%} in int8" if metrics["int8_share"] else ""
-        loss = task.describe_loss(metrics, run.settings.train)
-        lines = {
-            "Data": _data(run, metrics["data"]),
-            "Columns": metrics["columns"],
-            "Method": f"{metrics['method']}, precision {metrics['precision']}{unused}{loss}",
-            "Accuracy": accuracy,
-            **task.describe_lists(metrics),
-            "Speed": f"{speed}, {metrics['seconds']['total']:.1f} s in all, on {_device(metrics)}",
-            "Memory": f"factors {in_units(metrics['factor_bytes'])} "
-            f"with {metrics['fp32_share']:.0%} "
-            f"of rows in fp32{narrowest}; process peak {in_units(metrics['peak_memory_bytes'])}",
-            "Results": f"{shown(run.folder)}"
-            + ("; `mf-triton ui` shows the curves" if tracked else ""),
-        }
-        self.say("\n" + "\n".join(f"{label:<9} {text}" for label, text in lines.items() if text))
+        place = f"{shown(run.folder)}" + "; `mf-triton ui` shows the curves" * tracked
+        lines = lines | {"Results": place}
+        self.say("\n" + "\n".join(f"{label:<9} {text}" for label, text in lines.items()))
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
             self._bar = None
+
+
+def summary(run: Run, kind: Kind, metrics: Record) -> dict[str, str]:
+    """Return the lines that describe a finished run, by their labels."""
+    accuracy, speed = kind.describe_accuracy(metrics), _speed(metrics, kind.speed_digits)
+    if metrics["trust"] < 1:
+        accuracy += f". {kind.model.verdict(metrics['trust'])}"
+    precision, asked = metrics["precision"], run.settings.precision
+    if asked not in (precision, Settings.precision):
+        precision += f" (it has no {asked})"
+    narrowest = f" and {metrics['int8_share']:.0%} in int8" if metrics["int8_share"] else ""
+    lines = {
+        "Data": _data(run, metrics["data"]),
+        "Columns": metrics["columns"],
+        "Method": f"{run.method}, precision {precision}{kind.describe_loss(metrics)}",
+        "Accuracy": accuracy,
+        **kind.describe_lists(metrics),
+        "Speed": f"{speed}, {metrics['seconds']['total']:.1f} s in all, on {_device(metrics)}",
+        "Memory": f"factors {in_units(metrics['factor_bytes'])} with {metrics['fp32_share']:.0%} "
+        f"of rows in fp32{narrowest}; process peak {in_units(metrics['peak_memory_bytes'])}",
+    }
+    return {label: text for label, text in lines.items() if text}
 
 
 def _precision(record: Record) -> str:
@@ -138,7 +138,7 @@ def _progress_bar(epochs: int) -> Any:
 
 def _data(run: Run, sizes: dict[str, int]) -> str:
     """Return the summary's line about the data: its source and its sizes."""
-    rows = task_for(run.settings.train).rows
+    rows = MODELS[run.settings.train.recipe].rows
     counted = {
         "train": f"training {rows}",
         "users": "users",

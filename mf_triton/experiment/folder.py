@@ -11,7 +11,7 @@ import shutil
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from mf_triton.files import remove_temporaries, write_text, writing
 from mf_triton.model.file import FILE_NAME as MODEL_FILE
 from mf_triton.reports.files import PAGE, earlier_report
 from mf_triton.runs import GROUPS_FILE, METRICS_FILE, PREVIOUS, STAGING, Run, shown
+from mf_triton.settings import flatten
 from mf_triton.training import checkpoints
 
 LOCK_FILE, HYDRA = ".mf_triton.lock", ".hydra"
@@ -29,6 +30,8 @@ FIGURE_FILE = "groups.svg"
 RESULTS = (MODEL_FILE, METRICS_FILE, GROUPS_FILE, FIGURE_FILE)
 HELD_OUT_FILES = ("valid.parquet", "test.parquet")
 BLOCK = 2**22  # bytes
+# The starts of the keys that a resumed run may set anew, and that can give it other results.
+_CHANGE_RESULTS = ("train.epochs", "train.safeguard", "save_held_out", "dataset.")
 
 
 class UnfinishedRunError(UserError):
@@ -38,7 +41,8 @@ class UnfinishedRunError(UserError):
 class RunFolder:
     """A run's output folder: `claim` it, write results to `staging`, `publish`, then `release`."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, setting: str = "hydra.run.dir") -> None:
+        self._setting = setting  # by which the user chose the folder
         self._run, self.path = run, run.folder
         self.staging = run.folder / STAGING
         self._lock = FileLock(run.folder / LOCK_FILE, timeout=0)
@@ -52,7 +56,7 @@ class RunFolder:
         try:
             self._lock.acquire()
         except Timeout:
-            message = f"Another run is using {shown(self.path)}. Choose another hydra.run.dir."
+            message = f"Another run is using {shown(self.path)}. Choose another {self._setting}."
             raise UserError(message) from None
         resumed = self._run.settings.resume
         if not (resumed and Path(resumed).expanduser().resolve() == self.path.resolve()):
@@ -119,10 +123,7 @@ class RunFolder:
         except UserError as error:
             cause = str(error).removesuffix(" Copy or save it again.")
             raise UserError(f"{cause} To start afresh in this folder, delete it.") from error
-        # Epoch records include timings, so they match only if the checkpoint is from the run
-        # that finished here.
-        finished = _metrics_in(self.path).get("epochs", [])
-        if state and state["history"] != finished[: len(state["history"])]:
+        if state and not _is_of(state, _metrics_in(self.path)):
             raise UnfinishedRunError(
                 f"{shown(self.path)} holds an unfinished run. Start afresh in another folder."
             )
@@ -139,10 +140,10 @@ class RunFolder:
             in_the_way += [previous] * (not previous.is_dir())
             replaced = [previous / name for name in _results_in(previous)]
             self._refuse_to_move_inputs([*replaced, *(self.path / name for name in earlier)])
-        for path in filter(os.path.lexists, in_the_way):
+        if path := next(filter(os.path.lexists, in_the_way), None):
             raise UserError(
                 f"{shown(path)} is not as a run left it, and this run would replace it. Move it, "
-                "or choose another hydra.run.dir."
+                f"or choose another {self._setting}."
             )
         return earlier
 
@@ -154,15 +155,41 @@ class RunFolder:
             if path.resolve() in inputs:
                 raise UserError(
                     f"This run reads {shown(path)}, and would move or delete it as an earlier "
-                    "run's result. Copy it elsewhere, or choose another hydra.run.dir."
+                    f"run's result. Copy it elsewhere, or choose another {self._setting}."
                 )
 
 
 def continued(run: Run) -> Run:
-    """Return a job that was started again, set to resume from any checkpoint that it left."""
-    if not (run.folder / checkpoints.FILE_NAME).exists():
+    """Return the run, set to resume if this launch of it has left a checkpoint before."""
+    if not run.launch or not (run.folder / checkpoints.FILE_NAME).exists():
+        return run
+    if checkpoints.read_header(run.folder).get("launch") != run.launch:
         return run
     return replace(run, settings=replace(run.settings, resume=str(run.folder)))
+
+
+def finished_metrics(run: Run) -> dict[str, Any]:
+    """Return the metrics in the folder if they are all that resuming there would give, or {}."""
+    resumed = run.settings.resume
+    if not resumed or Path(resumed).expanduser().resolve() != run.folder.resolve():
+        return {}
+    header, metrics = checkpoints.read_header(run.folder), _metrics_in(run.folder)
+    checkpoints.check_settings(header, run.settings)
+    if not _is_of(header["trainer"], metrics) or MODEL_FILE not in _results_in(run.folder):
+        return {}
+    then, now = flatten(metrics["settings"]), flatten(asdict(run.settings))
+    keys = [x for x in then if x.startswith(_CHANGE_RESULTS) and not x.startswith("dataset.cache_")]
+    return metrics if all(then[key] == now[key] for key in keys) else {}
+
+
+def _is_of(state: dict[str, Any] | None, metrics: dict[str, Any]) -> bool:
+    """Return whether a checkpoint's state is of the run that finished with these metrics.
+
+    Epoch records include timings, so no other run's match.
+    """
+    return (
+        state is not None and state["history"] == metrics.get("epochs", [])[: len(state["history"])]
+    )
 
 
 def _metrics_in(folder: Path) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import shlex
 import signal
 import time
 from collections.abc import Iterator
@@ -11,63 +10,68 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 
-from mf_triton.data.catalogue import find_origin, load_dataset
+from mf_triton.data.catalogue import Request, find_origin, load_dataset
+from mf_triton.data.reuse import load_or_reuse
+from mf_triton.data.splits import names_no_split
 from mf_triton.errors import Interrupted, UserError
-from mf_triton.experiment.console import Console
+from mf_triton.experiment.console import Console, summary
 from mf_triton.experiment.folder import RunFolder, UnfinishedRunError
 from mf_triton.experiment.results import write_results
-from mf_triton.experiment.signals import StopRequest
-from mf_triton.kernels.contract import Shard
-from mf_triton.machine import reset_peak_memory, trim_memory, usable_cores
+from mf_triton.experiment.signals import StoppedAfterFinishing, StopRequest
+from mf_triton.machine import capped_threads, reset_peak_memory, trim_memory
+from mf_triton.model.matrices import Piece, Snapshot
 from mf_triton.pieces import Arrays, release
-from mf_triton.runs import PREVIOUS, Run, shown
-from mf_triton.storage.matrices import Piece, Snapshot
-from mf_triton.tasks import training_for
-from mf_triton.tasks.fitting import as_factors, orders_of
-from mf_triton.tasks.training import TaskTraining
-from mf_triton.tasks.warm import kept_of_factors, load_earlier, warnings_about_earlier
-from mf_triton.tracking.client import RunClient
+from mf_triton.runs import PREVIOUS, Run, resume_command, shown, sweep_advice
 from mf_triton.tracking.tracker import Tracker
 from mf_triton.training import checkpoints
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.exchange import Exchange
+from mf_triton.training.fitting import finished_model, orders_of
+from mf_triton.training.kinds import training_for
 from mf_triton.training.preparation import prepare
+from mf_triton.training.shards import TrainingShard
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
+from mf_triton.training.warm import kept_of_factors, load_earlier, warnings_about_earlier
 
 
-def run_job(run: Run, client: RunClient) -> float:
+def run_job(run: Run) -> float:
     """Run a job in this process alone. Returns what `Job.execute` does."""
-    # These libraries count the machine's cores, whatever a container's quota.
-    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-    pa.set_cpu_count(min(pa.cpu_count(), usable_cores()))
-    return Job(run, Exchange(), client).execute()
+    with capped_threads(run.settings.threads):
+        return Job(run, Exchange()).execute()
 
 
 def resume_advice(run: Run) -> str:
     """Return a message with the command that resumes the run from its checkpoint."""
+    if run.sweep:
+        return sweep_advice(run.sweep)
     folders = [Path(x).expanduser() for x in (run.folder, run.settings.resume) if x]
     saved = [folder for folder in folders if (folder / checkpoints.FILE_NAME).exists()]
-    command = "python -m mf_triton " + shlex.quote(f"resume={shown((saved or folders)[0])}")
+    command = resume_command((saved or folders)[0])
     if saved:
         return f"To continue from the last checkpoint:\n  {command}"
     return f"This machine has no checkpoint, so start again. If another has one:\n  {command}"
 
 
+def _reset_peaks(device: torch.device) -> None:
+    reset_peak_memory()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 class Job:
     """One worker's part in a job. Rank 0, which `leads`, owns the folder and the MLflow run."""
 
-    def __init__(self, run: Run, exchange: Exchange, client: RunClient | None = None) -> None:
+    def __init__(self, run: Run, exchange: Exchange) -> None:
         self.run, self.settings, self.exchange = run, run.settings, exchange
-        self.task = training_for(run.settings)
+        self.kind = training_for(run.settings)
         self.leads = exchange.rank == 0
         self.device = choose_backend(run.settings.backend)[1]
         self.timer = Timer(self.device)
         self.console = Console(quiet=not self.leads, brief=bool(run.varied))
-        self.tracker = Tracker(run.settings.tracking, self.console.warn, client)
+        self.tracker = Tracker(run.settings.tracking, self.console.warn)
         self._saved: dict[str, Any] = {"trainer": None, "run_id": None}  # a checkpoint's header
         self._folder = RunFolder(run)
         self._orders: Arrays = {}  # on rank 0, each side's table row for each id
@@ -88,13 +92,15 @@ class Job:
                 release(self._dataset.offsets)
             trainer = Trainer(
                 shard,
-                self.task,
+                self.kind,
                 self.timer,
                 self.exchange,
                 self._scratch(),
                 self.console.streaming,
             )
             del shard  # The back end has its own copy of the ratings.
+            if self.run.number is not None:  # Only a sweep's first job reads and lays out the data.
+                _reset_peaks(self.device)
             self._restore(trainer)
             with StopRequest(patient=self.exchange.workers > 1) as stop:
                 self._train(trainer, stop)
@@ -103,7 +109,9 @@ class Job:
                 closing |= {"distributed": self.exchange.summary()}
                 self.exchange.close()
                 metrics = self._finish(trainer, trained, closing, stop) if self.leads else {}
-        except KeyboardInterrupt:
+        except StoppedAfterFinishing:
+            raise
+        except (KeyboardInterrupt, SystemExit):
             self.tracker.end("KILLED")
             raise
         except Exception as error:
@@ -115,42 +123,40 @@ class Job:
         measured = metrics.get(f"valid_{trainer.loss.metric}")
         return math.nan if measured is None else trainer.loss.sign * measured
 
-    def _begin(self) -> Shard:
+    def _begin(self) -> TrainingShard:
         """Read the data, check it against any checkpoint, and open the tracked run.
 
         Only rank 0 calls this. Returns all the training data as one shard.
         """
         settings = self.settings
-        find_origin(settings.dataset, settings.data_dir, implicit=self.task.task.implicit)
+        find_origin(settings.dataset, settings.data_dir, implicit=self.kind.model.reads["implicit"])
         self._claim_folder()
         if settings.resume:
             self._saved = checkpoints.read_header(settings.resume)
             checkpoints.check_settings(self._saved, settings)
         is_warm = settings.warm_start and not self._saved["trainer"]
         self._earlier = load_earlier(settings.warm_start or "", settings.train) if is_warm else None
-        if self.run.varied:  # A sweep's distributed jobs may share a process, and so its peak.
-            reset_peak_memory()
+        self.tracker.prepare()
+        request = Request.of(settings, **self.kind.model.reads)
         with self.timer("load"):
-            self._dataset = dataset = load_dataset(
-                settings.dataset,
-                settings.data_dir,
-                settings.seed,
-                implicit=self.task.task.implicit,
-                ordered=self.task.task.ordered,
-                horizon=settings.train.horizon,
-                peers=self.exchange.peers,
-                scratch=self.run.folder,
-            )
+            if self.run.number is not None and self.exchange.peers.is_alone:
+                dataset = load_or_reuse(request)
+            else:
+                dataset = load_dataset(request, self.exchange.peers, self.run.folder)
+        self._dataset = dataset
+        warnings = [*dataset.metadata.warnings]
         data: dict[str, Any] = dataset.sizes() | {"fingerprint": dataset.metadata.fingerprint}
         if dataset.features:
             data["features"] = {side: x.fingerprint() for side, x in dataset.features.items()}
         if self._earlier:
-            dataset.metadata.warnings += warnings_about_earlier(self._earlier, dataset)
+            warnings += warnings_about_earlier(self._earlier, dataset)
         if settings.resume:
             checkpoints.check_data(self._saved, settings, data)
-        self.console.begin(self.run, dataset)
+        self.console.begin(self.run, dataset, warnings)
         trim_memory()
-        whole = prepare(dataset, self.task, self.device, self.timer)
+        whole = prepare(dataset, self.kind, self.device, self.timer)
+        if self._learns_held_out and settings.method.budget_bytes:
+            whole.cold_rows += self.kind.held_out_rows(dataset)
         trim_memory()
         self._orders = orders_of(whole.rows)
         self.tracker.start(self.run, self.device, self._saved["run_id"])
@@ -159,12 +165,19 @@ class Job:
         self._saved |= {
             "settings": asdict(settings),
             "data": data,
+            "launch": self.run.launch,
             "run_id": self.tracker.run_id or self._saved["run_id"],
         }
         self._folder.record_configuration()
         if not settings.resume:  # Even a run that is killed in its first epoch can be resumed.
             checkpoints.write_checkpoint(self.run.folder, self._saved, {})
         return whole
+
+    @property
+    def _learns_held_out(self) -> bool:
+        """Return whether the saved model gets the held-out rows, which nobody could judge it on."""
+        is_unnamed = names_no_split(self.settings.dataset) and not self.settings.save_held_out
+        return is_unnamed and bool(self._dataset.held_out)
 
     def _claim_folder(self) -> None:
         """Take the run's folder, unless it holds an unfinished run. Announce earlier results."""
@@ -188,7 +201,7 @@ class Job:
         )
         return cache if cache and os.access(cache, os.W_OK) else self.run.folder
 
-    def _restore(self, trainer: Trainer[TaskTraining]) -> None:
+    def _restore(self, trainer: Trainer) -> None:
         """Load the checkpoint being resumed, or else any warm start's rows, into the trainer.
 
         Every worker calls this, but the rows come from lazy iterators that only rank 0 consumes.
@@ -202,12 +215,12 @@ class Job:
             trainer.start_from(self._warm_rows(trainer), kept_of_factors)
             self._earlier = None
 
-    def _warm_rows(self, trainer: Trainer[TaskTraining]) -> Iterator[Piece]:
+    def _warm_rows(self, trainer: Trainer) -> Iterator[Piece]:
         """Yield the earlier model's rows. This is a generator since only rank 0 has that model."""
         assert self._earlier
-        yield from self.task.warm_rows(self._earlier, self._dataset, trainer.loss, self._orders)
+        yield from self.kind.warm_rows(self._earlier, self._dataset, trainer.loss, self._orders)
 
-    def _train(self, trainer: Trainer[TaskTraining], stop: StopRequest) -> None:
+    def _train(self, trainer: Trainer, stop: StopRequest) -> None:
         """Run the epochs, logging each, and write a checkpoint when one is due.
 
         If any worker has received a signal, all write a checkpoint and raise `Interrupted`.
@@ -218,7 +231,7 @@ class Job:
                 self.leads
                 and time.monotonic() - last_saved >= self.settings.checkpoint.every_seconds
             )
-            asked = [due, stop.signal == signal.SIGINT, stop.signal == signal.SIGTERM]
+            asked = [due, stop.signal == signal.SIGINT, stop.signal not in (None, signal.SIGINT)]
             due, interrupted, terminated = self.exchange.all_reduce(np.array(asked, float)) > 0
             if due or interrupted or terminated:
                 self._checkpoint(trainer)
@@ -227,18 +240,18 @@ class Job:
                 self.tracker.log(trainer.initial)
                 logged_initial = True
             self.tracker.log(record)
-            self.console.epoch(record, self.settings.train)
+            self.console.epoch(record, self.kind)
             if interrupted or terminated:
                 message = f"Stopped after epoch {record['epoch']}. {resume_advice(self.run)}"
                 raise Interrupted(message, 128 + (signal.SIGINT if interrupted else signal.SIGTERM))
 
-    def _checkpoint(self, trainer: Trainer[TaskTraining]) -> None:
+    def _checkpoint(self, trainer: Trainer) -> None:
         self._saved["trainer"], tables = trainer.state_dict()
         self.exchange.checkpoint(self.run.folder, self._saved, tables)
 
     def _finish(
         self,
-        trainer: Trainer[TaskTraining],
+        trainer: Trainer,
         trained: dict[str, Snapshot],
         extra: dict[str, Any],
         stop: StopRequest,
@@ -264,15 +277,21 @@ class Job:
             progress(f"Judging the lists: {done:,} of {users:,} users")
 
         self.console.close()
-        model = as_factors(self._dataset, trained, trainer, report_safeguard)
+        model = finished_model(self._dataset, trained, trainer, report_safeguard)
         with self.timer("evaluation"):
-            closing = self.task.closing_metrics(model, self._dataset, trainer, report_lists)
+            closing = self.kind.closing_metrics(model, self._dataset, trainer.loss, report_lists)
+        if self._learns_held_out:
+            with self.timer("held_out"):
+                trim_memory()
+                model = self.kind.with_held_out(model, self._dataset, self.run.folder)
         extra = {"trust": model.trust} | closing | extra
         extra["run_id"] = self._saved["run_id"]
         metrics, files = write_results(self.run, self._folder, self._dataset, trainer, model, extra)
         if self._saved["trainer"] is None:
             (self.run.folder / checkpoints.FILE_NAME).unlink(missing_ok=True)
-        self.tracker.log_results(metrics, files)
+        lines = summary(self.run, self.kind, metrics)
+        labels = sorted(lines, key=lambda x: x != "Accuracy")  # MLflow shows only the first lines.
+        self.tracker.log_results(metrics, [f"{x}. {lines[x]}" for x in labels], files)
         self.tracker.end("FINISHED")
-        self.console.summarise(self.run, metrics, tracked=self.tracker.is_live)
+        self.console.summarise(self.run, lines, tracked=self.tracker.is_live)
         return metrics

@@ -1,7 +1,6 @@
 """Rewriting the command line before Hydra parses it, and explaining Hydra's errors."""
 
 import json
-import math
 import re
 import shlex
 from dataclasses import asdict
@@ -14,8 +13,7 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 
 from mf_triton.errors import UserError, suggestion
-from mf_triton.objective.schedules import WARM_SPEED_UP
-from mf_triton.settings import RECIPES, Settings, flatten, validate
+from mf_triton.settings import Settings, flatten, validate
 from mf_triton.tracking import passwords
 
 # Settings whose values are free text, which Hydra's grammar would reject or turn into numbers.
@@ -93,34 +91,13 @@ def without_passwords(arguments: list[str]) -> list[str]:
 
 
 def for_ranking(arguments: list[str]) -> list[str]:
-    """Return the arguments with the defaults that a ranking loss implies.
+    """Return the arguments with `train=ranking` if they name a ranking loss and no recipe.
 
-    Such a loss selects the recipe `train=ranking` unless another is given. Under that recipe and
-    `train=next`, `experiment=tune` becomes the recipe's own, which has other ranges to search.
+    Hydra's choice of a config cannot depend on a setting.
     """
     chosen = given(arguments)
-    if "train" not in chosen and "squared" not in chosen.get("train.loss", "squared"):
-        arguments, chosen["train"] = ["train=ranking", *arguments], "ranking"
-    if (recipe := chosen.get("train")) in ("ranking", "next"):
-        return [f"experiment=tune_{recipe}" if x == "experiment=tune" else x for x in arguments]
-    return arguments
-
-
-def for_warm_start(arguments: list[str]) -> list[str]:
-    """Return the arguments with fewer epochs than the recipe's, if they ask for a warm start.
-
-    The learning rate decays faster after a warm start. Nothing changes if `train.epochs` or an
-    experiment is given.
-    """
-    chosen = given(arguments)
-    recipe = RECIPES.get(chosen.get("train", "default"))
-    if (
-        chosen.get("warm_start", "null") == "null"
-        or not recipe
-        or {"train.epochs", "experiment"} & chosen.keys()
-    ):
-        return arguments
-    return [*arguments, f"train.epochs={math.ceil(recipe.epochs / WARM_SPEED_UP)}"]
+    is_implied = "train" not in chosen and "squared" not in chosen.get("train.loss", "squared")
+    return ["train=ranking", *arguments] if is_implied else arguments
 
 
 def for_studies(arguments: list[str]) -> list[str]:
@@ -168,7 +145,7 @@ def explain(error: BaseException) -> UserError:
         group, _, choice = error.missing_cfg_file.rpartition("/")
         hint = suggestion(choice, error.options)
         if group == "hydra/launcher" or choice == "optuna":
-            hint += " The joblib launcher is in the extra `parallel`, and Optuna in `tune`."
+            hint += " The extras `parallel`, `slurm` and `tune` bring joblib, submitit and Optuna."
         return UserError(f"{group}={choice} is not one of {', '.join(error.options)}.{hint}")
     if isinstance(error, OverrideParseException):
         key, equals, value = error.override.partition("=")

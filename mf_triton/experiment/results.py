@@ -13,24 +13,22 @@ from mf_triton.errors import warn
 from mf_triton.experiment.folder import FIGURE_FILE, RunFolder
 from mf_triton.files import replacing, write_csv, write_text
 from mf_triton.machine import peak_memory, versions
-from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.model.factors import Factors
+from mf_triton.model.base import Model
 from mf_triton.model.file import FILE_NAME, save_model
-from mf_triton.model.params import params_of
+from mf_triton.parameters import params_of
 from mf_triton.reports.groups import draw_groups, group_table
-from mf_triton.runs import GROUPS_FILE, METRICS_FILE, Run, training_seconds
+from mf_triton.runs import GROUPS_FILE, METRICS_FILE, METRICS_VERSION, Run, training_seconds
 from mf_triton.training.backends import device_name
+from mf_triton.training.methods.definitions import DEFINITIONS
 from mf_triton.training.trainer import Trainer
-
-FORMAT_VERSION = 1
 
 
 def write_results(
     run: Run,
     folder: RunFolder,
     dataset: Dataset,
-    trainer: Trainer[Any],
-    model: Factors,
+    trainer: Trainer,
+    model: Model,
     extra: dict[str, Any],
 ) -> tuple[dict[str, Any], list[Path]]:
     """Write and publish the model, the metrics, the groups and any held-out data asked for.
@@ -45,7 +43,7 @@ def write_results(
     metrics = _metrics(run, dataset, trainer) | extra
     if dataset.features:  # Features give the model more rows than were trained.
         metrics["factor_bytes"] = model.factor_bytes()
-    write_csv(staging / GROUPS_FILE, group_table(trainer, trainer.task.row_counts(model)))
+    write_csv(staging / GROUPS_FILE, group_table(trainer, trainer.kind.row_counts(model)))
     if any("group_bits/user/000" in record for record in trainer.history):
         try:
             drawn = draw_groups(trainer.history)
@@ -67,23 +65,24 @@ def _write_parquet(table: pa.Table, path: Path) -> None:
         pq.write_table(table, temporary)
 
 
-def _metrics(run: Run, dataset: Dataset, trainer: Trainer[Any]) -> dict[str, Any]:
+def _metrics(run: Run, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:
     """Return the entries of `metrics.json` that come from the settings, data and trainer."""
     settings, kept, seconds = run.settings, trainer.kept(), trainer.timer.state_dict()
     method, device = DEFINITIONS[settings.method.name], trainer.tables["user"].device
-    metric = trainer.loss.metric
+    metric, updating = trainer.loss.metric, seconds["update"] + seconds.get("exchange", 0)
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": METRICS_VERSION,
         "name": run.name,
         "method": settings.method.name,
-        "precision": settings.precision,
+        "precision": method.precision_run(settings.precision),
         "precision_unused": method.unused(settings.precision) or None,
         "backend": trainer.backend.name,
         "device": {"name": device_name(device), "type": device.type, **trainer.backend.details},
         "metric": metric,
         **{f"{part}_{metric}": kept.get(f"{part}_{metric}") for part in ("test", "valid")},
         "kept_epoch": kept["epoch"],
-        "updates_per_second": trainer.ratings * len(trainer.history) / seconds["update"],
+        "updates_per_second": trainer.ratings * len(trainer.history) / updating,
+        "resumed": "resuming" in seconds,
         "factor_bytes": kept["factor_bytes"],
         "fp32_share": kept["fp32_share"],
         "int8_share": kept.get("int8_share", 0.0),

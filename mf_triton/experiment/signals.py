@@ -1,28 +1,18 @@
 """Turning Ctrl-C and SIGTERM into a request to stop at the end of the epoch."""
 
-import math
 import os
 import signal
 import threading
-import time
 from typing import Any, Self
 
 from mf_triton.errors import Interrupted
 
-ECHO_SECONDS = 0.3  # A sweep's job gets Ctrl-C from the terminal, and then from the sweep.
-_interrupts = [-math.inf]  # the times at which SIGINTs arrived
+# Submitit's warning that a job is about to be requeued. Windows has no such signal.
+REQUEUE = getattr(signal, "SIGUSR2", None)
 
 
-def _is_echo() -> bool:
-    """Record a SIGINT, and return whether it came so soon after the last as to be a duplicate."""
-    _interrupts.append(time.monotonic())
-    return _interrupts[-1] - _interrupts[-2] < ECHO_SECONDS
-
-
-def interrupt(*_: object) -> None:
-    """Handle SIGINT by raising `KeyboardInterrupt`, unless it duplicates the last one."""
-    if not _is_echo():
-        raise KeyboardInterrupt
+class StoppedAfterFinishing(Interrupted):
+    """A signal came too late to stop the job, whose results are whole. It still stops a sweep."""
 
 
 class StopRequest:
@@ -30,6 +20,9 @@ class StopRequest:
 
     A second Ctrl-C stops it at once, unless `patient` is set. Distributed workers set it, because
     their launcher repeats signals to them.
+
+    A launcher such as submitit may have handlers of its own. That of SIGTERM then stays, and that
+    of `REQUEUE` is called when the block ends, by which time the job has its checkpoint.
     """
 
     def __init__(self, *, patient: bool) -> None:
@@ -39,21 +32,30 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._before[signal.SIGINT] = signal.signal(signal.SIGINT, self._note)
-            if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
-                self._before[signal.SIGTERM] = signal.signal(signal.SIGTERM, self._note)
+            numbers = [signal.SIGINT]
+            if signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, terminate):
+                numbers.append(signal.SIGTERM)
+            if REQUEUE and callable(signal.getsignal(REQUEUE)):
+                numbers.append(REQUEUE)
+            self._before = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         for number, handler in self._before.items():
             signal.signal(number, handler)
+        if self.signal is None:
+            return
+        if self.signal == REQUEUE:
+            if error:  # A job that has finished need not run again.
+                signal.raise_signal(self.signal)
+        elif not error and not self._patient:
+            raise StoppedAfterFinishing("Stopped. This job had finished.", 128 + self.signal)
 
     def _note(self, number: int, _: object) -> None:
         """Record a signal. Unless patient, announce the first, and raise on a second Ctrl-C."""
-        is_again = number == signal.SIGINT and not _is_echo()
         if not self._patient and self.signal is None:
             os.write(2, b"\nStopping at the end of this epoch. Ctrl-C again stops at once.\n")
-        elif not self._patient and is_again:
+        elif not self._patient and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = number
 

@@ -1,15 +1,20 @@
 """Giving a torchrun job one run folder, and finding it again after a restart."""
 
 import hashlib
+import json
 import os
-from datetime import datetime
+import secrets
+import socket
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from mf_triton.experiment.overrides import given
+from mf_triton.errors import UserError
 from mf_triton.files import write_text
-from mf_triton.training.checkpoints import FILE_NAME
+from mf_triton.runs import Run
+from mf_triton.training.checkpoints import read_header
 
 POINTERS = Path("outputs/.torchrun")
 
@@ -27,17 +32,34 @@ def is_follower() -> bool:
 def adapt(arguments: list[str]) -> list[str]:
     """Return the arguments adjusted for torchrun's rank 0.
 
-    It records the run's folder under `POINTERS`, so that it resumes from the checkpoint there if
-    torchrun restarts the workers. A sweep has no such folder, and starts again.
+    It resumes from the checkpoint in the folder that this agent's workers were told of, if torchrun
+    has restarted them. A sweep has no such folder, and starts again.
     """
-    keys = given(arguments)
-    others = [text for text in arguments if not text.startswith(("hydra.run.dir=", "resume="))]
-    # torchrun itself outlives its workers, so its start time tells this job from the next.
-    job = os.environ["TORCHELASTIC_RUN_ID"], psutil.Process().parent().create_time(), arguments
-    pointer = POINTERS / hashlib.sha256(repr(job).encode()).hexdigest()[:16]
-    if pointer.exists() and (Path(pointer.read_text()) / FILE_NAME).exists():
-        return [*others, f"resume={pointer.read_text()}"]
-    fresh = datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S-%f")
-    folder = keys.get("hydra.run.dir") or keys.get("resume") or fresh
-    write_text(pointer, folder)
-    return [*arguments, f"hydra.run.dir={fresh}"] if folder is fresh else arguments
+    if (pointer := _pointer()).exists():
+        folder, launch = json.loads(pointer.read_text(encoding="utf-8"))
+        with suppress(UserError):  # There may be no checkpoint yet, or an earlier command's.
+            if read_header(folder).get("launch") == launch:
+                others = (x for x in arguments if not x.startswith(("hydra.run.dir=", "resume=")))
+                return [*others, f"resume={folder}"]
+    return arguments
+
+
+def launched(run: Run) -> Run:
+    """Return a lone run with this torchrun job's mark, which stays the same over restarts."""
+    if (pointer := _pointer()).exists():
+        return replace(run, launch=json.loads(pointer.read_text(encoding="utf-8"))[1])
+    return replace(run, launch=run.launch or secrets.token_hex(8))
+
+
+def remember(run: Run) -> None:
+    """Record a lone run's folder for this agent, any of whose workers may be the next rank 0."""
+    if run.number is None:
+        with suppress(UserError):  # Only rank 0 needs a folder that it can write to.
+            write_text(_pointer(), json.dumps([str(run.folder), run.launch]))
+
+
+def _pointer() -> Path:
+    """Return this agent's file. The agent outlives its workers, and its start time names it."""
+    agent = psutil.Process().parent()
+    job = os.environ["TORCHELASTIC_RUN_ID"], socket.gethostname(), agent.pid, agent.create_time()
+    return POINTERS / hashlib.sha256(repr(job).encode()).hexdigest()[:16]

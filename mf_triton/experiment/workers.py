@@ -1,6 +1,7 @@
 """Running a job on several workers: started here on loopback, or already started by torchrun."""
 
 import logging
+import multiprocessing
 import os
 import pickle
 import signal
@@ -8,12 +9,12 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 
 from mf_triton.data.catalogue import find_origin
@@ -26,11 +27,10 @@ from mf_triton.distributed.synchronous import Gasgd, ModelAverage
 from mf_triton.distributed.world import World, claim_gpu
 from mf_triton.errors import Interrupted, UserError, WorkerLostError
 from mf_triton.experiment import torchrun
-from mf_triton.experiment.isolation import no_default_start_method
 from mf_triton.experiment.job import Job, resume_advice
-from mf_triton.machine import usable_cores
+from mf_triton.machine import capped_threads, usable_cores
+from mf_triton.model.file import MODELS
 from mf_triton.runs import Run
-from mf_triton.tasks import task_for
 from mf_triton.training.backends import choose_backend
 
 EXCHANGES: dict[str, type[Sharded[Any]]] = {
@@ -45,12 +45,17 @@ LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 def run_distributed(run: Run) -> float:
     """Lead torchrun's workers through the job, or else launch local workers and wait for them."""
-    return _work(meet(run), _print) if torchrun.is_worker() else _launch(run)
+    if not torchrun.is_worker():
+        return _launch(run)
+    run = torchrun.launched(run) if run.number is None else run
+    torchrun.remember(run)
+    return _work(meet(run), _print)
 
 
 def follow() -> None:
     """Take part in each job that rank 0 calls, as another of torchrun's workers."""
     while isinstance((meeting := meet()).job, Run):
+        torchrun.remember(meeting.job)
         _work(meeting, _print)
     if meeting.job == FAILED:
         raise UserError("Worker 0 has stopped, and says why.")
@@ -72,7 +77,9 @@ def _launch(run: Run) -> float:
 
     choose_backend(run.settings.backend)
     find_origin(
-        run.settings.dataset, run.settings.data_dir, implicit=task_for(run.settings.train).implicit
+        run.settings.dataset,
+        run.settings.data_dir,
+        implicit=MODELS[run.settings.train.recipe].reads["implicit"],
     )
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.multiprocessing").setLevel(logging.CRITICAL)
@@ -93,7 +100,7 @@ def _launch(run: Run) -> float:
             max_restarts=0,
         )
         try:
-            with no_default_start_method():
+            with _no_default_start_method():
                 return elastic_launch(config, _local_worker)(run, Path(name))[0]
         except SignalException as stop:
             raise _reported(Path(name)) or Interrupted("Interrupted.", 128 + stop.sigval) from None
@@ -107,6 +114,17 @@ def _launch(run: Run) -> float:
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+
+
+@contextmanager
+def _no_default_start_method() -> Iterator[None]:
+    """Clear the default start method for a while. Children inherit it, and cannot load joblib's."""
+    default = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(None, force=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(default, force=True)
 
 
 def _reported(folder: Path) -> BaseException | None:
@@ -198,11 +216,11 @@ def _work(meeting: Meeting, report: Callable[[BaseException], None]) -> float:
             raise UserError(
                 "Under torchrun, say how the workers cooperate, such as distributed=gasgd."
             )
-        torch.set_num_threads(threads)
         device = choose_backend(settings.backend)[1]
         exchange = EXCHANGES[settings.distributed.mode](world, settings.distributed, device)
         job = Job(replace(run, settings=settings), exchange)
-        return job.execute()
+        with capped_threads(threads):
+            return job.execute()
     except (UserError, Interrupted) as error:
         leave(error)
     except KeyboardInterrupt:

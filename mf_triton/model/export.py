@@ -9,18 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from mf_triton.data.ids import TEXT
-from mf_triton.data.timelines import Timelines
-from mf_triton.files import replacing
-from mf_triton.model import tastes
-from mf_triton.model.factors import Factors
-from mf_triton.scoring.lists import Positions
+from ..files import replacing
+from .base import Model
+from .ids import TEXT
+from .lists import Positions
+from .timelines import Timelines
 
 # LIBMF has a line for every number up to the largest id. With more gaps, the ids are renumbered.
 MOST_LIBMF_GAPS = 10_000_000
 
 
-def as_table(model: Factors, name: str) -> pa.Table:
+def as_table(model: Model, name: str) -> pa.Table:
     """Return the ids, biases and factors of the "user" or "item" side, in the ratings' units.
 
     A score is the offset, plus both biases, plus the inner product of the factors. The offset, the
@@ -33,27 +32,27 @@ def as_table(model: Factors, name: str) -> pa.Table:
     return pa.table({name: side.ids, "bias": biases, "factors": lists}, metadata=metadata)
 
 
-def item_vectors(model: Factors) -> pa.Table:
+def item_vectors(model: Model) -> pa.Table:
     """Return a table of item and vector: the factors, and then the bias.
 
     For a model of ratings there follows a 1, by which each user's own bias is multiplied.
     """
     factors, biases = _in_units(model, "item")
-    ones = [] if model.of_events else [np.ones_like(biases)]
+    ones = [np.ones_like(biases) for _ in model.vector_ends(np.zeros(0, int))]
     return pa.table({"item": model.items.ids, "vector": _vectors(factors, biases, *ones)})
 
 
 def user_vectors(
-    model: Factors, ids: pa.Array, users: Positions, history: Timelines | None = None
+    model: Model, ids: pa.Array, users: Positions, history: Timelines | None = None
 ) -> pa.Table:
     """Return a table of user and vector, whose inner product with an item's vector is its score.
 
     `users` are the positions of the `ids` in the model, or -1.
     """
-    factors = tastes.queries(model, users, history) * np.float32(model.unit**0.5)
-    biases = np.where(users >= 0, model.users.biases[users], model.fallback)
-    offsets = [] if model.of_events else [model.offset + model.unit * biases]
-    return pa.table({"user": ids, "vector": _vectors(factors, np.ones(len(users)), *offsets)})
+    factors = model.queries(users, history) * np.float32(model.unit**0.5)
+    return pa.table(
+        {"user": ids, "vector": _vectors(factors, np.ones(len(users)), *model.vector_ends(users))}
+    )
 
 
 def _vectors(factors: Any, *columns: Any) -> pa.Array:
@@ -62,12 +61,12 @@ def _vectors(factors: Any, *columns: Any) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
 
 
-def export_parquet(model: Factors, folder: Path) -> list[Path]:
+def export_parquet(model: Model, folder: Path) -> list[Path]:
     """Write the factors and biases of each side in the folder, and return the files' paths."""
     return _write_tables(folder, as_table(model, "user"), as_table(model, "item"))
 
 
-def export_vectors(model: Factors, folder: Path) -> list[Path]:
+def export_vectors(model: Model, folder: Path) -> list[Path]:
     """Write the vectors of each side in the folder, and return the files' paths."""
     users = user_vectors(model, model.users.ids, np.arange(len(model.users.ids)))
     return _write_tables(folder, users, item_vectors(model))
@@ -84,17 +83,17 @@ def _write_tables(folder: Path, users: pa.Table, items: pa.Table) -> list[Path]:
     return list(tables)
 
 
-def _in_units(model: Factors, name: str) -> tuple[Any, Any]:
+def _in_units(model: Model, name: str) -> tuple[Any, Any]:
     """Return a side's (ids, k) factors and (ids,) biases, scaled to the ratings' units.
 
     A user's factors are their query, which for a next-pick model includes their recent taste.
     """
     side = model.side(name)
-    rows = tastes.queries(model, np.arange(len(side.ids))) if name == "user" else side.factors[:]
+    rows = model.queries(np.arange(len(side.ids))) if name == "user" else side.factors[:]
     return rows * np.float32(model.unit**0.5), side.biases * np.float32(model.unit)
 
 
-def export_libmf(model: Factors, path: Path) -> list[Path]:
+def export_libmf(model: Model, path: Path) -> list[Path]:
     """Write the model in LIBMF's text format, and return the paths of the files written.
 
     LIBMF predicts p.q alone, so the biases become two more factors. If a side's ids cannot serve as

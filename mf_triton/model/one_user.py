@@ -13,14 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mf_triton.data.ids import TEXT
-from mf_triton.data.timelines import Timelines
-from mf_triton.model import tastes
-from mf_triton.model.basis import basis_of, is_marked
-from mf_triton.model.factors import Factors
-from mf_triton.model.inputs import warn_of_unknown
-from mf_triton.objective.losses import unit_length
-from mf_triton.scoring.lists import Positions
+from .base import Model
+from .basis import basis_of, is_marked
+from .ids import TEXT, warn_of_unknown
+from .lists import Positions
+from .losses import unit_length
+from .timelines import Timelines
 
 INTEGER, SCORE = pa.int64(), pa.float32()
 COLUMNS = ["user", "item", "score", "rank", "known_user"]
@@ -33,7 +31,7 @@ class NotPlain(Exception):
 
 
 def recommendations(
-    model: Factors,
+    model: Model,
     users: Any,
     n: int,
     exclude_rated: bool | None,
@@ -51,15 +49,18 @@ def recommendations(
         warn_of_unknown(user, model.users.ids, "users")
     asked = np.array([-1 if position is None else position])
     if not model.leaves_out_rated(exclude_rated):
-        boosts = tastes.boosts(model, asked, events)
+        boosts = model.boosts(asked, events)
     else:
         if position is not None:
-            first, end = model.rated_offsets[position], model.rated_offsets[position + 1]
-            left_out.append(model.rated_items[first:end])
+            for offsets, items in filter(
+                None, [(model.rated_offsets, model.rated_items), model.held]
+            ):
+                if position + 1 < len(offsets):
+                    left_out.append(items[offsets[position] : offsets[position + 1]])
         if events:
             left_out.append(events.items)
-    if position is None or events or model.recency:
-        query = tastes.queries(model, asked, events)[0]
+    if position is None or events or not model.rows_are_queries:
+        query = model.queries(asked, events)[0]
     else:
         query = model.users.factors.row(position)
     scorer = model.items.host_scorer(cosine=False)
@@ -73,7 +74,7 @@ def recommendations(
     return table
 
 
-def neighbours(model: Factors, items: Any, n: int, candidates: Any, exclude: Any) -> pa.Table:
+def neighbours(model: Model, items: Any, n: int, candidates: Any, exclude: Any) -> pa.Table:
     """Return the table of `Recommender.similar_items`, whose arguments these are."""
     item = _one_id(model, items)
     allowed, banned = _items(model, item, candidates), _items(model, item, exclude)
@@ -85,7 +86,7 @@ def neighbours(model: Factors, items: Any, n: int, candidates: Any, exclude: Any
     return pa.Table.from_arrays(_columns(model, item, best, scores.clip(-1, 1)), SIMILAR_COLUMNS)
 
 
-def _one_id(model: Factors, ids: Any) -> str | int:
+def _one_id(model: Model, ids: Any) -> str | int:
     """Return the one `str` or `int` that was given, alone or in a list."""
     id = ids[0] if type(ids) is list and len(ids) == 1 else ids
     is_id = (type(id) is str and id != "") or (type(id) is int and abs(id) < 2**63)
@@ -94,7 +95,7 @@ def _one_id(model: Factors, ids: Any) -> str | int:
     return id
 
 
-def _items(model: Factors, owner: str | int, given: Any) -> Positions | None:
+def _items(model: Model, owner: str | int, given: Any) -> Positions | None:
     """Return the positions of the known items in a column, or in a mapping from `owner` to one."""
     if given is None:
         return None
@@ -114,16 +115,16 @@ def _items(model: Factors, owner: str | int, given: Any) -> Positions | None:
     return known
 
 
-def _history(model: Factors, user: str | int, given: Any) -> Timelines:
+def _history(model: Model, user: str | int, given: Any) -> Timelines:
     """Return the events in a mapping from the user to a list of items."""
-    is_plain = model.of_events and type(given) is dict
-    if not is_plain or (items := _items(model, user, given)) is None:
+    model.check_history()
+    if type(given) is not dict or (items := _items(model, user, given)) is None:
         raise NotPlain
     counts = np.ones(len(items), np.float32)
     return Timelines(np.array([0, len(items)]), items.astype(np.int32, copy=False), counts)
 
 
-def _columns(model: Factors, owner: str | int, best: Positions, scores: Any) -> list[pa.Array]:
+def _columns(model: Model, owner: str | int, best: Positions, scores: Any) -> list[pa.Array]:
     """Return a list's first four columns: whose it is, and the items, scores and ranks."""
     items = _TAKE.call([model.items.ids, _wrapped(best, INTEGER)])
     return [_repeated(owner, len(best)), items, _wrapped(scores, SCORE), _ranks(len(best))]

@@ -1,97 +1,157 @@
-"""Recommendations and similar items, by position among the model's ids."""
+"""A ranking model: rows of unit length, with popularity as the items' biases."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
-from mf_triton.data.timelines import Timelines
-from mf_triton.model import tastes
-from mf_triton.model.factors import Factors
-from mf_triton.model.filters import Filter
-from mf_triton.scoring.lists import Filters, ItemSets, Lists, Positions
-from mf_triton.scoring.scorer import scoring_device
-from mf_triton.storage.matrices import Matrix
+from ..errors import UserError
+from ..pieces import Arrays
+from .base import Header, Model
+from .events import Events
+from .latest import Latest
+from .lists import Positions
+from .losses import TILT, Options, RankingLoss, unit_length
+from .matrices import Floats
+from .timelines import Timelines
+from .trials import Metrics
 
-QUERIES_AT_ONCE = 2**16  # Queries that are not rows of the model are built this many at a time.
-
-
-@dataclass(frozen=True)
-class Ranker:
-    """Makes a model's top-N lists, on the device that `backend` and the request's size choose."""
-
-    model: Factors
-    threads: int
-    backend: str = "auto"
-
-    def recommend(
-        self,
-        users: Positions,
-        n: int,
-        allowed: Filter | None = None,
-        banned: Filter | None = None,
-        *,
-        exclude_rated: bool | None = None,
-        history: Timelines | None = None,
-    ) -> Lists:
-        """Return the n best items for each user position, where -1 is an unknown user.
-
-        `history` has each of these users' events since training. By default their own items are
-        left out unless the model offers repeats. Items are ranked before their scores are clipped
-        to the ratings' range.
-        """
-        model = self.model
-        filters = _filters(allowed, banned, len(model.items.ids))
-        if exclude_rated := model.leaves_out_rated(exclude_rated):
-            left_out = [*filters.left_out, *tastes.seen(model, users, history)]
-            filters = filters._replace(left_out=left_out)
-        is_boosted = model.offers_repeats and not exclude_rated
-        backend = "cpu" if is_boosted else self.backend  # The GPU's kernel takes no boosts.
-        scorer = model.items.scorer(scoring_device(backend, len(users) * self._offered(filters)))
-        if model.recency is None and history is None:
-            lists = scorer.top(model.users.factors, users, n, filters, self.threads)
-        else:
-            parts = [Lists.empty()]
-            for first in range(0, len(users), QUERIES_AT_ONCE):
-                part = slice(first, first + QUERIES_AT_ONCE)
-                rows = np.arange(len(users[part]))
-                asked = model, users[part], history and history.take(first + rows)
-                boosts = tastes.boosts(*asked) if is_boosted else None
-                own = filters.take(part)._replace(boosts=boosts)
-                found = scorer.top(Matrix.of(tastes.queries(*asked)), rows, n, own, self.threads)
-                parts.append(replace(found, queries=found.queries + first))
-            lists = Lists.joined(parts)
-        rest = np.where(users >= 0, model.users.biases[users], np.float32(model.fallback))
-        return replace(lists, scores=model.in_units(lists.scores + rest[lists.queries]))
-
-    def similar(
-        self, items: Positions, n: int, allowed: Filter | None = None, banned: Filter | None = None
-    ) -> Lists:
-        """Return the n other items most similar to each item, by the cosine of their factors."""
-        side = self.model.items
-        filters = _filters(allowed, banned, len(side.ids))
-        filters = filters._replace(left_out=[*filters.left_out, ItemSets.one_each(items)])
-        device = scoring_device(self.backend, len(items) * self._offered(filters))
-        lists = side.scorer(device, cosine=True).top(side.factors, items, n, filters, self.threads)
-        return replace(lists, scores=lists.scores.clip(-1, 1))
-
-    def _offered(self, filters: Filters) -> int:
-        """Return how many items each query is scored against."""
-        return len(self.model.items.ids if filters.candidates is None else filters.candidates)
+# A ranking model's row of a user weighs as much as this many fresh events, and a fresh event keeps
+# this share of its weight with each later one.
+EVENTS_IN_A_ROW, HISTORY_FADE = 6.0, 0.9
+# Solving for a user: the negatives drawn, the Adagrad steps, and their learning rate.
+DRAWS, STEPS, RATE = 4096, 10, 0.5
+SOLVED_AT_ONCE = 1024
 
 
-def _filters(allowed: Filter | None, banned: Filter | None, items: int) -> Filters:
-    """Combine the allowed and the banned items into a scorer's `Filters`.
+@dataclass(frozen=True, eq=False)
+class RankingModel(Model):
+    """Ranks items by the events that users have had with them.
 
-    Limits that apply to every user narrow the candidates, so the other items are never scored.
+    Attributes:
+        definition: the options of reading that decide which rows count as events.
     """
-    filters = Filters()
-    if isinstance(allowed, ItemSets):
-        filters = Filters(np.unique(allowed.items), allowed)
-    elif allowed is not None:
-        filters = Filters(allowed)
-    if isinstance(banned, ItemSets):
-        return filters._replace(left_out=[banned])
-    if banned is not None:
-        candidates = np.arange(items) if filters.candidates is None else filters.candidates
-        return filters._replace(candidates=candidates[np.isin(candidates, banned, invert=True)])
-    return filters
+
+    recipe = "ranking"
+    reads = {"implicit": True, "ordered": False}
+    sign = RankingLoss.sign
+    learns_biases = False
+    rows = "pairs"
+    loss = "a ranking loss"
+    baseline = "popularity"
+    overlap_effect = "makes them misses"
+
+    temperature: float
+    _: KW_ONLY
+    definition: dict[str, Any] = field(default_factory=dict)
+
+    def tastes(self, users: Positions, history: Timelines | None) -> dict[str, Floats]:
+        """Add the rows of any history's items to the user's, and keep the sum at unit length."""
+        own = super().tastes(users, history)
+        if history is None:
+            return own
+        lasting = own["taste"]
+        fresh = Latest.of(history, HISTORY_FADE).summed(self.items.factors, len(users))
+        lengths: Any = np.linalg.norm(EVENTS_IN_A_ROW * lasting + fresh, axis=1, keepdims=True)
+        lengths = np.maximum(lengths, 1e-30)
+        lengths[history.lengths == 0] = EVENTS_IN_A_ROW
+        return {"taste": lasting * (EVENTS_IN_A_ROW / lengths), "history": fresh / lengths}
+
+    def terms(self, user: Positions, items: Positions, history: Timelines | None) -> Arrays:
+        return super().terms(user, items, history) | self.other_terms(user, items, history)
+
+    def other_terms(self, user: Positions, items: Positions, history: Timelines | None) -> Arrays:
+        """Return those of `terms` that are not tastes."""
+        return {"popularity": self.items.biases[items]}
+
+    def item_parts(
+        self, user: Positions, item: int, history: Timelines | None
+    ) -> tuple[Positions, Floats]:
+        had, parts = self.lasting_parts(user, item)
+        if history is None:
+            return had, parts
+        _, fresh, weights = Latest.of(history, HISTORY_FADE)
+        recent = weights * (self.items.factors[fresh] @ self.items.factors.row(item))
+        return np.append(had, fresh), np.append(EVENTS_IN_A_ROW * parts, recent)
+
+    def lasting_parts(self, user: Positions, item: int) -> tuple[Positions, Floats]:
+        """Return `item_parts` for a user's own row, taken as the sum of their items' rows."""
+        had = self.rated_by(user).pairs()[1]
+        rows = self.items.factors[had]
+        length = max(float(np.linalg.norm(rows.sum(axis=0))), 1e-30)
+        return had, rows @ self.items.factors.row(item) / length
+
+    def check_history(self) -> None:
+        """Accept a history."""
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        return {**self.reads, "definition": self.definition}
+
+    def check_batch(self, batch: Events) -> None:
+        """Accept any batch: rows keep their unit length, so no count can damage them."""
+
+    def popularity_biases(self, loss: RankingLoss) -> Floats:
+        """Return the items' biases as `loss` gave them, which say how often each was a negative."""
+        return self.items.biases * np.float32(self.trust)
+
+    def solve_users(self, events: Timelines, train: Options) -> Floats:
+        """Take a few steps on the softmax loss, from the weighted mean of each user's items.
+
+        All users share the same negatives. Their rows have unit length, and their biases are 0.
+        """
+        offsets, items, counts, _ = events
+        loss, factors = RankingLoss.at(self.temperature, train), self.items.factors
+        logits = self.popularity_biases(loss) / np.float32(loss.temperature)
+        if loss.popularity:
+            logits *= TILT / loss.popularity
+        cumulative = np.exp(logits, dtype=np.float64).cumsum()
+        points = (np.arange(DRAWS) + 0.5) / DRAWS * cumulative[-1]
+        drawn, times = np.unique(np.searchsorted(cumulative, points), return_counts=True)
+        negatives, log_times = factors[drawn], np.log(times, dtype=np.float32)
+
+        weights, solved = (
+            loss.as_trained(counts),
+            np.zeros((len(offsets) - 1, self.k + 1), np.float32),
+        )
+        for first in range(0, len(solved), SOLVED_AT_ONCE):
+            ends = offsets[first : first + SOLVED_AT_ONCE + 1]
+            own, starts = slice(ends[0], ends[-1]), ends[:-1] - ends[0]
+            liked = np.add.reduceat(factors[items[own]] * weights[own, None], starts)
+            liked /= np.add.reduceat(weights[own], starts)[:, None]
+            u, squares = unit_length(liked), np.full((len(liked), 1), 1e-6, np.float32)
+            for _ in range(STEPS):
+                odds = np.exp(u @ negatives.T / loss.temperature + log_times)
+                g = odds @ negatives / odds.sum(axis=1, keepdims=True) - liked
+                g -= (g * u).sum(axis=1, keepdims=True) * u
+                squares += np.square(g).sum(axis=1, keepdims=True)
+                u = unit_length(u - RATE * g / np.sqrt(squares))
+            solved[first : first + SOLVED_AT_ONCE, :-1] = u
+        return solved
+
+    def recounted(self, earlier: Self, users: Positions, items: Positions) -> Self:
+        """Bring the biases, which go by the logarithm of popularity, down to the new counts."""
+        now, before = np.log1p(self.popularity), np.log1p(earlier.popularity[items])
+        shares = np.divide(now, before, np.ones_like(now), where=before > 0)
+        biases = (self.items.biases * shares).astype(np.float32)
+        return replace(self, items=replace(self.items, biases=biases))
+
+    def judged(self, given: Events, lists: Callable[[], Metrics]) -> float:
+        """Return the NDCG, or raise if the model knows almost none of the users."""
+        found, users = lists(), len(np.unique(given.users))
+        # A fold of a log that is sorted by user shares at most two users with the others.
+        if found["ranked_users"] <= min(2, users // 10):
+            raise UserError(
+                f"The model knows {found['ranked_users']} of these {users:,} users, so their "
+                "lists cannot be judged. If the rows are sorted by user, shuffle them before "
+                "splitting, as with cv=KFold(shuffle=True)."
+            )
+        return found["ndcg"]
+
+    def packed(self) -> tuple[Header, Arrays]:
+        return {"temperature": self.temperature, "definition": self.definition}, {}
+
+    @classmethod
+    def unpacked(cls, header: Header, arrays: Arrays) -> dict[str, Any]:
+        return {"temperature": header["temperature"], "definition": header.get("definition", {})}

@@ -5,82 +5,81 @@ one query, those of popularity one bias for each item, and those of repeats a bo
 that the user has had.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mf_triton.data.timelines import LATEST, RECENT, Period, Timelines
-from mf_triton.scoring.lists import Boosts, Positions
-from mf_triton.storage.matrices import Floats, Matrix
+from .latest import Latest
+from .lists import Boosts, Positions
+from .matrices import Floats, Matrix
+from .timelines import LATEST, RECENT, Clock, Timelines
 
 # With each later event, an event keeps this share of its weight in a user's recent taste. With
 # each later visit, it keeps the second share in the term for the latest repeats.
 TASTE_FADE, REPEAT_FADE = 0.5, 0.7
-NEGLIGIBLE = 0.001  # Events whose weight has faded below this are not read.
+# The standard deviations by which an item's latest count may be high by chance. By time the latest
+# span is a sliver of the log, in which some item of a long tail is always lucky.
+CHANCE_BY_TIME, CHANCE_BY_ORDER = 2, 1
 
 TASTES = ("lasting_taste", "recent_taste", "recent_likeness")
-POPULARITIES = ("popularity", "recent_popularity", "latest_popularity")
+POPULARITIES = ("popularity", "recent_popularity", "rising")
 REPEATS = ("had_before", "times_had", "had_recently", "had_lately")
-NEED_TIMES = ("recent_popularity", "had_recently")
-
-
-class Latest(NamedTuple):
-    """Each user's latest events, newest first. A user who has fewer is padded with weights of 0."""
-
-    items: Positions  # (users, events)
-    weights: Floats  # (users, events)
-
-    @classmethod
-    def of(cls, events: Timelines, fade: float) -> "Latest":
-        """Weigh each event by its strength, and by `fade` for each later event of its user."""
-        most = int(np.log(NEGLIGIBLE) / np.log(fade)) + 1
-        back = np.arange(min(most, events.lengths.max(initial=0)))
-        at = events.offsets[1:, None] - 1 - back
-        weights = (at >= events.offsets[:-1, None]) * fade**back
-        weights *= np.log2(1 + events.counts.take(at, mode="clip"))
-        return cls(events.items.take(at, mode="clip"), weights.astype(np.float32))
-
-    def rows(self, matrix: Matrix) -> Floats:
-        """Return the events' rows of `matrix` times their weights, as (users, events, k)."""
-        rows = matrix[self.items.ravel()].reshape(*self.items.shape, matrix.shape[1])
-        return rows * self.weights[:, :, None]
 
 
 def term_names(*, has_times: bool, has_repeats: bool) -> list[str]:
     """Return the names of the terms that a log supports, in the order of their columns."""
     names = TASTES + POPULARITIES + REPEATS * has_repeats
-    return [name for name in names if has_times or name not in NEED_TIMES]
+    return [name for name in names if has_times or name != "had_recently"]
 
 
-def popularity_terms(events: Timelines, period: Period | None, items: int) -> Floats:
-    """Return the (terms, items) popularities: over all time, recently and most lately.
+class Demand(NamedTuple):
+    """How many users have picked each item. A user counts once, at their latest event with it.
 
-    Without times there is no second, and the third counts the events that end the users' timelines.
+    Attributes:
+        counts: (spans, items): over all time, recently and most lately. Without times there is no
+            second, and the third counts the events that end the users' timelines.
     """
-    if period is None or events.times is None:
-        fades = [TASTE_FADE ** events.since()]
-    else:
-        fades = [period.faded(events.times, half_life) for half_life in (RECENT, LATEST)]
-    strengths = events.strengths()
-    faded = [strengths, *(strengths * fade for fade in fades)]
-    counts = [np.bincount(events.items, weights, items) for weights in faded]
-    return np.log1p(np.array(counts, np.float32))
+
+    clock: Clock | None
+    counts: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, events: Timelines, items: int) -> "Demand":
+        latest, votes = events.latest_of_pairs()
+        if events.times is None:
+            clock, fades = None, [events.fades(TASTE_FADE)[latest]]
+        else:
+            clock = Clock.of(times := events.times[latest], votes)
+            fades = [clock.faded(times, half_life) for half_life in (RECENT, LATEST)]
+        counts = [np.bincount(events.items[latest], x, items) for x in (votes, *(votes * fades))]
+        return cls(clock, np.array(counts))
+
+    @property
+    def shares(self) -> NDArray[np.float64]:
+        return self.counts / self.counts.sum(axis=1, keepdims=True)
+
+    def terms(self, mix: list[float]) -> Floats:
+        """Return the (4, items) logarithms: of `POPULARITIES`, and of the most lately picked.
+
+        Recent popularity is a forecast, which mixes the items' shares in each span. An item rises
+        by as many latest users as neither its share of all time nor chance explains, so that is 0
+        for one user. Every term is 0 for an item that has none.
+        """
+        ever, latest = self.counts[0], self.counts[-1]
+        forecast = np.array(mix) @ self.shares * self.counts[1].sum()
+        chance = (CHANCE_BY_TIME if self.clock else CHANCE_BY_ORDER) * np.sqrt(latest)
+        rise = np.maximum(latest - self.shares[0] * latest.sum() - chance, 0)
+        return np.log1p(np.array([ever, forecast, rise, latest], np.float32))
 
 
-def repeat_terms(events: Timelines, period: Period | None) -> Boosts:
+def repeat_terms(events: Timelines, clock: Clock | None) -> Boosts:
     """Return each user's distinct items, with a (pairs, terms) array of their terms of repeats."""
     keys, pairs = np.unique(Boosts.keys_of(events.owners(), events.items), return_inverse=True)
-    if period is None or events.times is None:
-        fades = [REPEAT_FADE ** events.since()]
-    else:
-        # A visit is the events that share a time. Each event since training is a visit of its own.
-        starts_visit = np.isinf(events.times)
-        starts_visit[1:] |= events.times[1:] != events.times[:-1]
-        visits = starts_visit.cumsum()
-        visits_since = visits[np.arange(len(visits)) + events.since()] - visits
-        fades = [period.faded(events.times, RECENT), REPEAT_FADE**visits_since]
+    fades = [REPEAT_FADE ** events.visits_since()]
+    if clock and events.times is not None:
+        fades.insert(0, clock.faded(events.times, RECENT))
     strengths = events.strengths()
     faded = [strengths, *(strengths * fade for fade in fades)]
     counts = (np.bincount(pairs, weights, len(keys)) for weights in faded)
@@ -93,55 +92,86 @@ class Recency:
     """What a next-pick model has beside its users' and items' rows.
 
     Attributes:
-        timelines: every user's training events.
-        period: the time that they cover, if they have times.
+        timelines: every user's events.
+        clock: the age of each time, if the events have times.
         contexts: for each item that was ever followed by another, a row that predicts what follows.
         context_rows: each item's row in `contexts`, or -1. It ends with a -1 for any later item.
-        popularity: the result of `popularity_terms`. Items that were added later have no column.
+        popularity: the result of `Demand.terms`. Items that were added later have no column.
         weights: each term's weight, under the names of `term_names`.
+        mix: each span's weight in the forecast of `Demand.terms`.
+        horizon: what the weights were fitted to predict, as `train.horizon` says it.
+        fitted_events: how many events the log had then.
+
+    A model that was stored in version 3 has none of the last three.
     """
 
     timelines: Timelines
-    period: Period | None
+    clock: Clock | None
     contexts: Matrix
     context_rows: NDArray[np.int32]
     popularity: Floats
     weights: dict[str, float]
+    mix: list[float] = field(default_factory=list)
+    horizon: str = ""
+    fitted_events: int = 0
 
     @property
     def has_repeats(self) -> bool:
         return REPEATS[0] in self.weights
 
+    @property
+    def is_of_version_3(self) -> bool:
+        """Return whether the weights were fitted for a taste that knew nothing of visits."""
+        return not self.mix
+
     def weights_of(self, names: tuple[str, ...]) -> Floats:
         """Return the weights of those of the named terms that this model has."""
         return np.array([self.weights[x] for x in names if x in self.weights], np.float32)
 
+    @property
+    def of_popularity(self) -> dict[str, float]:
+        """Return the weights of the first rows of `popularity`. Version 3 has other names."""
+        return {name: x for name, x in self.weights.items() if name not in TASTES + REPEATS}
+
     def biases(self, items: int) -> Floats:
         """Return the weighted sum of the popularities, for a model with this many items."""
-        biases = self.weights_of(POPULARITIES) @ self.popularity
+        weights = np.array([*self.of_popularity.values()], np.float32)
+        biases = weights @ self.popularity[: len(weights)]
         return np.pad(biases, (0, items - len(biases)))
 
-    def recent_terms(self, events: Timelines, items: Matrix) -> tuple[Positions, Floats, Floats]:
-        """Return the items of each user's latest events, and their parts of two tastes.
+    def trends_of(self, items: Positions) -> Floats:
+        """Return these items' columns of `popularity`, with zeros for those that have none."""
+        return self.popularity.take(items, 1, mode="clip") * (items < self.popularity.shape[1])
 
-        The parts are (users, events, k). Summed over the events, the first is the mean of their
-        context rows, and the second the mean of their own rows in `items`.
+    def with_demand(self, demand: Demand) -> Self:
+        """Return the same weights, on what is popular now."""
+        if self.is_of_version_3:
+            return replace(self, popularity=np.log1p(demand.counts, dtype=np.float32))
+        return replace(self, clock=demand.clock, popularity=demand.terms(self.mix))
+
+    def lasting_weights(self, events: Timelines) -> Floats:
+        """Return the weight of each user's own row. Without events, it stands for all taste."""
+        weights = self.weights_of(TASTES)
+        alone = weights[0] if self.is_of_version_3 else weights.sum()
+        return np.where(events.lengths > 0, weights[0], alone)
+
+    def latest(self, events: Timelines) -> tuple[Latest, Latest]:
+        """Return the users' latest events as rows of `contexts`, and as items.
+
+        The weights of each user's items add up to 1.
         """
-        latest = Latest.of(events, TASTE_FADE)
-        weights = latest.weights / np.maximum(latest.weights.sum(axis=1, keepdims=True), 1e-30)
-        own = Latest(latest.items, weights).rows(items)
-        if not len(self.contexts):
-            return latest.items, np.zeros_like(own), own
-        rows = self.context_rows.take(latest.items, mode="clip")
-        return latest.items, Latest(rows, weights * (rows >= 0)).rows(self.contexts), own
+        own = Latest.of(events._replace(times=None) if self.is_of_version_3 else events, TASTE_FADE)
+        totals = np.bincount(own.owners, own.weights).astype(np.float32)
+        own = own._replace(weights=own.weights / totals[own.owners])
+        rows = self.context_rows.take(own.items, mode="clip")
+        return Latest(own.owners[rows >= 0], rows[rows >= 0], own.weights[rows >= 0]), own
 
-    def recent_parts(self, events: Timelines, items: Matrix) -> tuple[Positions, Floats]:
-        """Return the items of each user's latest events, and what each adds to the user's query."""
-        latest, following, alike = self.recent_terms(events, items)
-        _, of_following, of_alike = self.weights_of(TASTES)
-        return latest, of_following * following + of_alike * alike
+    def recent_tastes(self, events: Timelines, items: Matrix) -> tuple[Floats, Floats]:
+        """Return the (users, k) means of the latest events' context rows, and of their `items`."""
+        following, alike = self.latest(events)
+        return following.summed(self.contexts, events.users), alike.summed(items, events.users)
 
     def boosts(self, events: Timelines) -> Boosts:
         """Return what is added to the scores of the items that each user has had."""
-        keys, terms = repeat_terms(events, self.period)
+        keys, terms = repeat_terms(events, self.clock)
         return Boosts(keys, terms @ self.weights_of(REPEATS))

@@ -1,7 +1,8 @@
 """The figures that compare groups of runs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from statistics import mean
 from typing import Any
 
@@ -9,18 +10,19 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from mf_triton.reports import figures
+from mf_triton.reports.differences import USUAL_REFERENCE, gap_between, ranked, references
 from mf_triton.reports.figures import Series
 from mf_triton.reports.finding import Metrics
-from mf_triton.reports.grouping import Groups, Score, by_score
-from mf_triton.reports.verdict import gap_between, ranked
+from mf_triton.reports.grouping import Groups, Score, by_score, is_tuned, method_of, repeat_of
+from mf_triton.reports.remarks import baseline_of
+from mf_triton.reports.settings_plots import draw_settings
 from mf_triton.runs import NOT_TRAINING, training_seconds
-from mf_triton.scoring.quality import baseline_key
 
 MOST_HEAT_MAPS = 6
 PREPARATION = ("histogram", "grouping", "renumbering", "setup")
 
 
-def draw(groups: Groups) -> Iterator[tuple[str, Figure]]:
+def draw(groups: Groups, against: Sequence[str] = ()) -> Iterator[tuple[str, Figure]]:
     """Yield each figure of a report, with its file name less the extension.
 
     Runs that are judged by different scores get separate accuracy figures.
@@ -29,7 +31,16 @@ def draw(groups: Groups) -> Iterator[tuple[str, Figure]]:
     for score, alike in by_score(groups).items():
         counts[score.metric] += 1
         name = score.metric + (f"-{counts[score.metric]}" if counts[score.metric] > 1 else "")
-        yield from ((name + ending, figure) for ending, figure in _accuracy(alike, score))
+        drawn = chain(
+            draw_settings(alike, score), () if is_tuned(alike) else _accuracy(alike, score, against)
+        )
+        yield from ((name + ending, figure) for ending, figure in drawn)
+    if is_tuned(groups):  # A figure for each trial could not be read, so only the winner has them.
+        groups = {
+            x: alike[x]
+            for score, alike in by_score(groups).items()
+            for x in ranked(alike, score)[:1]
+        }
     trained = {label: _phases(runs) for label, runs in groups.items()}
     only = {
         label: {x: s for x, s in spent.items() if x not in (*NOT_TRAINING, "other")}
@@ -38,7 +49,15 @@ def draw(groups: Groups) -> Iterator[tuple[str, Figure]]:
     yield "training-time", figures.bars("Training time by phase", "seconds", only)
     yield "whole-time", figures.bars("Whole time by phase", "seconds", trained)
     for n, (label, runs) in enumerate(list(with_checks(groups).items())[:MOST_HEAT_MAPS]):
-        yield f"groups-{n}", figures.heat_map(runs[0]["epochs"], f"Groups: {label}")
+        yield (
+            f"groups-{n}",
+            figures.heat_map(runs[0]["epochs"], f"Groups: {label}{_repeat(runs[0])}"),
+        )
+
+
+def _repeat(run: Metrics) -> str:
+    seed, _, fold = repeat_of(run)
+    return f", seed {seed}" + f", fold {fold}" * (fold >= 0)
 
 
 def with_checks(groups: Groups) -> Groups:
@@ -50,19 +69,19 @@ def with_checks(groups: Groups) -> Groups:
     }
 
 
-def _accuracy(groups: Groups, score: Score) -> Iterator[tuple[str, Figure]]:
+def _accuracy(groups: Groups, score: Score, against: Sequence[str]) -> Iterator[tuple[str, Figure]]:
     """Yield the figures of one score, each with the suffix of its file name.
 
-    They plot the score against epochs, time and memory, and each group's gap to the best.
+    They plot the score against epochs, time and memory, and each group's gap to its reference.
     """
     key, label, name = score.key, score.name, score.name.partition(" ")[2]
-    popular = next(iter(groups.values()))[0]["epochs"][0].get(baseline_key(key))
-    level = None if popular is None else ("most popular", popular)
+    first = [run["epochs"][0] for runs in groups.values() for run in runs]
+    level = None if score.metric == "rmse" else baseline_of(first, score)
 
     def series(x: Any, y: Any) -> list[Series]:
         """Return a series for each group, given functions that get x and y from a run."""
         return [
-            Series(own, runs[0]["method"], _padded(map(x, runs)), _padded(map(y, runs)))
+            Series(own, method_of(runs[0]), _padded(map(x, runs)), _padded(map(y, runs)))
             for own, runs in groups.items()
         ]
 
@@ -76,18 +95,17 @@ def _accuracy(groups: Groups, score: Score) -> Iterator[tuple[str, Figure]]:
     sizes = series(lambda run: run["factor_bytes"] / 1e6, score.final)
     yield "-memory", figures.scatter(f"{name} against memory", "factor MB", label, sizes)
     if len(groups) > 1:
-        best = ranked(groups, score)[0]
+        others = references(groups, score, against)
         gaps = [
-            Series(own, runs[0]["method"], *gap_between(runs, groups[best], score))
+            Series(own, method_of(runs[0]), *gap_between(runs, groups[others[own]], score))
             for own, runs in groups.items()
         ]
         is_repeated = any(gap.y is not None for gap in gaps)
         spread = "with its 95% interval" if is_repeated else "from one run each"
-        title = f"Best: {best}, at {mean(map(score.final, groups[best])):.4f}"
-        yield (
-            "-differences",
-            figures.differences(title, f"{label} less the best's,\n{spread}", gaps),
-        )
+        title = f"Differences from {next(iter(others.values()))}"
+        if len({*others.values()}) > 1:
+            title = f"Differences from the like run of {' '.join(against or USUAL_REFERENCE)}"
+        yield "-differences", figures.differences(title, f"difference in {label},\n{spread}", gaps)
 
 
 def _padded(repeats: Any) -> Any:

@@ -1,10 +1,11 @@
 """Figures that stay legible at the width of a paper's column, and in grey."""
 
 import io
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import wraps
-from itertools import cycle
+from itertools import count, cycle
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import matplotlib
@@ -15,12 +16,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from mf_triton.runs import COLOURS
-from mf_triton.settings import METHODS
+from mf_triton.runs import COLOURS, nth_colour
 
 # In inches: the width of a paper's column, the height of a plot, and that of a line of text.
 WIDTH, HEIGHT, LINE = 3.4, 2.4, 0.14
-MARKERS, DASHES = "oPsv^D<X", ("-", "--", "-.", ":")
+MARKERS, DASHES = "oPsv^D<X>phd", ("-", "--", "-.", ":")
 FILLS: tuple[dict[str, str], ...] = (
     {},
     {"mfc": "white"},
@@ -59,7 +59,7 @@ class Series(NamedTuple):
     y: Any
 
 
-def _styled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def styled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Decorate a function so that it runs with matplotlib's settings taken from `STYLE`."""
 
     @wraps(function)
@@ -70,7 +70,7 @@ def _styled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     return in_style
 
 
-@_styled
+@styled
 def as_svg(figure: Figure) -> str:
     """Return the figure as an `<svg>` element that a page can embed, and freeze its layout."""
     figure.savefig(
@@ -82,28 +82,30 @@ def as_svg(figure: Figure) -> str:
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
-@_styled
+@styled
 def as_pdf(figure: Figure) -> bytes:
     figure.savefig(data := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
     return data.getvalue()
 
 
-def _looks(series: Iterable[Series]) -> Iterable[tuple[Series, dict[str, Any]]]:
+def looks_of(series: Iterable[Series]) -> Iterable[tuple[Series, dict[str, Any]]]:
     """Yield each series with the matplotlib options for its colour, marker and line style.
 
-    A method always has the same marker. Its series differ in dashes and marker fill, and change
-    colour only when the dash patterns run out.
+    A method always has the same marker, and its first series has its colour. Its later ones each
+    have a colour that no other series has and, for print, other dashes and another fill.
     """
-    seen = Counter[str]()
+    series, seen = [*series], Counter[str]()
+    taken = {COLOURS.get(each.method) for each in series}
+    spare = (colour for colour in map(nth_colour, count()) if colour not in taken)
     for each in series:
-        n, again = METHODS.index(each.method) if each.method in METHODS else 2, seen[each.method]
+        n, again = [*COLOURS, each.method].index(each.method), seen[each.method]
         seen[each.method] += 1
-        colour = COLOURS[METHODS[(n + again // len(DASHES)) % len(METHODS)]]
+        colour = next(spare) if again or each.method not in COLOURS else COLOURS[each.method]
         look = {"color": colour, "marker": MARKERS[n], "ls": DASHES[again % len(DASHES)]}
         yield each, look | FILLS[again % len(FILLS)]
 
 
-def _axes(
+def new_axes(
     title: str, x_label: str, y_label: str = "", height: float = HEIGHT, labels: Iterable[str] = ()
 ) -> tuple[Figure, Any]:
     """Return a new figure and its axes, a paper's column wide unless long `labels` need more."""
@@ -115,19 +117,19 @@ def _axes(
     return figure, axes
 
 
-def _legend(figure: Figure, handles: list[Any], labels: list[str]) -> None:
+def add_legend(figure: Figure, handles: list[Any], labels: list[str]) -> None:
     """Add a legend below the plot, and make the figure taller to hold it."""
     columns = int(np.clip(figure.get_figwidth() / (0.5 + 0.06 * max(map(len, labels))), 1, 4))
     figure.set_figheight(figure.get_figheight() + LINE * -(-len(labels) // columns))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, columnspacing=1)
 
 
-def _deviation(values: Any) -> Any:
+def deviation(values: Any) -> Any:
     """Return an array's sample standard deviation over repeats (axis 0), or 0 for one repeat."""
     return np.std(values, axis=0, ddof=min(1, len(values) - 1))
 
 
-@_styled
+@styled
 def curves(
     title: str,
     x_label: str,
@@ -142,10 +144,10 @@ def curves(
     lowest if `sign` is 1 and its highest if -1. `level` is the label and the value of a horizontal
     reference line.
     """
-    figure, axes = _axes(title, x_label, y_label, labels=(x.label for x in series))
+    figure, axes = new_axes(title, x_label, y_label, labels=(x.label for x in series))
     lines, late = [], []
-    for n, (each, look) in enumerate(_looks(series)):
-        x, y, spread = each.x.mean(axis=0), each.y.mean(axis=0), _deviation(each.y)
+    for n, (each, look) in enumerate(looks_of(series)):
+        x, y, spread = each.x.mean(axis=0), each.y.mean(axis=0), deviation(each.y)
         every = max(1, len(x) // 5)
         lines += axes.plot(x, y, **look, markevery=(n * every // len(series) % every, every))
         axes.fill_between(x, y - spread, y + spread, color=look["color"], alpha=0.12, linewidth=0)
@@ -161,21 +163,21 @@ def curves(
     if any(not low <= y <= high for each in series for y in each.y.mean(axis=0)):
         axes.set_title("Early epochs lie beyond the axis.", fontsize=6.5, color="0.35")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=x_label == "epochs", steps=[1, 2, 5, 10]))
-    _legend(figure, lines, labels)
+    add_legend(figure, lines, labels)
     return figure
 
 
-@_styled
+@styled
 def differences(title: str, x_label: str, series: list[Series]) -> Figure:
     """Plot a row for each series, with a tick for each repeat's x and a marker at their mean.
 
     Here a series' y is the half-width of the error bar around that mean, or None for no bar.
     """
-    figure, axes = _axes(
+    figure, axes = new_axes(
         title, x_label, "", 0.8 + 1.5 * LINE * len(series), (x.label for x in series)
     )
     axes.axvline(0, color="0.4", linewidth=0.6)
-    for row, (each, look) in enumerate(_looks(series)):
+    for row, (each, look) in enumerate(looks_of(series)):
         axes.plot(each.x, np.full(len(each.x), row + 0.3), "|", color="0.5", markersize=3)
         axes.errorbar(each.x.mean(), row, xerr=each.y, **look | {"ls": ""}, capsize=2)
     axes.set_yticks(range(len(series)), [each.label for each in series])
@@ -184,18 +186,18 @@ def differences(title: str, x_label: str, series: list[Series]) -> Figure:
     return figure
 
 
-@_styled
+@styled
 def scatter(title: str, x_label: str, y_label: str, series: list[Series]) -> Figure:
     """Plot each series' mean point, with error bars of one standard deviation.
 
     The labels stand in a column beside the plot, so that none hides another.
     """
     height = max(HEIGHT, 0.9 + LINE * len(series))
-    figure, axes = _axes(title, x_label, y_label, height, (x.label for x in series))
-    looks = sorted(_looks(series), key=lambda pair: pair[0].y.mean())
+    figure, axes = new_axes(title, x_label, y_label, height, (x.label for x in series))
+    looks = sorted(looks_of(series), key=lambda pair: pair[0].y.mean())
     for n, (each, look) in enumerate(looks):
         point = each.x.mean(), each.y.mean()
-        bars = _deviation(each.y), _deviation(each.x)
+        bars = deviation(each.y), deviation(each.x)
         axes.errorbar(*point, *bars, **look | {"ls": ""}, elinewidth=0.5, alpha=0.8)
         line = {
             "arrowstyle": "-",
@@ -211,11 +213,11 @@ def scatter(title: str, x_label: str, y_label: str, series: list[Series]) -> Fig
     return figure
 
 
-@_styled
+@styled
 def bars(title: str, x_label: str, stacks: dict[str, dict[str, float]]) -> Figure:
     """Plot a horizontal stacked bar for each entry of `stacks`, which gives its segments' sizes."""
     kinds = list({kind: None for stack in stacks.values() for kind in stack})
-    figure, axes = _axes(title, x_label, "", 1 + 1.3 * LINE * len(stacks), stacks)
+    figure, axes = new_axes(title, x_label, "", 1 + 1.3 * LINE * len(stacks), stacks)
     reached, drawn, fills = np.zeros(len(stacks)), [], matplotlib.colormaps["Set3"].colors  # type: ignore[attr-defined]
     for kind, colour, hatch in zip(kinds, cycle(fills), cycle(HATCHES)):
         sizes = np.array([stack.get(kind, 0) for stack in stacks.values()])
@@ -229,11 +231,11 @@ def bars(title: str, x_label: str, stacks: dict[str, dict[str, float]]) -> Figur
     axes.set_yticks(range(len(stacks)), list(stacks))
     axes.set(ylim=(len(stacks) - 0.5, -0.5), xlim=(0, 1.15 * reached.max()))
     if kinds[1:]:
-        _legend(figure, drawn, kinds)
+        add_legend(figure, drawn, kinds)
     return figure
 
 
-@_styled
+@styled
 def heat_map(epochs: list[dict[str, Any]], title: str) -> Figure:
     """Plot the user and item groups against the epochs at which the policy checked them.
 
@@ -248,7 +250,7 @@ def heat_map(epochs: list[dict[str, Any]], title: str) -> Figure:
     tiers = {8: "0.97", 16: "0.85", 32: "#6baed6"}
     figure, used = Figure((WIDTH, HEIGHT + 0.5)), set()
     figure.set_layout_engine("none")
-    figure.suptitle(title, x=0.02, ha="left", fontsize=8)
+    figure.suptitle(textwrap.fill(title, 48), x=0.02, ha="left", fontsize=8)
     for left, side in ((0.14, "user"), (0.64, "item")):
         names = [
             key.partition("/")[2] for key in checks[0] if key.startswith(f"group_bits/{side}/")
@@ -271,7 +273,7 @@ def heat_map(epochs: list[dict[str, Any]], title: str) -> Figure:
                 promoted |= known & (bits > (8 if measure == "noise" else 16))
                 used.add(measure)
         axes = figure.add_axes(
-            (left, 0.38, 0.34, 0.53), xlabel="epoch", ylabel=f"{side} groups, by ratings"
+            (left, 0.38, 0.34, 0.5), xlabel="epoch", ylabel=f"{side} groups, by ratings"
         )
         axes.imshow(image, aspect="auto", origin="lower", interpolation="none")
         axes.plot(*np.nonzero(promoted)[::-1], "k>", markersize=2)

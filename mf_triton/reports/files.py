@@ -7,7 +7,9 @@ from mf_triton.errors import UserError
 
 PAGE, TITLE = "report.html", "<title>mf_triton report</title>"
 TABLES = ("results.csv", "summary.csv", "summary.tex")
-FIGURES = re.compile(r"((rmse|ndcg)(-\d+)?(-[a-z-]+)?|(training|whole)-time|groups-\d+)\.(svg|pdf)")
+FIGURES = re.compile(
+    r"((rmse|ndcg)(-\d+)?(-[a-z][a-z\d-]*)?|(training|whole)-time|groups-\d+)\.(svg|pdf)"
+)
 
 
 def earlier_report(page: Path, folder: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mf_triton.errors import UserError
-from mf_triton.objective.losses import SquaredLoss
+from mf_triton.model.losses import SquaredLoss
 from mf_triton.runs import METRICS_FILE, PREVIOUS, STAGING
 
 SWEEP_FILE, JOB_FILE, FAILURE_FILE = "sweep.json", "job.json", "failure.json"
@@ -15,7 +15,9 @@ Metrics = dict[str, Any]
 
 
 class Jobs(NamedTuple):
-    finished: list[Metrics]  # each with its `folder`, and the settings that its sweep `varied`
+    finished: list[
+        Metrics
+    ]  # each with its `folder`, its `sweep`, and the settings that that `varied`
     unfinished: list[Metrics]  # each with its `folder`, `name`, `status` and `reason`
 
 
@@ -25,6 +27,12 @@ def read_json(path: Path) -> Metrics:
         return dict(json.loads(path.read_text(encoding="utf-8"))) if path.exists() else {}
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is damaged, or is not from mf_triton.") from error
+
+
+def started_jobs(folder: Path) -> list[Metrics]:
+    """Return the `job.json` of each job that the folder's latest sweep has started."""
+    latest = read_json(folder / SWEEP_FILE)["id"]
+    return [job for job in map(read_json, folder.rglob(JOB_FILE)) if job.get("sweep") == latest]
 
 
 def read_jobs(folders: list[Path]) -> Jobs:
@@ -52,17 +60,21 @@ def read_jobs(folders: list[Path]) -> Jobs:
             "folder": folder,
             "name": job.get("name", folder.name),
             "varied": job.get("varied", {}),
+            "sweep": sweep,
         }
         if job.get("finished", True) and (metrics := read_json(folder / METRICS_FILE)):
             if "settings" not in metrics:
                 raise UserError(f"{folder / METRICS_FILE} is damaged, or is not from mf_triton.")
+            if "update" in metrics:  # It has no held-out score to compare.
+                continue
             jobs.finished.append(
                 about | {"metric": SquaredLoss.metric} | metrics | (about if job else {})
             )
         elif failure := read_json(folder / FAILURE_FILE):
             jobs.unfinished.append(about | failure | {"status": "failed"})
         else:
-            reason = f"It has not finished; resume={folder} continues it."
+            resumed = folder.parent if "arguments" in sweep else folder
+            reason = f"It has not finished; resume={resumed} continues it."
             jobs.unfinished.append(about | {"status": "stopped", "reason": reason})
     for top in folders:
         started = sum(x["folder"].parent == top for x in (*jobs.finished, *jobs.unfinished))

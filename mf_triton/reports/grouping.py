@@ -5,12 +5,14 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from mf_triton.reports.finding import Metrics
-from mf_triton.runs import short_name
-from mf_triton.settings import RECIPES, DatasetSettings, Settings, flatten
+from mf_triton.reports.folds import with_folds
+from mf_triton.runs import DIGITS, OF_THE_MACHINE, REPEATS, short_name
+from mf_triton.settings import RECIPES, DatasetSettings, Settings, flatten, method_label
+from mf_triton.training.methods.definitions import DEFINITIONS
 
-REPEATS = ("seed", "dataset.seed", "dataset.fold")  # Runs that differ only in these are averaged.
 _INCIDENTAL = ("save_held_out", "tracking.", "checkpoint.", "resume", "dataset.cache_", *REPEATS)
-_BY_METHOD = ("method.interval", "method.threshold", "method.lookup", "method.policy")
+_BY_METHOD = {"method.interval", "method.threshold", "method.lookup", "method.policy"}
+_BY_METHOD |= {"method.rule", "method.headroom", "method.stochastic", "precision"}
 # For each of Hydra's groups, the prefixes of the settings that a choice in it makes.
 _CHOICES = {
     "method": ("method.", "precision"),
@@ -26,8 +28,22 @@ Groups = dict[str, list[Metrics]]
 
 
 def settings_of(run: Metrics) -> dict[str, Any]:
-    """Return all of a run's settings, under dotted keys."""
-    return _USUAL | flatten(run["settings"])
+    """Return all of a run's settings as it ran them, under dotted keys."""
+    return (
+        _USUAL
+        | flatten(run["settings"])
+        | {"precision": precision_of(run)}
+        | run.get("as_fold", {})
+    )
+
+
+def precision_of(run: Metrics) -> str:
+    """Return the format that ran, which may not be the one that the settings asked for."""
+    return DEFINITIONS[run["method"]].precision_run(run["settings"]["precision"])
+
+
+def method_of(run: Metrics) -> str:
+    return method_label(run["settings"]["method"])
 
 
 def repeat_of(run: Metrics) -> tuple[int, int, int]:
@@ -51,15 +67,25 @@ def group_runs(runs: list[Metrics]) -> Groups:
     """Group the runs that differ only in seed, fold or incidental settings, such as tracking.
 
     A run that was made again with the same seeds is no new repeat, so only the last one counts.
+    Each run gets `parts`, the choices and settings that its label names.
     """
+    runs = with_folds(runs)
+    runs = [run | {"parts": parts} for run, parts in zip(runs, _parts(runs), strict=True)]
+    kinds = len({_label(run, 17) for run in runs})
+    digits = next(n for n in range(DIGITS, 18) if len({_label(run, n) for run in runs}) == kinds)
     groups: dict[str, dict[Any, Metrics]] = {}
-    for label, run in zip(_labels(runs), runs, strict=True):
-        groups.setdefault(label, {})[repeat_of(run)] = run
+    for run in runs:
+        groups.setdefault(_label(run, digits), {})[repeat_of(run)] = run
     return {label: list(repeats.values()) for label, repeats in groups.items()}
 
 
-def _labels(runs: list[Metrics]) -> list[str]:
-    """Return each run's label, of the choices and settings that were swept or that differ."""
+def _label(run: Metrics, digits: int) -> str:
+    words = run["settings"]["tracking"]["run_name"], short_name(run["parts"], digits)
+    return " ".join(filter(None, words)) or method_of(run)
+
+
+def _parts(runs: list[Metrics]) -> list[dict[str, Any]]:
+    """Return each run's choices and settings that were swept, or that differ between runs."""
     settings, choices = list(map(settings_of, runs)), _choices(runs)
     swept = {key for run in runs for key in run["varied"]}
 
@@ -82,19 +108,21 @@ def _labels(runs: list[Metrics]) -> list[str]:
         named = {x for x in _CHOICES if all(x in run["varied"] for run in runs)} | {"train"}
         return [x for x in named if key.startswith(_CHOICES[x])] + ["method"] * (key in _BY_METHOD)
 
-    keys = [x for x in _USUAL if not x.startswith((*_INCIDENTAL, "method.name", "method.policy"))]
+    unnamed = [*_INCIDENTAL, "method.name", "method.policy"]
+    if swept and len({run["sweep"].get("id") for run in runs}) == 1:
+        unnamed += {*OF_THE_MACHINE} - swept  # A sweep that was resumed elsewhere is still one.
+    keys = [x for x in _USUAL if not x.startswith(tuple(unnamed))]
     varying = {key for key in keys if len({own[key] for own in settings}) > 1}
     chosen = [x for x in _CHOICES if x in swept or len({own[x] for own in choices}) > 1]
-    labels = []
+    found = []
     for run, own, choice in zip(runs, settings, choices, strict=True):
         own_keys = {x for x in keys if differs(x, choice) or x.removesuffix(".name") in swept}
         # A recipe's name does not say where a run departs from it.
         own_keys |= _departures(run, recipe_of(run)) & varying
         parts = {x: choice[x] for x in chosen if choice[x]}
         parts |= {key.removesuffix(".name"): own[key] for key in keys if key in own_keys}
-        label = " ".join(filter(None, [own["tracking.run_name"], short_name(parts)]))
-        labels.append(label or choice["method"])
-    return labels
+        found.append(parts)
+    return found
 
 
 def _choices(runs: list[Metrics]) -> list[dict[str, str]]:
@@ -104,7 +132,7 @@ def _choices(runs: list[Metrics]) -> list[dict[str, str]]:
     swept = [x for x in _CHOICES if all(x in run["varied"] for run in runs)]
     found = []
     for run, policy in zip(runs, policies, strict=True):
-        choice = {"method": run["method"], "train": recipe_of(run), "distributed": ""}
+        choice = {"method": method_of(run), "train": recipe_of(run), "distributed": ""}
         choice |= {x: run["varied"][x] for x in swept}
         if policy:
             name = policy.rpartition(".")[2]
@@ -114,7 +142,10 @@ def _choices(runs: list[Metrics]) -> list[dict[str, str]]:
 
 
 class Score(NamedTuple):
-    """What a run is judged by. Only runs with equal scores may be ranked together."""
+    """What a run is judged by: its validation part if it has one, since a ranking is a choice.
+
+    Only runs with equal scores may be ranked together.
+    """
 
     metric: str  # "rmse" or "ndcg"
     part: str  # "test", "valid" or "train"
@@ -125,7 +156,7 @@ class Score(NamedTuple):
     @classmethod
     def of(cls, run: Metrics) -> "Score":
         own, metric = settings_of(run), run["metric"]
-        held = (x for x in ("test", "valid") if run["epochs"][0].get(f"{x}_{metric}") is not None)
+        held = (x for x in ("valid", "test") if run["epochs"][0].get(f"{x}_{metric}") is not None)
         is_rescaled = DatasetSettings(name=own["dataset.name"]).published.scale is not None
         rules = {
             "without pairs that have an unseen id": own["train.unseen"] == "skip",
@@ -177,3 +208,19 @@ def by_score(groups: Groups) -> dict[Score, Groups]:
     for label, runs in groups.items():
         found.setdefault(Score.of(runs[0]), {})[label] = runs
     return found
+
+
+def is_tuned(groups: Groups) -> bool:
+    """Return whether the groups are the trials of a tuning."""
+    return all(runs[0]["sweep"].get("tuning") for runs in groups.values())
+
+
+def swept_numbers(groups: Groups) -> list[str]:
+    """Return the keys of the numeric settings in which the groups differ."""
+    parts = [runs[0]["parts"] for runs in groups.values()]
+    return [
+        key
+        for key in parts[0]
+        if all(type(own.get(key)) in (int, float) for own in parts)
+        and len({own[key] for own in parts}) > 1
+    ]

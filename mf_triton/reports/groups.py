@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mf_triton.errors import UserError
-from mf_triton.methods.definitions import DEFINITIONS
 from mf_triton.runs import GROUPS_FILE
+from mf_triton.training.methods.definitions import DEFINITIONS
 
 if TYPE_CHECKING:
     from mf_triton.training.trainer import Trainer

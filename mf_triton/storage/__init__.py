@@ -1,1 +1,1 @@
-"""How rows are kept: number formats, groups and tables."""
+"""A name that the pickles of version 2 need."""

@@ -1,4 +1,4 @@
-"""The calls to MLflow that log one run. Their arguments and results are plain Python values."""
+"""The calls to MLflow that log one run."""
 
 import json
 from importlib import import_module
@@ -26,11 +26,13 @@ class RunClient:
         uri = tracking_uri(settings.uri)
         self._client, self._experiment = open_experiment(uri, settings.experiment)
 
-    def create_run(self, name: str, tags: dict[str, str], params: dict[str, str]) -> str:
-        """Create the run, and return its id."""
+    def create_run(
+        self, name: str, tags: dict[str, str], params: dict[str, str], began: float
+    ) -> str:
+        """Create a run that began at this Unix time, and return its id."""
         from mlflow.entities import Param
 
-        run = self._client.create_run(self._experiment, tags=tags, run_name=name)
+        run = self._client.create_run(self._experiment, int(1000 * began), tags, name)
         self._run_id = run.info.run_id
         self._client.log_batch(self._run_id, params=[Param(*pair) for pair in params.items()])
         return self._run_id
@@ -54,12 +56,10 @@ class RunClient:
         self._run_id = run_id
         return max((x.step for x in self._client.get_metric_history(run_id, "lr")), default=-1)
 
-    def log_batch(self, points: list[Point], model_id: str | None = None) -> None:
-        """Log metrics of the run, which with a `model_id` are that logged model's too."""
+    def log_batch(self, points: list[Point]) -> None:
         from mlflow.entities import Metric
 
-        metrics = [Metric(*point, model_id=model_id) for point in points]
-        self._client.log_batch(self._run_id, metrics)
+        self._client.log_batch(self._run_id, [Metric(*point) for point in points])
 
     def log_data(self, name: str, fingerprint: str, sizes: dict[str, int]) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag
@@ -72,15 +72,13 @@ class RunClient:
     def set_tag(self, key: str, value: str) -> None:
         self._client.set_tag(self._run_id, key, value)
 
-    def upload(self, files: list[Path], model: Path | None) -> str | None:
-        """Upload files and any model, and return the id of the logged model if there is one."""
+    def upload(self, files: list[Path], model: Path | None) -> None:
         for file in files:
             self._client.log_artifact(self._run_id, str(file))
-        if model is None:
-            return None
-        from mf_triton.tracking.logged_model import log_model
+        if model is not None:
+            from mf_triton.tracking.logged_model import upload_model
 
-        return log_model(self._client, self._run_id, model)
+            upload_model(self._client, self._run_id, model)
 
     def end(self, status: str) -> None:
         self._client.set_terminated(self._run_id, status)

@@ -1,6 +1,8 @@
 """Finding and opening MLflow's tracking store."""
 
 import os
+import secrets
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -12,10 +14,16 @@ from mf_triton.tracking import passwords
 
 OUTPUTS, ARTIFACTS = Path("outputs"), "mlartifacts"
 MOST_RUNS = 50_000  # MLflow's limit on a search
+PATHS = (  # the tables and columns in which a store has the paths of artifacts
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
 
 # MLflow reads these when it is imported. Left alone, it retries a dead server for minutes. With
 # these it tries again at once, and after 2 and 6 seconds.
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0.1")
@@ -25,13 +33,17 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
 def tracking_uri(chosen: str | None = None) -> str:
     """Return the chosen URI, or else `MLFLOW_TRACKING_URI`, or else the local SQLite store's."""
-    from sqlalchemy import URL
-
     return (
         (chosen and passwords.reveal(chosen))
         or os.environ.get("MLFLOW_TRACKING_URI")
-        or str(URL.create("sqlite", database=str(OUTPUTS.absolute() / "mlflow.db")))
+        or _uri_of(OUTPUTS.absolute() / "mlflow.db")
     )
+
+
+def _uri_of(database: Path) -> str:
+    from sqlalchemy import URL
+
+    return str(URL.create("sqlite", database=str(database)))
 
 
 def database_of(uri: str) -> Path | None:
@@ -42,21 +54,40 @@ def database_of(uri: str) -> Path | None:
 
 
 def follow_store(database: Path) -> None:
-    """Update the artifact paths in a SQLite store if its folder has moved.
+    """Update the artifact paths in a SQLite store that was moved or copied with its artifacts.
 
-    MLflow records absolute paths, which would still point to the old place.
+    MLflow records absolute paths, which would still point to the old place. A folder counts as
+    moved only if the artifacts of one of its runs are now beside the database.
     """
-    here = (database.parent / ARTIFACTS).as_uri()
-    places = {
-        "experiments": "artifact_location",
-        "runs": "artifact_uri",
-        "logged_models": "artifact_location",
-    }
+    here = database.parent / ARTIFACTS
     with closing(sqlite3.connect(database)) as store, store:
-        query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location GLOB ?"
-        for (old,) in store.execute(query, [f"file:*/{ARTIFACTS}"]).fetchall():
-            for table, column in places.items() if old != here else ():
-                store.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [old, here])
+        runs = store.execute(
+            "SELECT artifact_location, run_uuid FROM experiments JOIN runs USING (experiment_id) "
+            "WHERE artifact_location GLOB ? AND artifact_location != ?",
+            [f"file:*/{ARTIFACTS}", here.as_uri()],
+        )
+        for old in {folder for folder, run in runs if (here / run).is_dir()}:
+            for table, column in PATHS:
+                store.execute(
+                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                    f"WHERE instr({column} || '/', :old || '/') = 1",
+                    {"old": old, "new": here.as_uri()},
+                )
+
+
+def _create_store(database: Path) -> None:
+    """Make a store's tables under another name, since MLflow cannot open a half-made store."""
+    from mlflow import MlflowClient
+
+    folder = database.with_name(f".{database.name}.new")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        unfinished = folder / secrets.token_hex(4)  # MLflow remembers each store by its path.
+        MlflowClient(_uri_of(unfinished)).search_experiments()
+        unfinished.replace(database)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def open_experiment(uri: str, name: str) -> tuple[Any, str]:
@@ -87,6 +118,8 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
         return find_or_create(None)
     database.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{database}.lock"):  # Two processes that create one store both crash.
+        if not database.exists():
+            _create_store(database)
         found = find_or_create((database.parent / ARTIFACTS).as_uri())
         follow_store(database)
         return found

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -12,10 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mf_triton.machine import versions
-from mf_triton.runs import COLOURS, Run, listed_name
+from mf_triton.model.quality import strongest_baseline
+from mf_triton.runs import Run, listed_name
 from mf_triton.settings import TrackingSettings, flatten
 from mf_triton.tracking.client import Point, RunClient
 from mf_triton.tracking.passwords import masked
+from mf_triton.training.methods.definitions import DEFINITIONS
 
 if TYPE_CHECKING:
     import torch
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
 # Seconds to wait: for a server's first answer, for a new store's tables, for a call, for an upload.
 SERVER_LIMIT, OPENING_LIMIT, CALL_LIMIT, UPLOAD_LIMIT = 8, 45, 20, 600
 FLUSH_SECONDS, PAUSE_SECONDS = 5.0, 60.0  # between two calls, and after one that failed
-BATCH = 1000  # MLflow's limit on the metrics in one call
+BATCH, LONGEST_TAG = 1000, 5000  # MLflow's limits on the metrics in a call, and on a tag's length
 FINAL = ("updates_per_second", "peak_memory_bytes", "kept_epoch", "training_seconds")
 # These are also logged under "curves/", since the UI sorts its charts by folder and name.
 CURVES = [f"{part}_{x}" for part in ("test", "valid", "train") for x in ("rmse", "ndcg", "loss")]
@@ -40,31 +43,38 @@ class Tracker:
     run is opened or closed, tracking stops.
     """
 
-    def __init__(
-        self,
-        settings: TrackingSettings,
-        warn: Callable[[str], None],
-        client: RunClient | None = None,
-    ) -> None:
+    def __init__(self, settings: TrackingSettings, warn: Callable[[str], None]) -> None:
         self._settings, self._warn = settings, warn
         self.run_id: str | None = None
         self.is_live = False
-        self._client = client or RunClient()
+        self._began = time.time()  # A run is opened only once its data has been read.
+        self._client = RunClient()
+        self._importing: threading.Thread | None = None
         self._waiting: list[Point] = []
         self._logged_until = -1
+        self._bits: dict[str, int] = {}
         self._next_flush = time.monotonic() + FLUSH_SECONDS
         self._is_behind = self._is_reopened = False
 
+    def prepare(self) -> None:
+        """Start importing MLflow in a thread, so that the data can be read meanwhile."""
+        if self._settings.enabled:
+            self._importing = threading.Thread(target=self._import_mlflow, daemon=True)
+            self._importing.start()
+
+    def _import_mlflow(self) -> None:
+        with suppress(Exception):  # Any error recurs when the store is opened.
+            self._client.import_mlflow()
+
     def start(self, run: Run, device: "torch.device", run_id: str | None) -> None:
         """Create a job's MLflow run, or reopen the run `run_id` if the job is being resumed."""
-        from mf_triton.methods.definitions import DEFINITIONS
         from mf_triton.training.backends import device_name
 
         method = DEFINITIONS[run.settings.method.name]
         tags = {
             "device": device_name(device),
             "folder": str(run.folder),
-            "mlflow.runColor": COLOURS[run.settings.method.name],
+            "mlflow.runColor": run.colour,
             "precision_unused": method.unused(run.settings.precision),
         }
         tags |= {
@@ -73,6 +83,8 @@ class Tracker:
         if run.parent_id:
             tags["mlflow.parentRunId"] = run.parent_id
         params = flatten(asdict(replace(run.settings, method=method.complete(run.settings))))
+        params["precision"] = method.precision_run(run.settings.precision)
+        params["train"] = run.settings.train.recipe
         self.open(
             run.settings.tracking.run_name or listed_name(run.name, run.number),
             tags,
@@ -88,8 +100,9 @@ class Tracker:
             return
         uri = self._settings.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
         self.is_live = True
-        with suppress(Exception):  # Import before the timeout starts. Any error recurs below.
-            self._client.import_mlflow()
+        if self._importing:
+            self._importing.join()
+        self._import_mlflow()  # before the time limit starts
         limit = SERVER_LIMIT if uri.startswith("http") else OPENING_LIMIT
         self._attempt(self._client.connect, self._settings, limit=limit)
         if run_id:
@@ -100,63 +113,79 @@ class Tracker:
             if self.is_live:
                 self._warn(f"The store has no run {run_id}, so this is tracked as a new one.")
         texts = {key: str(value) for key, value in params.items()}
-        self.run_id = self._attempt(self._client.create_run, name, tags, texts)
+        self.run_id = self._attempt(self._client.create_run, name, tags, texts, self._began)
 
     def log(self, record: dict[str, Any]) -> None:
         """Log an epoch's metrics, in batches, since each call to the store is slow."""
         if record["epoch"] > self._logged_until:
-            # A group's ratio is left out, since it can be derived from its logged errors.
-            kept = (key for key in record if key != "epoch" and not key.startswith("group_ratio/"))
-            curves = {f"curves/{key}": record.get(key) for key in CURVES}
+            kept = [key for key in record if self._is_news(key, record[key])]
+            self._bits |= {key: record[key] for key in kept if key.startswith("group_bits/")}
+            curves = {key: record.get(key) for key in CURVES} | _strongest(record)
+            curves = flatten(curves, "curves/")
             self._queue({key: record[key] for key in kept} | curves, record["epoch"])
         if time.monotonic() >= self._next_flush:
             self._catch_up()
+
+    def _is_news(self, key: str, value: Any) -> bool:
+        """Return whether to log a metric. Most of a run's points would be those of its groups.
+
+        A group's ratio follows from its errors, and its bits are logged only when they change.
+        """
+        is_derived = key == "epoch" or key.startswith("group_ratio/")
+        return not is_derived and (key not in self._bits or self._bits[key] != value)
 
     def log_data(self, name: str, fingerprint: str, sizes: dict[str, int]) -> None:
         """Log which data the run trains on."""
         self._attempt(self._client.log_data, name, fingerprint, sizes)
 
-    def log_results(self, metrics: dict[str, Any], files: list[Path]) -> None:
-        """Log a job's closing metrics and files, the first of which is its model."""
+    def log_results(self, metrics: dict[str, Any], summary: list[str], files: list[Path]) -> None:
+        """Log a job's closing metrics, its summary, and its files, of which the model is first."""
         judged = [key for key in metrics if key.startswith(("test_", "valid_", "baseline_"))]
         final = {key: metrics.get(key) for key in (*FINAL, "baseline_rmse", "temperature")}
         final |= flatten(metrics["data"], "data/") | flatten(metrics["seconds"], "total_seconds/")
         for key in ("weights", "influences"):
             final |= flatten(metrics.get(key, {}), f"{key}/")
-        step = self._closing_step(len(metrics["epochs"]))
-        self._queue(final, step)
+        final |= {
+            f"final/{key}": metrics[key] for key in (*judged, "factor_bytes", "training_seconds")
+        }
+        final |= flatten(_strongest(metrics), "final/")
+        self._queue(final, self._closing_step(len(metrics["epochs"])))
         self._flush()
-        if words := metrics.get("weights_in_words"):
-            self._tag("mlflow.note.content", words)
-        model_id = self.upload(files[1:], model=files[0])
-        # These are the run's metrics and its logged model's at once.
-        keys = *judged, "factor_bytes", "training_seconds"
-        points = _points({f"final/{key}": metrics[key] for key in keys}, step)
-        self._attempt(self._client.log_batch, points, model_id)
+        self.describe(summary)
+        self.upload(files[1:], model=files[0])
+
+    def log_update(self, metrics: dict[str, Any], summary: list[str], files: list[Path]) -> None:
+        """Log an update's figures, its summary, and its files, of which the model is first."""
+        self._queue(metrics, 0)
+        self._flush()
+        self.describe(summary)
+        self.upload(files[1:], model=files[0])
+
+    def describe(self, paragraphs: list[str]) -> None:
+        """Set the run's description, which the UI shows whole. It is Markdown, so this escapes."""
+        text = "\n\n".join(re.sub(r"([\\`*_{}\[\]<>#|~&!@:$])", _entity, x) for x in paragraphs)
+        self._tag("mlflow.note.content", text[:LONGEST_TAG])
 
     def log_sweep(
-        self, metrics: dict[str, float], verdict: str, files: list[Path], table: Path
+        self, metrics: dict[str, float], verdict: list[str], files: list[Path], table: Path
     ) -> None:
         """Log a sweep's headline metrics, its verdict, its report's files and its jobs' table."""
-        self._tag("verdict", verdict[:4000])
+        self._tag("verdict", verdict[0][:LONGEST_TAG])
+        self.describe(verdict)
         self._queue(metrics, self._closing_step(int(metrics["jobs/finished"])))
         self.upload([*files, table])
         tables = json.dumps([{"path": table.name, "type": "table"}])  # so the UI draws it as one
         self._tag("mlflow.loggedArtifacts", tables)
 
-    def upload(self, files: list[Path], model: Path | None = None) -> str | None:
-        """Upload files and any model, and return the id of the logged model if there is one.
-
-        A failure gives a warning, but does not stop the tracking.
-        """
+    def upload(self, files: list[Path], model: Path | None = None) -> None:
+        """Upload files and any model. A failure gives a warning, but does not stop the tracking."""
         try:
             if self.is_live:
-                return _within(UPLOAD_LIMIT, self._client.upload, files, model)
+                _within(UPLOAD_LIMIT, self._client.upload, files, model)
         except _CallError as error:
             self._warn(
                 f"MLflow did not take the run's files ({error}). They are in {files[0].parent}."
             )
-        return None
 
     def end(self, status: str, reason: str | None = None) -> None:
         """Send the queued metrics, and end the run with a status and any failure's reason."""
@@ -212,6 +241,19 @@ class Tracker:
                 f"MLflow tracking has stopped ({error}). The run goes on, and keeps its files."
             )
         return None
+
+
+def _entity(mark: re.Match[str]) -> str:
+    return f"&#{ord(mark[0])};"
+
+
+def _strongest(metrics: dict[str, Any]) -> dict[str, float]:
+    """Return each part's NDCG by its strongest baseline, under a key that sorts after its own."""
+    return {
+        f"{part}_ndcg_of_strongest_baseline": metrics[baseline[1] + "ndcg"]
+        for part in ("test", "valid")
+        if (baseline := strongest_baseline(metrics, part))
+    }
 
 
 def _points(metrics: dict[str, Any], step: int) -> list[Point]:

@@ -5,8 +5,8 @@ import warnings
 import torch
 
 from mf_triton.errors import DataWarning, UserError
-from mf_triton.kernels.devices import triton_device
 from mf_triton.machine import processor
+from mf_triton.ops.devices import triton_device
 
 
 def choose_backend(wanted: str) -> tuple[str, torch.device]:

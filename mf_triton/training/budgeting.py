@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from mf_triton.errors import UserError
-from mf_triton.kernels.contract import Sums
-from mf_triton.methods.budget import Budget
-from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.objective.optimisers import Optimiser
-from mf_triton.storage.formats import Format
-from mf_triton.storage.groups import Rows
-from mf_triton.storage.tables import Table, scales_of
-from mf_triton.storage.transfers import upload
+from mf_triton.model.formats import Format
+from mf_triton.ops.contract import Sums
+from mf_triton.ops.groups import Rows
+from mf_triton.ops.optimisers import Optimiser
+from mf_triton.ops.tables import Table, scales_of
+from mf_triton.ops.transfers import upload
 from mf_triton.training.exchange import Exchange
-from mf_triton.training.task import LoopTask
+from mf_triton.training.kind import Kind
+from mf_triton.training.methods.budget import Budget
+from mf_triton.training.methods.definitions import DEFINITIONS
 
 # The budget of int8 rows and of `method.rule=busiest` if none is given, as a multiple of the least
 # size. At k = 128 that is 0.32 of the size in fp32 from int8, and 0.62 from 16 bits.
@@ -24,25 +24,23 @@ HEADROOM = 1.24
 ROUNDING_VARIANCE = 1 / 6  # of stochastic rounding, in squared steps of the format
 
 
-def plan_budget(
-    sides: dict[str, Rows], task: LoopTask, exchange: Exchange, cold_rows: int
-) -> Budget:
+def plan_budget(sides: dict[str, Rows], kind: Kind, exchange: Exchange, cold_rows: int) -> Budget:
     """Return the initial budget, with every group in the method's first tier.
 
-    Room is reserved in that tier for `cold_rows`, the rows of ids that have only features. Raise
-    `UserError` if `method.budget_bytes` is too small even for that.
+    Room is reserved in that tier for `cold_rows`, the rows of ids that have no training ratings.
+    Raise `UserError` if `method.budget_bytes` is too small even for that.
     """
-    settings = task.settings
+    settings = kind.settings
     method, limit = DEFINITIONS[settings.method.name], settings.method.budget_bytes
     formats = method.precision(settings.precision).tiers
     budget = Budget(formats, settings.train.factors, {}, {}, {}, {})
     for side, rows in sides.items():
-        sizes, writes = np.diff([0, *rows.ends]), _writes(side, rows, task.run_length)
+        sizes, writes = np.diff([0, *rows.ends]), _writes(side, rows, kind.run_length)
         budget.rows[side] = sizes.tolist()
         budget.ratings[side] = (exchange.all_reduce(_by_group(rows.counts, rows)) / sizes).tolist()
         budget.writes[side] = (exchange.all_reduce(_by_group(writes, rows)) / sizes).tolist()
         budget.tiers[side] = [method.first_tier % len(formats)] * len(sizes)
-    first = formats[method.first_tier]
+    first = method.first_format(settings.precision)
     reserved = cold_rows * first.row_bytes(budget.width)
     least = budget.spent() + reserved
     needs_budget = formats[0] == Format.INT8 or settings.method.rule == "busiest"
@@ -51,7 +49,8 @@ def plan_budget(
     if limit is not None and limit < least:
         name = (
             first.name.lower()
-            + f", with {cold_rows:,} rows for ids that have only features" * bool(cold_rows)
+            + f", with {cold_rows:,} rows for ids that have only features or held-out rows"
+            * bool(cold_rows)
         )
         raise UserError(
             f"method.budget_bytes={limit:.0f} is less than the {least} that the factors take in "

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from mf_triton.errors import UserError
 from mf_triton.files import writing
-from mf_triton.storage.matrices import Piece, pack_snapshot, unpack_snapshot
-from mf_triton.tensor_files import checksum
+from mf_triton.model.matrices import Piece, pack_snapshot, unpack_snapshot
+from mf_triton.model.tensor_files import checksum
 
 PREFIX, DIGITS = "checkpoint-", 12
 

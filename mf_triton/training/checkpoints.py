@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from mf_triton.errors import UserError
+from mf_triton.model.matrices import Matrix, Piece, Snapshot, pack_snapshot, unpack_snapshot
+from mf_triton.model.tensor_files import read_tensors, write_tensors
 from mf_triton.pieces import Arrays, pieces, release
 from mf_triton.settings import Settings, flatten
-from mf_triton.storage.matrices import Matrix, Piece, Snapshot, pack_snapshot, unpack_snapshot
-from mf_triton.tensor_files import read_tensors, write_tensors
 from mf_triton.training.checkpoint_parts import Part, read_part, remove_parts
 
 FILE_NAME = "checkpoint.safetensors"
@@ -27,6 +27,7 @@ _FREE = (
     "train.stream",
     "train.safeguard",
     "method.lookup",
+    "method.stochastic",  # `precision` says the same
 )
 
 

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 import torch
 
 from mf_triton.data.peers import ALONE
-from mf_triton.kernels.contract import Shard, Span, Step, Sums
-from mf_triton.storage.matrices import Snapshot
-from mf_triton.storage.tables import Table
-from mf_triton.storage.transfers import upload
+from mf_triton.model.matrices import Snapshot
+from mf_triton.ops.contract import Span, Step, Sums
+from mf_triton.ops.tables import Table
+from mf_triton.ops.transfers import upload
 from mf_triton.training.checkpoints import write_checkpoint
+from mf_triton.training.shards import TrainingShard
 
 Value = TypeVar("Value")
 
@@ -29,7 +30,7 @@ class Exchange:
     shared: Sequence[str] = ()  # the sides that have rows on several workers
     reports_objective = False  # whether to measure the training objective in each epoch
 
-    def share(self, whole: Shard | None, scratch: Path | None = None) -> Shard:
+    def share(self, whole: TrainingShard | None, scratch: Path | None = None) -> TrainingShard:
         """Return this worker's shard. Only the first worker is given the `whole` data.
 
         Ratings that would crowd this worker's memory are kept on disk, in the folder `scratch`.

@@ -5,20 +5,22 @@ from typing import NamedTuple
 
 import torch
 
-from mf_triton.kernels.contract import Shard
-from mf_triton.kernels.triton.layout import MOST_PADDING, choose_run_length
 from mf_triton.machine import available_memory, require_memory, usable_cores
-from mf_triton.methods.budget import Budget
-from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.storage.tables import GPU_BATCH
-from mf_triton.storage.transfers import pinned_bytes
-from mf_triton.training.task import LoopTask
+from mf_triton.ops.tables import GPU_BATCH
+from mf_triton.ops.transfers import pinned_bytes
+from mf_triton.ops.triton.layout import MOST_PADDING, choose_run_length
+from mf_triton.pieces import PIECE
+from mf_triton.training.kind import Kind
+from mf_triton.training.methods.budget import Budget
+from mf_triton.training.methods.definitions import DEFINITIONS
+from mf_triton.training.shards import TrainingShard
 
 # The bytes that the back end's layout of the ratings takes at its peak, which is while it is built.
 CPU_BYTES_PER_RATING, CPU_BYTES_PER_RUN, GPU_BYTES_PER_RATING = 8, 26, 26
 CPU_BYTES_PER_PAIR = 16  # under a ranking loss
 BYTES_PER_ROW = 64  # two copies of a row's bias, its place, its count, and where its runs start
 BYTES_PER_HELD_OUT = 12
+BYTES_TO_JUDGE = 128  # for each held-out rating of a batch, with what the allocator keeps
 GPU_WORKSPACE = 16 * GPU_BATCH  # bytes: a few fp32 batches of rows, for the prior and for scoring
 # A section should have enough ratings to keep each thread busy, and to outweigh the work that every
 # section does once for each row.
@@ -37,25 +39,20 @@ class _Need(NamedTuple):
     free: int
 
 
-def gpu_bytes(ratings: int, rows: int) -> int:
-    """Return the Triton back end's peak memory beside the tables, which it reaches during setup."""
-    return ratings * GPU_BYTES_PER_RATING + rows * BYTES_PER_ROW
-
-
-def plan_sections(shard: Shard, task: LoopTask, budget: Budget, *, spools: bool) -> int:
+def plan_sections(shard: TrainingShard, kind: Kind, budget: Budget, *, spools: bool) -> int:
     """Return the number of sections to stream the ratings in, or 1 if they stay in memory.
 
     A run that cannot fit is refused with an error, rather than being killed later. `spools` says
     that the finished model is written to disk, and so needs no memory.
     """
-    settings = task.settings
+    settings = kind.settings
     train, ratings = settings.train, len(shard.ratings.values)
     users, items = (len(rows.counts) for rows in shard.rows.values())
     what = (
         f"{users:,} users and {items:,} items with {train.factors} factors, on {ratings:,} ratings,"
     )
     on_gpu = shard.rows["user"].counts.is_cuda
-    need, where = _need(shard, task, budget), f"On the GPU, {what}" if on_gpu else what
+    need, where = _need(shard, kind, budget), f"On the GPU, {what}" if on_gpu else what
     if on_gpu and not spools:
         require_memory(need.model, what, REMEDY)
     elif not spools:
@@ -71,12 +68,14 @@ def plan_sections(shard: Shard, task: LoopTask, budget: Budget, *, spools: bool)
     threads, each = usable_cores(settings.threads), SECTIONS_HELD * need.per_rating
     size = GPU_SECTION if on_gpu else max(threads, 2) * SECTION_PER_THREAD
     size = min(max(size, SECTION_PER_ROW * (users + items)), -(-ratings // FEWEST_SECTIONS))
-    while size > SHORTEST_SECTION and need.model + size * each > need.free:
+    judged = 0 if on_gpu else min(need.held_out // BYTES_PER_HELD_OUT, PIECE)
+    fixed = need.model + judged * BYTES_TO_JUDGE
+    while size > SHORTEST_SECTION and fixed + size * each > need.free:
         size //= 2
-    require_memory(int(need.model + size * each), where, REMEDY, need.free)
+    require_memory(int(fixed + size * each), where, REMEDY, need.free)
     sections = max(1, -(-ratings // max(size, 1)))
     if on_gpu:
-        length = choose_run_length(shard.rows["user"].counts, task.run_length)
+        length = choose_run_length(shard.rows["user"].counts, kind.run_length)
         require_memory(streamed_bytes(ratings, sections, length), what, "Train on more machines.")
     return sections
 
@@ -90,9 +89,9 @@ def streamed_bytes(ratings: int, sections: int, run_length: int) -> int:
     return sections * (pinned_bytes(4 * padded // run_length) + 2 * pinned_bytes(4 * padded))
 
 
-def _need(shard: Shard, task: LoopTask, budget: Budget) -> _Need:
+def _need(shard: TrainingShard, kind: Kind, budget: Budget) -> _Need:
     """Estimate the memory that training on this shard needs, and find how much is free."""
-    settings = task.settings
+    settings = kind.settings
     train, rows = settings.train, sum(len(rows.counts) for rows in shard.rows.values())
     pools = budget.spent() * rows // sum(map(sum, budget.rows.values()))
     model = pools + rows * BYTES_PER_ROW
@@ -103,4 +102,13 @@ def _need(shard: Shard, task: LoopTask, budget: Budget) -> _Need:
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         return _Need(model, growth, GPU_BYTES_PER_RATING, held_out, max(free - GPU_WORKSPACE, 0))
     growth += pools * bool(train.patience)
-    return _Need(model, growth, task.cpu_bytes_per_rating, held_out, available_memory())
+    # An earlier job's layout is either used again or freed.
+    free = available_memory() + _bytes_in(shard.ratings.derived.get("layout"))
+    return _Need(model, growth, kind.cpu_bytes_per_rating, held_out, free)
+
+
+def _bytes_in(value: object) -> int:
+    """Return the bytes of the arrays in nested tuples and lists."""
+    if isinstance(value, tuple | list):
+        return sum(map(_bytes_in, value))
+    return getattr(value, "nbytes", 0)

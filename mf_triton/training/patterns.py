@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_triton.data.dataset import Split
-from mf_triton.kernels.cpu.projection import projection_kernel
+from mf_triton.ops.cpu.projection import projection_kernel
+from mf_triton.ops.split import Split
 
 RANK, SPARE_RANK = 32, 8
 # The smaller side needs this many rows for each dimension of a pattern. With fewer, a regression on
@@ -76,7 +76,7 @@ def find_patterns(
     if device is None:
         own, sums = _project_on_cpu(split, basis, user_rows, threads)
     else:
-        from mf_triton.kernels.triton.projection import project
+        from mf_triton.ops.triton.projection import project
 
         own, sums = project(split, basis, user_rows, device)
     items = np.multiply(sums, scales**2, sums)  # The sums cover all users, not only the sample.

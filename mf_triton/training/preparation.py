@@ -5,22 +5,22 @@ import torch
 
 from mf_triton.data.dataset import Dataset
 from mf_triton.errors import UserError
-from mf_triton.kernels.contract import Shard
-from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.storage.groups import Rows, group_ends, sort_by_count
-from mf_triton.storage.tables import SIDES
-from mf_triton.training.task import LoopTask
+from mf_triton.model.formats import SIDES
+from mf_triton.ops.groups import Rows, group_ends, sort_by_count
+from mf_triton.training.kind import Kind
+from mf_triton.training.methods.definitions import DEFINITIONS
+from mf_triton.training.shards import TrainingShard
 from mf_triton.training.timers import Timer
 
 
-def prepare(dataset: Dataset, task: LoopTask, device: torch.device, timer: Timer) -> Shard:
+def prepare(dataset: Dataset, kind: Kind, device: torch.device, timer: Timer) -> TrainingShard:
     """Number each side's rows by their counts, group them, and return the calibrated shard."""
-    settings = task.settings
+    settings = kind.settings
     if settings.train.patience is not None and "valid" not in dataset.held_out:
         raise UserError(
             "Early stopping (train.patience) needs a validation part: set dataset.valid_fraction."
         )
-    dataset = task.training_pairs(dataset, timer)
+    dataset = kind.training_pairs(dataset, timer)
     method = DEFINITIONS[settings.method.name]
     asked, rows = method.complete(settings), {}
     with timer("histogram"):
@@ -32,4 +32,4 @@ def prepare(dataset: Dataset, task: LoopTask, device: torch.device, timer: Timer
         with timer("grouping"):
             ends = group_ends(counts, groups if groups and method.grouped else 1)
         rows[side] = Rows(of_code, counts, ends)
-    return task.calibrate(dataset, rows, histograms[1], timer)
+    return kind.calibrate(dataset, rows, histograms[1], timer)

@@ -15,15 +15,16 @@ from torch import Tensor
 
 from mf_triton.data.dataset import Dataset
 from mf_triton.data.features import tested_rows
-from mf_triton.kernels.changes import add_to_rows
-from mf_triton.kernels.contract import Predictors
-from mf_triton.storage.formats import Format
-from mf_triton.storage.groups import Rows
-from mf_triton.storage.matrices import Matrix
-from mf_triton.storage.tables import GPU_BATCH, Table
-from mf_triton.storage.transfers import upload
+from mf_triton.model.formats import Format
+from mf_triton.model.matrices import Matrix
+from mf_triton.ops.changes import add_to_rows
+from mf_triton.ops.groups import Rows
+from mf_triton.ops.tables import GPU_BATCH, Table
+from mf_triton.ops.transfers import upload
 from mf_triton.training.exchange import Exchange
 from mf_triton.training.patterns import find_patterns, one_thread_each, repeatably
+from mf_triton.training.shards import Predictors
+from mf_triton.training.timers import Timer
 
 INTERVAL = 2  # epochs between pulls
 FOLLOWING = 0.005  # A row with c ratings moves by exp(-c times this) of a change in M.
@@ -47,6 +48,7 @@ def predictors_of(
     item_counts: Any,
     threads: int,
     device: torch.device | None,
+    timer: Timer,
 ) -> tuple[dict[str, Predictors], Matrix]:
     """Return each side's predictors, and the basis of the users' patterns as int8 rows.
 
@@ -54,22 +56,35 @@ def predictors_of(
     None if that back end is not in use.
     """
     of_code = {side: rows.of_code.cpu().numpy() for side, rows in sides.items()}
-    users, items, basis = find_patterns(dataset, item_counts, of_code["user"], threads, device)
-    predictors = {}
-    for side, rows in sides.items():
-        codes = np.empty(len(rows.counts), np.int32)
-        codes[of_code[side]] = np.arange(len(codes))
-        own = users if side == "user" else items[codes]
-        features: Any = np.zeros((len(own), 0), np.int16), np.zeros((len(own), 0), np.float16), 0
-        if side in dataset.features:
-            described = dataset.features[side].of(dataset.ids[side])
-            tested, weights = tested_rows(rows.counts[rows.of_code].cpu().numpy())
-            target = own[of_code[side][tested]].astype(np.float32)
-            target = (target - target.mean(0)) / (target.std(0) + 1e-30)
-            described = described.only(described.telling(tested, weights, target))
-            features = described.columns[codes], described.values[codes], described.width
-        predictors[side] = Predictors(rows.counts.float().cpu().numpy(), own, *features)
-    return predictors, Matrix.of(basis).mapped(to=Format.INT8)
+    with timer("patterns"):
+        users, items, basis = dataset.derive(
+            "patterns",
+            device,
+            lambda: find_patterns(dataset, item_counts, of_code["user"], threads, device),
+        )
+    with timer("prior"):
+        patterns = {"user": users, "item": items[np.argsort(of_code["item"])]}
+        predictors = {
+            side: _predictors(dataset, side, rows, of_code[side], patterns[side])
+            for side, rows in sides.items()
+        }
+        return predictors, Matrix.of(basis).mapped(to=Format.INT8)
+
+
+def _predictors(dataset: Dataset, side: str, rows: Rows, of_code: Any, patterns: Any) -> Predictors:
+    """Return one side's patterns, which are given by row, with the features that predict them."""
+    counts = rows.counts.cpu().numpy()
+    shape = len(patterns), 0
+    features: Any = np.zeros(shape, np.int16), np.zeros(shape, np.float16), 0
+    if side in dataset.features:
+        described = dataset.features[side].of(dataset.ids[side])
+        tested, weights = tested_rows(counts[of_code])
+        target = patterns[of_code[tested]].astype(np.float32)
+        target = (target - target.mean(0)) / (target.std(0) + 1e-30)
+        described = described.only(described.telling(tested, weights, target))
+        codes = np.argsort(of_code)
+        features = described.columns[codes], described.values[codes], described.width
+    return Predictors(counts.astype(np.float32), patterns, *features)
 
 
 class Prior:

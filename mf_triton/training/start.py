@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from mf_triton.methods.definitions import DEFINITIONS
+from mf_triton.ops.groups import Rows
+from mf_triton.ops.tables import Table
 from mf_triton.settings import TrainSettings
-from mf_triton.storage.groups import Rows
-from mf_triton.storage.tables import Table
-from mf_triton.training.task import LoopTask
+from mf_triton.training.kind import Kind
+from mf_triton.training.methods.definitions import DEFINITIONS
 
 
 def derive_seed(*parts: int) -> int:
@@ -15,12 +15,12 @@ def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0] >> 1)
 
 
-def blank_table(rows: Rows, tiers: list[int], task: LoopTask) -> Table:
+def blank_table(rows: Rows, tiers: list[int], kind: Kind) -> Table:
     """Return a zeroed table for one side's local rows, with its groups in the given tiers."""
-    settings, device = task.settings, rows.counts.device
+    settings, device = kind.settings, rows.counts.device
     precision = DEFINITIONS[settings.method.name].precision(settings.precision)
     k = settings.train.factors
-    return Table(rows.local_ends(), tiers, k, precision, device, task.columns, task.normalised)
+    return Table(rows.local_ends(), tiers, k, precision, device, kind.columns, kind.normalised)
 
 
 def randomise(table: Table, rows: Rows, train: TrainSettings, seed: int) -> None:

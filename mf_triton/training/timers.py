@@ -7,13 +7,16 @@ from contextlib import contextmanager
 import torch
 
 from mf_triton.compiled import Clock
+from mf_triton.runs import NOT_TRAINING, training_seconds
 
 PHASES = (
     "load",
     "histogram",
     "grouping",
     "renumbering",
+    "patterns",
     "setup",
+    "layout",
     "compile",
     "update",
     "prior",
@@ -70,7 +73,13 @@ class Timer:
         return self.seconds | {"total": time.perf_counter() - self._started}
 
     def carry_over(self, earlier: dict[str, float]) -> None:
-        """Add the seconds that a resumed run had spent before its checkpoint."""
+        """Add the seconds that a resumed run had spent before its checkpoint.
+
+        Getting ready for a second time is no part of training, so it becomes the phase "resuming".
+        """
         self._started -= earlier["total"]
+        seconds = self.seconds
+        again = training_seconds(seconds)
+        seconds |= dict.fromkeys(seconds.keys() - NOT_TRAINING, 0.0) | {"resuming": again}
         for phase in earlier.keys() - {"total"}:
-            self.seconds[phase] = self.seconds.get(phase, 0.0) + earlier[phase]
+            seconds[phase] = seconds.get(phase, 0.0) + earlier[phase]

@@ -5,37 +5,34 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 
 from mf_triton.errors import DivergedError
-from mf_triton.kernels.contract import Backend, Shard, Span, Statistics, Step
-from mf_triton.kernels.streaming import Disk, PinnedMemory, Progress, Streamed
 from mf_triton.machine import resident_memory, trim_memory, usable_cores
-from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.objective.losses import unit_length
-from mf_triton.pieces import Arrays, Spool, pieces
-from mf_triton.storage.formats import Format
-from mf_triton.storage.matrices import Piece, Snapshot, pack_snapshot, unpack_snapshot
-from mf_triton.storage.tables import Table
+from mf_triton.model.formats import Format
+from mf_triton.model.losses import unit_length
+from mf_triton.model.matrices import Piece, Snapshot, pack_snapshot, unpack_snapshot
+from mf_triton.ops.contract import Backend, Span, Statistics, Step
+from mf_triton.ops.streaming import Disk, PinnedMemory, Progress, Streamed
+from mf_triton.ops.tables import Table
+from mf_triton.pieces import Arrays, pieces, spool_for
 from mf_triton.training.budgeting import plan_budget, rounding_noise
 from mf_triton.training.checkpoints import side_of
 from mf_triton.training.exchange import Exchange
+from mf_triton.training.kind import Kind, Record
 from mf_triton.training.memory import plan_sections
-from mf_triton.training.patterns import one_thread_each
+from mf_triton.training.methods.definitions import DEFINITIONS
 from mf_triton.training.prior import INTERVAL, Prior
+from mf_triton.training.shards import TrainingShard
 from mf_triton.training.start import blank_table, derive_seed, randomise
-from mf_triton.training.task import LoopTask
 from mf_triton.training.timers import Timer
 
-Record = dict[str, Any]  # one epoch's metrics
-Kind = TypeVar("Kind", bound=LoopTask, covariant=True)
 _INIT, _LAYOUT, _EPOCH = range(3)  # streams of random numbers
 
 
-class Trainer(Generic[Kind]):
+class Trainer:
     """Trains one process's tables. Epochs count from 0 here, and from 1 in records.
 
     The trainer does not keep the shard's ratings: the back end lays out a copy of its own. If that
@@ -45,19 +42,19 @@ class Trainer(Generic[Kind]):
 
     def __init__(
         self,
-        shard: Shard,
-        task: Kind,
+        shard: TrainingShard,
+        kind: Kind,
         timer: Timer,
         exchange: Exchange | None = None,
         scratch: Path | None = None,
         progress: Progress = lambda *_: None,
     ) -> None:
-        self.task, self.timer = task, timer
-        self.settings = settings = task.settings
+        self.kind, self.timer = kind, timer
+        self.settings = settings = kind.settings
         self.rows, self.loss = shard.rows, shard.loss
         self.exchange = exchange = exchange or Exchange()
         method = DEFINITIONS[settings.method.name]
-        self.budget = plan_budget(self.rows, task, exchange, exchange.broadcast(shard.cold_rows))
+        self.budget = plan_budget(self.rows, kind, exchange, exchange.broadcast(shard.cold_rows))
         self.policy = method.make_policy(settings, self.budget)
         self.policy.start()
         self.first_bits = {
@@ -70,22 +67,29 @@ class Trainer(Generic[Kind]):
         self._best: dict[str, Table] = {}
         with timer("setup"):
             trim_memory()
-            sections = plan_sections(shard, task, self.budget, spools=scratch is not None)
+            sections = plan_sections(shard, kind, self.budget, spools=scratch is not None)
             shard = replace(shard, sections=sections)
             self.tables = {
-                side: blank_table(rows, self.budget.tiers[side], task)
+                side: blank_table(rows, self.budget.tiers[side], kind)
                 for side, rows in self.rows.items()
             }
-            backend = self._randomise_and_lay_out(shard)
+            for stream, (side, rows) in enumerate(self.rows.items()):
+                seed = derive_seed(settings.seed, _INIT, stream)
+                randomise(self.tables[side], rows, settings.train, seed)
+        with timer("layout"):
+            seed = derive_seed(settings.seed, _LAYOUT, exchange.rank)
+            backend = kind.make_backend(self.tables, shard, seed)
             self.backend: Backend | Streamed = backend
             if shard.sections > 1:
+                shard.ratings.derived.clear()
                 device = self.tables["user"].device
                 store = PinnedMemory(device) if backend.name == "triton" else Disk(scratch)
                 self.backend = Streamed(backend, shard, store, progress)
+        with timer("setup"):
             trim_memory()
-            self.evaluator = task.make_evaluator(shard, self.tables, self.backend, exchange)
+            self.evaluator = kind.make_evaluator(shard, self.tables, self.backend, exchange)
             self.ratings = int(exchange.all_reduce(np.array([len(shard.ratings.values)]))[0])
-        self.schedule = task.make_schedule(shard, self.ratings)
+        self.schedule = kind.make_schedule(shard, self.ratings)
         self.basis, self.priors = shard.basis, dict[str, Prior]()
         strength, threads = settings.train.prior, usable_cores(settings.threads)
         for side, predictors in shard.predictors.items():
@@ -104,28 +108,6 @@ class Trainer(Generic[Kind]):
         for prior in self.priors.values():
             with self.timer("prior"):
                 prior.fill(kept, derive_seed(self.settings.seed, _INIT))
-
-    def _randomise_and_lay_out(self, shard: Shard) -> Backend:
-        """Draw the initial factors, and return a back end with the ratings laid out.
-
-        On the CPU a second thread draws the factors meanwhile, since the layout does not read them.
-        """
-        settings, seed = self.settings, derive_seed(self.settings.seed, _LAYOUT, self.exchange.rank)
-
-        @torch.inference_mode(torch.is_inference_mode_enabled())  # Each thread has its own mode.
-        def draw() -> None:
-            for stream, (side, rows) in enumerate(self.rows.items()):
-                own = derive_seed(settings.seed, _INIT, stream)
-                randomise(self.tables[side], rows, settings.train, own)
-
-        if self.tables["user"].device.type != "cpu":
-            draw()
-            return self.task.make_backend(self.tables, shard, seed)
-        with one_thread_each(1) as pool:
-            drawn = pool.submit(draw)
-            backend = self.task.make_backend(self.tables, shard, seed)
-        drawn.result()
-        return backend
 
     def epochs(self) -> Iterator[Record]:
         """Train the remaining epochs, and yield each one's record as it ends."""
@@ -153,7 +135,8 @@ class Trainer(Generic[Kind]):
         if epoch == 0 and self.evaluator.measures_objective:
             self.initial = {"epoch": 0, **self._evaluate()}
 
-        if self.priors and epoch % INTERVAL == (not self.settings.warm_start):
+        first_pull = 0 if self.settings.warm_start else 1  # Random rows have nothing to fit.
+        if self.priors and epoch % INTERVAL == first_pull:
             with timer("prior"):
                 for side, prior in self.priors.items():
                     coming = range(epoch, epoch + INTERVAL)
@@ -170,7 +153,7 @@ class Trainer(Generic[Kind]):
             for side, table in self.tables.items():
                 if step.sample_every and table.precision.format == Format.INT8:
                     noise = rounding_noise(
-                        side, self.rows[side], table, step.optimiser, self.task.run_length
+                        side, self.rows[side], table, step.optimiser, self.kind.run_length
                     )
                     statistics.rounding[side] = exchange.all_reduce(noise)
             decision = self.policy.decide(epoch, statistics, self.ratings)
@@ -199,7 +182,7 @@ class Trainer(Generic[Kind]):
     def _step(self, epoch: int) -> Step:
         sampled = self.policy.samples(epoch)
         return Step(
-            optimiser=self.task.optimiser(self.schedule, epoch),
+            optimiser=self.kind.optimiser(self.schedule, epoch),
             loss=self.loss,
             epoch=epoch,
             key=derive_seed(self.settings.seed, _EPOCH, epoch, self.exchange.rank),
@@ -258,10 +241,10 @@ class Trainer(Generic[Kind]):
         """Gather each side's rows of the kept epoch on the first worker. All must call this.
 
         `orders` gives each side's global row numbers in the order wanted, and is empty on the other
-        workers. Rows are gathered a piece at a time, and kept on disk if there is a `folder`.
+        workers. Rows are gathered a piece at a time, and kept on disk in `folder` if they are many.
         """
         trim_memory()
-        spool = Spool(folder)
+        spool = spool_for(self.kept()["factor_bytes"], folder)
         for side, table in (self._best or self.tables).items():
             order, size = orders.get(side, np.zeros(0)), table.batch_rows
             for wanted in self.exchange.broadcast_each(

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from mf_triton.objective.arithmetics import Adaptive, FixedPoint, LossScaled
+from mf_triton.ops.arithmetics import Adaptive, FixedPoint, LossScaled
 from tests import reference
 from tests.rig import LR, Rig, one_each
 

@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from mf_triton.kernels.contract import Span
-from mf_triton.kernels.cpu.layout import LANES
-from mf_triton.objective.schedules import SideRates
-from mf_triton.storage.tables import SIDES
+from mf_triton.model.formats import SIDES
+from mf_triton.ops.contract import Span
+from mf_triton.ops.cpu.layout import LANES
+from mf_triton.ops.optimisers import SideRates
 from tests import reference
 from tests.rig import LR, POOLS, REG, Rig, one_each
 

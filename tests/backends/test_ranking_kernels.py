@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from mf_triton import MatrixFactorization
-from mf_triton.data.dataset import Split
-from mf_triton.kernels.contract import Shard, Span, Step
-from mf_triton.objective.losses import RankingLoss
-from mf_triton.objective.optimisers import Adagrad
+from mf_triton.model.formats import SIDES
+from mf_triton.model.losses import RankingLoss
+from mf_triton.ops.contract import Shard, Span, Step
+from mf_triton.ops.groups import Rows
+from mf_triton.ops.optimisers import Adagrad
+from mf_triton.ops.split import Split
 from mf_triton.settings import Settings, TrainSettings
-from mf_triton.storage.groups import Rows
-from mf_triton.storage.tables import SIDES
-from mf_triton.tasks import training_for
 from mf_triton.training.backends import choose_backend
+from mf_triton.training.kinds import training_for
 from tests import reference
 from tests.helpers import clicks
 from tests.rig import formats_of, table_of

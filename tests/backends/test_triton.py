@@ -11,27 +11,27 @@ import torch
 from numba import njit
 from torch.profiler import ProfilerActivity, profile
 
-from mf_triton.data.dataset import Split
-from mf_triton.kernels.contract import Shard, Step
-from mf_triton.kernels.cpu import rows as cpu_rows
-from mf_triton.objective.losses import SquaredLoss
-from mf_triton.objective.optimisers import Sgd
-from mf_triton.settings import LOOKUPS, TrainSettings
-from mf_triton.storage.formats import Precision
-from mf_triton.storage.groups import Rows
-from mf_triton.storage.tables import SIDES, Table
+from mf_triton.model.formats import SIDES, Precision
+from mf_triton.model.losses import SquaredLoss
+from mf_triton.ops.contract import Shard, Step
+from mf_triton.ops.cpu import rows as cpu_rows
+from mf_triton.ops.groups import Rows
+from mf_triton.ops.optimisers import Sgd
+from mf_triton.ops.split import Split
+from mf_triton.ops.tables import Table
+from mf_triton.settings import LOOKUPS
 from mf_triton.training.backends import choose_backend
-from mf_triton.training.memory import gpu_bytes
+from mf_triton.training.memory import BYTES_PER_ROW, GPU_BYTES_PER_RATING
 from tests.rig import LR, REG, Rig, one_each
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from mf_triton.kernels.triton import launch, rounding, tiles  # noqa: E402
-from mf_triton.kernels.triton.backend import TritonBackend  # noqa: E402
-from mf_triton.kernels.triton.layout import Order, choose_run_length, lay_out  # noqa: E402
-from mf_triton.kernels.triton.sgd import sgd_kernel  # noqa: E402
-from mf_triton.kernels.triton.variant import INTERPRETED, Variant  # noqa: E402
+from mf_triton.ops.triton import launch, rounding, tiles  # noqa: E402
+from mf_triton.ops.triton.backend import TritonBackend  # noqa: E402
+from mf_triton.ops.triton.layout import Order, choose_run_length, lay_out  # noqa: E402
+from mf_triton.ops.triton.sgd import sgd_kernel  # noqa: E402
+from mf_triton.ops.triton.variant import INTERPRETED, Variant  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
@@ -104,8 +104,8 @@ def test_the_memory_check_covers_the_measured_peak(per_user):
     tables = {
         side: Table(rows.ends, [1], 8, Precision(), device) for side, rows in shard.rows.items()
     }
-    peak = peak_bytes(lambda: TritonBackend(tables, shard, TrainSettings(), 0), device)
-    assert peak <= gpu_bytes(ratings, users + 50) < 3 * peak
+    peak = peak_bytes(lambda: TritonBackend(tables, shard, 8, 0), device)
+    assert peak <= ratings * GPU_BYTES_PER_RATING + (users + 50) * BYTES_PER_ROW < 3 * peak
     assert peak_bytes(lambda: lay_out(shard, 1, min(per_user, 8), 4, 0), device) < 32 * ratings
 
 
@@ -163,7 +163,7 @@ def test_kernels_compile_side_by_side_only_where_python_parses_safely(monkeypatc
         return kernel
 
     monkeypatch.setattr(sgd_kernel, "warmup", watched)
-    monkeypatch.setattr("mf_triton.kernels.triton.backend.usable_cores", lambda: 4)
+    monkeypatch.setattr("mf_triton.ops.triton.backend.usable_cores", lambda: 4)
     rig.backend.compile(Step(Sgd(LR, REG)))
     assert len(most) == 4 and (max(most) > 1) == (sys.version_info >= (3, 11, 8))
 

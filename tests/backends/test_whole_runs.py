@@ -12,13 +12,14 @@ import torch
 
 from mf_triton import read_ratings
 from mf_triton.data.assembly import assemble
-from mf_triton.model.metrics import Trial, evaluate
-from mf_triton.model.ranking import Ranker
+from mf_triton.model.metrics import evaluate
+from mf_triton.model.trials import Trial
+from mf_triton.scorers import ranker_for
 from mf_triton.settings import RECIPES, DistributedSettings, MethodSettings, Settings
-from mf_triton.tasks import training_for
-from mf_triton.tasks.fitting import as_factors, orders_of, prepared
 from mf_triton.training import checkpoints, prior
 from mf_triton.training.backends import choose_backend
+from mf_triton.training.fitting import finished_model, orders_of, prepared
+from mf_triton.training.kinds import training_for
 from mf_triton.training.patterns import find_patterns
 from mf_triton.training.trainer import Trainer
 from tests import reference
@@ -62,7 +63,7 @@ def rows_of(table):
 @pytest.mark.gpu
 def test_the_kernel_finds_the_cpus_patterns(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("mf_triton.data.dataset.BATCH", 300)
+    monkeypatch.setattr("mf_triton.ops.split.BATCH", 300)
     dataset = assemble(read_ratings(planted(20, 90, 700)))
     counts, rows = dataset.item_counts(len(dataset.item_ids)), np.arange(20, dtype=np.int32)[::-1]
     assert np.diff(dataset.offsets).max() > 32  # so that a user takes several loads
@@ -132,11 +133,13 @@ def test_a_run_resumes_from_exactly_where_it_stopped(backend, recipe, precision)
 def test_an_epochs_lists_are_the_finished_models(backend):
     trainer, dataset = trainer_of(backend, "ranking"), dataset_of("ranking")
     last = list(trainer.epochs())[-1]
-    model = as_factors(dataset, trainer.result(orders_of(trainer.rows)), trainer)
+    model = finished_model(dataset, trainer.result(orders_of(trainer.rows)), trainer)
     # Triton's lists are of rows that are not rounded again, so one user's two items may swap.
     swap = 0.4 / 24 if backend == "triton" else 1e-9
     for scorer in {"cpu", backend}:
-        found = evaluate(Ranker(model, 1, scorer), Trial.of_known(*dataset.held_out["test"][:2]), 5)
+        found = evaluate(
+            ranker_for(model, scorer, 1), Trial.of_known(*dataset.held_out["test"][:2]), 5
+        )
         assert 0 < last["test_ndcg"] == pytest.approx(found["ndcg"], abs=swap)
         assert last["baseline_ndcg"] == pytest.approx(found["popularity_baseline_ndcg"])
 

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 from mf_triton import MatrixFactorization
-from mf_triton.kernels.contract import Span, Step
-from mf_triton.kernels.cpu import backend, layout
-from mf_triton.kernels.cpu.evaluate import evaluate_kernel
-from mf_triton.kernels.cpu.layout import BANDS_WANTED, assign
-from mf_triton.kernels.cpu.pipeline import sgd_kernel
-from mf_triton.kernels.cpu.schedule import Scheduler, plan
-from mf_triton.objective.optimisers import Sgd
+from mf_triton.ops.contract import Span, Step
+from mf_triton.ops.cpu import backend, layout
+from mf_triton.ops.cpu.evaluate import evaluate_kernel
+from mf_triton.ops.cpu.layout import BANDS_WANTED, assign
+from mf_triton.ops.cpu.pipeline import sgd_kernel
+from mf_triton.ops.cpu.schedule import Scheduler, plan
+from mf_triton.ops.optimisers import Sgd
 from tests.helpers import planted
 from tests.rig import LR, REG, Rig, one_each
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from mf_triton.data import catalogue
+from mf_triton.data.catalogue import Request
 from mf_triton.data.synthetic import SHAPES, Shape, generate
 from mf_triton.errors import DataWarning, UserError
 from mf_triton.settings import DatasetSettings
@@ -15,7 +16,7 @@ from mf_triton.settings import DatasetSettings
 
 def load(seed=0, **settings):
     return catalogue.load_dataset(
-        DatasetSettings(**{"name": "file", "path": "r.csv"} | settings), "data", seed
+        Request(DatasetSettings(**{"name": "file", "path": "r.csv"} | settings), "data", seed)
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse
 
 from mf_triton import read_ratings
-from mf_triton.data.catalogue import load_dataset
+from mf_triton.data.catalogue import Request, load_dataset
 from mf_triton.errors import DataWarning, UserError
 from mf_triton.settings import DatasetSettings
 
@@ -23,7 +23,7 @@ def read(content, **options):
 def load(content, **settings):
     Path("e.txt").write_text(content)
     return load_dataset(
-        DatasetSettings(name="file", path="e.txt", **settings), "", 0, implicit=True
+        Request(DatasetSettings(name="file", path="e.txt", **settings), "", 0, implicit=True)
     )
 
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mf_triton import MatrixFactorization, read_ratings
-from mf_triton.data.catalogue import load_dataset
+from mf_triton.data.catalogue import Request, load_dataset
 from mf_triton.errors import UserError
 from mf_triton.settings import DatasetSettings
 
@@ -27,7 +27,7 @@ def rows_of(source, **options):
 def dataset_of(text, implicit=False, **settings):
     Path("r.csv").write_text(text)
     settings = DatasetSettings(name="file", path="r.csv", cache_dir=None, **settings)
-    return load_dataset(settings, "", 0, implicit=implicit)
+    return load_dataset(Request(settings, "", 0, implicit=implicit))
 
 
 def held_out(dataset, name="test"):

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from mf_triton import MatrixFactorization, read_ratings
 from mf_triton.data import sources
-from mf_triton.data.catalogue import load_dataset
+from mf_triton.data.catalogue import Request, load_dataset
 from mf_triton.errors import DataWarning, DivergedError, UserError
 from mf_triton.settings import DatasetSettings
 from tests.helpers import planted
@@ -25,6 +25,11 @@ def rows_of(source, **options):
         Path("r.txt").write_text(source)
         source = "r.txt"
     return [tuple(row.values()) for row in read_ratings(source, **options).to_arrow().to_pylist()]
+
+
+def test_an_unfamiliar_header_below_a_title_is_no_event():
+    with pytest.raises(UserError, match="line 2, has no user column"):
+        rows_of("Our clicks\nwho,what\n1,10\n2,20\n", implicit=True)
 
 
 def test_pairs_with_spaces_in_their_ids():
@@ -110,6 +115,6 @@ def test_an_outlier_is_named_when_training_diverges():
 
 def test_new_users_after_a_time_split_are_not_blamed_on_the_columns():
     Path("r.csv").write_text("".join(f"{n},{n % 3},{n % 5},{n}\n" for n in range(50)))
-    dataset = load_dataset(DatasetSettings(name="file", path="r.csv", split="time"), "", 0)
+    dataset = load_dataset(Request(DatasetSettings(name="file", path="r.csv", split="time"), "", 0))
     (warning,) = dataset.metadata.warnings
     assert "The split leaves many users" in warning and "columns" not in warning

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from mf_triton.data import movielens, sources
-from mf_triton.data.catalogue import load_dataset
+from mf_triton.data.catalogue import Request, load_dataset
 from mf_triton.errors import UserError
 from mf_triton.settings import DatasetSettings
 
@@ -38,7 +38,9 @@ def load(name, files=None):
     for file, content in (files or {}).items():
         Path("data", name, file).parent.mkdir(parents=True, exist_ok=True)
         Path("data", name, file).write_bytes(content.encode())
-    dataset = load_dataset(DatasetSettings(name=name, test_fraction=0, cache_dir=None), "data", 0)
+    dataset = load_dataset(
+        Request(DatasetSettings(name=name, test_fraction=0, cache_dir=None), "data", 0)
+    )
     train = (
         np.repeat(np.arange(len(dataset.user_ids)), np.diff(dataset.offsets)),
         dataset.items,

@@ -18,11 +18,11 @@ from mf_triton.distributed.heartbeat import Heartbeat
 from mf_triton.distributed.synchronous import Gasgd, ModelAverage
 from mf_triton.distributed.world import World
 from mf_triton.errors import UserError
-from mf_triton.kernels.contract import Span, Step
-from mf_triton.objective.optimisers import Sgd
-from mf_triton.storage.tables import SIDES
-from mf_triton.tasks import training_for
+from mf_triton.model.formats import SIDES
+from mf_triton.ops.contract import Span, Step
+from mf_triton.ops.optimisers import Sgd
 from mf_triton.training.backends import choose_backend
+from mf_triton.training.kinds import training_for
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
@@ -38,7 +38,9 @@ def as_worker(scenario, folder, rank, size, settings, data):
     exchange = EXCHANGES[settings.distributed.mode](world, settings.distributed, device)
     settings, timer, whole = replace(settings, threads=1), Timer(device), None
     if rank == 0:
-        train, test = (read_ratings(part, implicit=settings.train.ranks) for part in data)
+        train, test = (
+            read_ratings(part, implicit=settings.train.loss != "squared") for part in data
+        )
         whole = prepare(assemble(train, test=test), training_for(settings), device, timer)
     seen = scenario(Trainer(exchange.share(whole), training_for(settings), timer, exchange), store)
     exchange.close()

@@ -10,7 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mf_triton.training.checkpoints import read_header
+from mf_triton.experiment import torchrun
+from mf_triton.runs import Run
+from mf_triton.settings import Settings
+from mf_triton.training.checkpoints import read_header, write_checkpoint
 from tests.helpers import (
     COMMAND,
     UNTRACKED,
@@ -89,3 +92,27 @@ def test_a_job_that_submitit_requeues_resumes():
     assert sweep.returncode == 0, said
     assert any("Resuming after" in log.read_text() for log in Path("sweep").rglob("*_log.err"))
     assert [epoch["epoch"] for epoch in metrics_in("sweep/0")["epochs"]] == list(range(1, 401))
+
+
+def test_an_agent_whose_worker_becomes_rank_0_finds_the_runs_folder(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    run = Run(Settings(), Path("elsewhere").absolute(), launch="this job")
+    header = {"settings": {"train": {}}, "trainer": None}
+    torchrun.remember(run)  # as a worker of another rank does
+    for launch, arguments in (("another", []), ("this job", [f"resume={run.folder}"])):
+        write_checkpoint(run.folder, header | {"launch": launch}, {})
+        assert torchrun.adapt([]) == arguments
+    assert torchrun.launched(Run(Settings(), run.folder)).launch == "this job"
+
+
+def test_a_sweep_on_slurm_asks_for_a_gpu_and_to_be_requeued():
+    pytest.importorskip("submitit")
+    for name, script in (("sbatch", 'cp "$1" asked; exit 1'), ("srun", "")):
+        Path(name).write_text(f"#!/bin/sh\n{script}\n")
+        Path(name).chmod(0o755)
+    variables = os.environ | {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
+    with running(*COMMAND, *SWEEP, "hydra/launcher=slurm", env=variables) as sweep:
+        said = sweep.communicate(timeout=200)[1]
+    assert "Error: The launcher could not" in said and "Traceback" not in said
+    assert "--gpus-per-node=1" in Path("asked").read_text()
+    assert "max_num_timeout: 10" in Path("sweep/multirun.yaml").read_text()

@@ -4,13 +4,13 @@ import shutil
 import signal
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from mf_triton import MatrixFactorization
 from mf_triton.experiment.job import resume_advice
+from mf_triton.runs import Run
 from mf_triton.settings import Settings
 from mf_triton.tracking.store import open_experiment, tracking_uri
 from mf_triton.training.checkpoints import read_header
@@ -75,7 +75,8 @@ def test_two_workers_stored_checkpoint_gives_one_worker_their_model():
     shutil.copytree(Path(__file__).parents[1] / "fixtures/v2/sharded", ".", dirs_exist_ok=True)
     cli("resume=.", "distributed.workers=1", "hydra.run.dir=again")
     wanted, found = (MatrixFactorization.load(folder) for folder in (".", "again"))
-    assert wanted.user_factors() == found.user_factors()
+    trained = len(wanted.user_factors())  # Users of the held-out rows now follow these.
+    assert wanted.user_factors() == found.user_factors()[:trained]
     assert wanted.item_factors() == found.item_factors()
 
 
@@ -90,7 +91,7 @@ def test_a_signal_to_the_launcher_checkpoints():
 
 
 def test_only_a_checkpoint_that_exists_is_advised():
-    run = SimpleNamespace(folder=Path("new").absolute(), settings=Settings(resume="old"))
+    run = Run(Settings(resume="old"), Path("new").absolute())
     assert "no checkpoint" in resume_advice(run)
     for folder in ("old", "new"):
         Path(folder).mkdir()

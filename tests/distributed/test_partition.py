@@ -12,11 +12,11 @@ from mf_triton.distributed.messages import Message
 from mf_triton.distributed.partition import partition
 from mf_triton.distributed.shards import Partitioning
 from mf_triton.distributed.synchronous import merge
-from mf_triton.kernels.changes import add
+from mf_triton.model.formats import Precision
+from mf_triton.ops.changes import add
+from mf_triton.ops.tables import Table
 from mf_triton.settings import RECIPES, DistributedSettings, Settings
-from mf_triton.storage.formats import Precision
-from mf_triton.storage.tables import Table
-from mf_triton.tasks import training_for
+from mf_triton.training.kinds import training_for
 from mf_triton.training.preparation import prepare
 from mf_triton.training.timers import Timer
 from tests.helpers import clicks, planted
@@ -27,7 +27,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def _in_several_batches(monkeypatch):
-    monkeypatch.setattr("mf_triton.data.dataset.BATCH", 700)
+    monkeypatch.setattr("mf_triton.ops.split.BATCH", 700)
     monkeypatch.setattr("mf_triton.pieces.PIECE", 90)
 
 

@@ -17,7 +17,7 @@ import pytest
 
 from mf_triton import read_ratings
 from mf_triton.data import readers
-from mf_triton.data.catalogue import load_dataset
+from mf_triton.data.catalogue import Request, load_dataset
 from mf_triton.data.peers import ALONE
 from mf_triton.distributed.reading import Workers
 from mf_triton.errors import DataWarning, UserError
@@ -86,7 +86,7 @@ def together(size, first, others=lambda peers: peers.help_load()):
 def load(size, settings=FOLDER, implicit=False):
     return together(
         size,
-        lambda peers: load_dataset(settings, "", 7, implicit=implicit, peers=peers, scratch=Path()),
+        lambda peers: load_dataset(Request(settings, "", 7, implicit), peers, Path()),
     )
 
 
@@ -122,7 +122,7 @@ def test_ids_repeats_and_splits_are_those_of_one_reader(changes, implicit):
     write_parts("test", kind, parts=2, rows=400, seed=1)
     judged = {"positive_from": 3} if implicit and "valid_fraction" in changes else {}
     settings = replace(FOLDER, **changes, **judged)
-    alone = contents(load_dataset(settings, "", 7, implicit=implicit))
+    alone = contents(load_dataset(Request(settings, "", 7, implicit=implicit)))
     for size in (3, 7):  # The second is more than there are parts.
         assert contents(load(size, settings, implicit)[0]) == alone
 
@@ -142,7 +142,7 @@ def test_warnings_are_those_of_one_reader(first, last, doubt):
     for part, row in enumerate([first, first, last]):
         Path(f"parts/{part}.csv").write_text("\n".join(row.format(n=n) for n in range(3, 9)))
     settings = replace(FOLDER, test_fraction=0)
-    alone = load_dataset(settings, "", 7).metadata.warnings
+    alone = load_dataset(Request(settings, "", 7)).metadata.warnings
     assert load(3, settings)[0].metadata.warnings == alone
     assert doubt in str(alone) if doubt else not alone
 
@@ -157,7 +157,7 @@ def test_an_empty_part_fits_among_parts_without_headers(empty):
 
 def test_more_workers_than_users():
     write_parts(rows=2, parts=2)
-    assert contents(load(5)[0]) == contents(load_dataset(FOLDER, "", 7))
+    assert contents(load(5)[0]) == contents(load_dataset(Request(FOLDER, "", 7)))
 
 
 def test_each_part_is_read_once_and_every_worker_has_a_share(monkeypatch):
@@ -187,7 +187,7 @@ def test_the_first_repeated_pair_is_named_as_by_one_reader():
     write_parts()
     settings = replace(FOLDER, duplicates="error")
     with pytest.raises(UserError, match="repeat a pair") as alone:
-        load_dataset(settings, "", 7)
+        load_dataset(Request(settings, "", 7))
     assert {str(error) for error in load(3, settings)} == {str(alone.value)}
 
 
@@ -207,12 +207,12 @@ def test_a_worker_without_the_folder_or_without_a_part(parts):
 
         replace(peers, all_to_all_objects=swap).help_load()
 
-    found = together(2, lambda peers: load_dataset(FOLDER, "", 7, peers=peers), elsewhere)[0]
+    found = together(2, lambda peers: load_dataset(Request(FOLDER, "", 7), peers), elsewhere)[0]
     if parts:
         assert "part-00003.parquet is missing on worker 0 or worker 1" in str(found)
     else:
         assert found.metadata.warnings.pop().startswith("Worker 1 cannot see the data")
-        assert contents(found) == contents(load_dataset(FOLDER, "", 7))
+        assert contents(found) == contents(load_dataset(Request(FOLDER, "", 7)))
 
 
 def test_parts_that_are_missing_empty_or_unlike():

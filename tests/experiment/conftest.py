@@ -2,13 +2,12 @@ import logging
 import shutil
 import signal
 import sys
-from multiprocessing import forkserver
 from pathlib import Path
 
 import pytest
 
 from mf_triton.cli.main import main
-from mf_triton.experiment import isolation
+from mf_triton.reports import comparison
 from mf_triton.tracking.store import open_experiment, tracking_uri
 from tests.helpers import write_ratings
 
@@ -23,7 +22,6 @@ def train(monkeypatch, capfd):
     """The command line, in this process to save starting another. Returns what it said."""
     monkeypatch.setattr(sys, "argv", ["mf-triton"])
     monkeypatch.setattr(logging.root, "handlers", [])
-    forkserver.ensure_running()  # with the imports that `helpers` asks for
     handler = signal.getsignal(signal.SIGTERM)
 
     def run(*arguments, status=0):
@@ -33,11 +31,6 @@ def train(monkeypatch, capfd):
 
     yield run
     signal.signal(signal.SIGTERM, handler)
-
-
-@pytest.fixture
-def in_one_process(monkeypatch):
-    monkeypatch.setattr(isolation, "run_isolated", lambda job, run: job(run))
 
 
 @pytest.fixture(scope="session")
@@ -56,3 +49,9 @@ def store(_empty_store):
     shutil.copy(_empty_store, "outputs/mlflow.db")
     client, experiment = open_experiment(tracking_uri(), "mf_triton")
     return client, lambda: client.search_runs([experiment], order_by=["start_time ASC"])
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Reports without their figures, which take most of a small sweep's time."""
+    monkeypatch.setattr(comparison, "draw", lambda *_: ())

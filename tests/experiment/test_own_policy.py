@@ -117,7 +117,7 @@ def test_an_array_of_groups_is_an_answer_and_a_short_run_says_that_it_asks_for_n
         MatrixFactorization(All, factors=16, epochs=3).fit(planted())
 
 
-def test_policies_with_one_class_name_are_not_repeats(train, in_one_process, monkeypatch):
+def test_policies_with_one_class_name_are_not_repeats(train, monkeypatch):
     Path("other.py").write_text(Path("aligned.py").read_text())
     policies = "method.policy=aligned.Aligned,other.Aligned"
     train("-m", *UNTRACKED, *OWN[1:], policies, "train.epochs=2", "hydra.sweep.dir=s")

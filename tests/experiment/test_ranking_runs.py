@@ -11,7 +11,7 @@ import pytest
 from mf_triton import MatrixFactorization
 from mf_triton.cli.main import main
 from mf_triton.experiment import console
-from mf_triton.model.ranking import Ranker
+from mf_triton.model.ranker import Ranker
 from tests.helpers import metrics_in, outcome, write_clicks
 
 CLICKS = ["dataset=file", "dataset.path=clicks.csv", "train.factors=16", "backend=cpu"]
@@ -96,7 +96,7 @@ def test_a_run_resumes_to_the_same_bits(train):
     assert outcome("cut") == outcome("whole")
 
 
-def test_a_report_has_the_ranking_metrics_even_beside_ratings(train, in_one_process):
+def test_a_report_has_the_ranking_metrics_even_beside_ratings(train):
     common = ["dataset=file", "dataset.path=ratings.csv", "train.factors=16", "train.epochs=2"]
     train("-m", *common, "tracking.enabled=false", "train=default,ranking", "hydra.sweep.dir=sweep")
     table = json.loads(Path("sweep/children.json").read_text())
@@ -106,7 +106,7 @@ def test_a_report_has_the_ranking_metrics_even_beside_ratings(train, in_one_proc
     assert "most popular" in Path("sweep/ndcg.svg").read_text() and Path("sweep/rmse.svg").exists()
 
 
-def test_tuning_looks_for_the_highest_ndcg(train, in_one_process):
+def test_tuning_looks_for_the_highest_ndcg(train):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     train("experiment=tune", *RANKING, "hydra.sweeper.n_trials=3", "hydra.sweep.dir=sweep")
     best = max(metrics_in(f"sweep/{job}")["valid_ndcg"] for job in range(3))
@@ -136,11 +136,12 @@ def test_a_large_closing_evaluation_takes_a_sample_shows_progress_and_can_be_sto
     train, monkeypatch
 ):
     for name, value in (
-        ("MOST_SCORES", 100 * 90),
-        ("SCORES_AT_ONCE", 40 * 90),
-        ("FEWEST_USERS", 1),
+        ("trials.MOST_SCORES", 100 * 90),
+        ("trials.FEWEST_USERS", 1),
+        ("metrics.SCORES_AT_ONCE", 40 * 90),
+        ("metrics.FEWEST_USERS", 1),
     ):
-        monkeypatch.setattr(f"mf_triton.model.metrics.{name}", value)
+        monkeypatch.setattr(f"mf_triton.model.{name}", value)
     monkeypatch.setattr(console, "PROGRESS_SECONDS", -1)
     judge = Ranker.recommend
     with monkeypatch.context() as patch:

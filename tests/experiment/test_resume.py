@@ -108,13 +108,13 @@ def test_a_change_that_matters_is_refused_by_name(train):
         "resume=run", "dataset.test_fraction=0.2", status=1
     )
     write_ratings(seed=1)
-    assert "the data has changed" in train("resume=run", status=1)
+    assert "the data has changed" in train("resume=run", "train.epochs=3", status=1)
 
 
 def test_a_run_keeps_the_schedule_that_its_recipe_once_had(train):
     write_ratings()
     train(*UNTRACKED, "train.schedule=decay", "checkpoint.every_seconds=0", "hydra.run.dir=old")
-    assert "Resuming after epoch 20" in train(*UNTRACKED, "resume=old")
+    assert "Resuming after epoch 20" in train(*UNTRACKED, "resume=old", "train.epochs=21")
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
@@ -122,7 +122,29 @@ def test_a_checkpoint_of_each_format_version_still_resumes(train, version):
     shutil.copytree(FIXTURES / version, ".", dirs_exist_ok=True)
     train("resume=.", "hydra.run.dir=again")
     wanted, found = (MatrixFactorization.load(folder) for folder in (".", "again"))
-    assert wanted.user_factors() == found.user_factors()
+    trained = len(wanted.user_factors())  # Users of the held-out rows now follow these.
+    assert wanted.user_factors() == found.user_factors()[:trained]
     assert wanted.item_factors() == found.item_factors()
     Path("model.safetensors").unlink()  # No metrics.json beside it says that it is the run's.
     assert "Resuming after epoch 8" in train("resume=.", "train.epochs=10")
+
+
+def test_resuming_a_finished_run_changes_nothing(train):
+    settings = *UNTRACKED, "train.epochs=2", "checkpoint.every_seconds=0", "hydra.run.dir=run"
+    train(*settings, "seed=1")
+    train(*settings, "seed=2")
+    before = {file: file.read_bytes() for file in Path("run").rglob("*.*") if file.is_file()}
+    assert "has finished" in train("resume=run")
+    assert before == {file: file.read_bytes() for file in before}
+    assert metrics_in("run/previous")["settings"]["seed"] == 1
+
+
+def test_a_requeued_job_resumes_only_what_it_wrote(train, monkeypatch):
+    settings = *UNTRACKED, "train.epochs=2", "checkpoint.every_seconds=0", "hydra.run.dir=run"
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    train(*settings)
+    write_ratings(seed=1)
+    monkeypatch.setenv("SLURM_JOB_ID", "2")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert "Resuming" not in train(*settings)
+    assert "Resuming after epoch 2" in train(*settings, "train.epochs=3")

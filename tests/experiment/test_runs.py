@@ -4,8 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,7 @@ from mf_triton import MatrixFactorization
 from mf_triton.data.catalogue import NAMES
 from mf_triton.experiment.app import CONF
 from mf_triton.settings import METHODS, MODES, PRECISIONS, RECIPES
-from tests.helpers import SMALL, UNTRACKED, cli, cold_cli, free_port, metrics_in, write_ratings
+from tests.helpers import SMALL, UNTRACKED, cli, cold_cli, metrics_in, write_ratings
 
 
 def test_the_default_run_leaves_its_files_and_its_tracked_run(train, store):
@@ -169,27 +167,6 @@ def test_a_second_run_compiles_nothing():
     cli(*UNTRACKED, "backend=cpu")
     log = cold_cli(*UNTRACKED, "backend=cpu", env=os.environ | {"NUMBA_DEBUG_CACHE": "1"}).stdout
     assert "data loaded" in log and "data saved" not in log
-
-
-def test_the_tutorial_runs():
-    tutorial = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```(python|sh)\n(.*?)```", tutorial, re.DOTALL)
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    }
-    environment.pop("MLFLOW_TRACKING_URI", None)
-    Path("ratings.csv").unlink()
-    port, said = str(free_port()), ""
-    for language, code in blocks:
-        program = (
-            [sys.executable, "-W", "error::UserWarning"] if language == "python" else ["sh", "-e"]
-        )
-        command = [*program, "-c", code.replace("5001", port)]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-        assert done.returncode == 0, done.stderr
-        said += done.stdout
-    assert Path("top10.csv").read_text().startswith("user,item,score,rank")
-    assert '{"predictions": [{"user": "user7"' in said
 
 
 def test_a_folder_takes_one_run_at_a_time(train):

@@ -8,9 +8,12 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from mf_triton import MatrixFactorization
+from mf_triton.tracking.served import Served
 from mf_triton.tracking.store import tracking_uri
 from tests.helpers import MLFLOW, free_port, metrics_in, running, wait_for, write_clicks
 
@@ -85,3 +88,19 @@ def test_a_logged_model_is_served_alone_with_the_librarys_numbers(train, store):
             with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
                 ask({"user": "u2"}, row)
             assert cause in refusal.value.read().decode()
+
+
+def test_rows_as_mlflow_passes_inputs_are_answered_and_long_ids_refused():
+    served = Served(str(Path(__file__).parents[1] / "fixtures" / "v3"))
+    user, *_ = served._model._model.users.ids.to_pylist()
+    wanted = served.predict(pd.DataFrame([{"user": user}]))
+    assert served.predict([{"user": np.array(user)}]).equals(wanted)
+    assert served.predict(np.array([{"user": user}])).equals(wanted)
+    long = "é" * 513
+    for row, params in (
+        ({"user": long}, {}),
+        ({"user": "a", "history": [long]}, {}),
+        ({"user": "a"}, {"exclude": [long]}),
+    ):
+        with pytest.raises(ValueError, match="1,024 bytes"):
+            served.predict([row], params)

@@ -14,7 +14,7 @@ import pytest
 from mlflow import MlflowClient
 
 from mf_triton.runs import COLOURS
-from mf_triton.settings import METHODS
+from mf_triton.settings import METHODS, VARIANTS
 from mf_triton.tracking import tracker as tracking
 from tests.helpers import (
     MLFLOW,
@@ -76,28 +76,25 @@ def proxy(server, monkeypatch):
 
 
 def tracked():
-    """A client, the run in the folder `run`, and its logged models."""
+    """A client, the run in the folder `run`, and the files of its model."""
     client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
     run = client.get_run(metrics_in("run")["run_id"])
-    models = client.search_logged_models([run.info.experiment_id])
-    return client, run, [model for model in models if model.source_run_id == run.info.run_id]
+    return client, run, [x.path for x in client.list_artifacts(run.info.run_id, "model")]
 
 
 def test_a_run_and_its_model_can_be_told_from_others(train, proxy, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "remote")
     assert "Warning" not in train(*QUICK)
-    client, run, (model,) = tracked()
+    client, run, files = tracked()
     assert client.get_experiment(run.info.experiment_id).name == "remote"
     assert run.info.status == "FINISHED" and run.info.artifact_uri.startswith("mlflow-artifacts:")
     assert run.data.tags["mlflow.runColor"] == COLOURS["fp32"]
-    assert len(set(COLOURS.values())) == len(METHODS)
+    assert len(set(COLOURS.values())) == len(METHODS) + len(VARIANTS)
     assert run.inputs.dataset_inputs[0].dataset.name == "ratings.csv"
     assert min(run.data.metrics, key=lambda name: ("/" not in name, name)) == "curves/test_rmse"
     assert [x.step for x in client.get_metric_history(run.info.run_id, "final/test_rmse")] == [0]
-    assert (model.status, model.params["method"]) == ("READY", "fp32") and "fp32" in model.name
-    assert {x.key: x.value for x in model.metrics}["final/test_rmse"] == metrics_in("run")[
-        "test_rmse"
-    ]
+    assert run.data.metrics["final/test_rmse"] == metrics_in("run")["test_rmse"]
+    assert {"model/MLmodel", "model/model.safetensors"} <= {*files}
 
 
 @pytest.mark.parametrize("status", [503, 429])
@@ -132,19 +129,23 @@ def test_a_server_that_goes_for_good_costs_only_the_tracking(train, proxy, monke
     assert "tracking has stopped" in train(*SMALL, "train.epochs=1")
 
 
-def test_without_logged_models_the_model_is_an_artifact(train, proxy):
-    proxy.fault = lambda path: path.endswith("/logged-models") and 404
-    assert "Warning" not in train(*QUICK)
-    client, run, models = tracked()
-    assert "model/MLmodel" in [x.path for x in client.list_artifacts(run.info.run_id, "model")]
-    assert not models
-
-
-def test_a_refused_upload_leaves_no_model_pending(train, proxy):
+def test_a_refused_upload_leaves_no_model_that_seems_whole(train, proxy):
     proxy.fault = lambda path: path.endswith("model.safetensors") and 413
     assert "did not take the run's files" in train(*QUICK)
-    _, run, (model,) = tracked()
-    assert (run.info.status, model.status) == ("FINISHED", "FAILED")
+    _, run, files = tracked()
+    assert run.info.status == "FINISHED" and not files
+
+
+def test_an_upload_that_hangs_costs_neither_the_closing_metrics_nor_the_end(
+    train, proxy, monkeypatch
+):
+    monkeypatch.setattr(tracking, "UPLOAD_LIMIT", 0.5)
+    released = threading.Event()
+    proxy.fault = lambda path: path.endswith("model.safetensors") and released.wait(60) and 413
+    assert "no answer" in train(*QUICK)
+    run = tracked()[1]
+    released.set()
+    assert run.info.status == "FINISHED" and "final/test_rmse" in run.data.metrics
 
 
 def test_a_server_that_never_answers(train, proxy, monkeypatch):

@@ -1,7 +1,7 @@
 import csv
+import itertools
 import json
 import re
-import shlex
 import signal
 import statistics
 import time
@@ -12,10 +12,21 @@ import pytest
 
 from mf_triton import MatrixFactorization
 from mf_triton.cli.main import main
-from mf_triton.experiment import overrides
-from mf_triton.experiment.app import CONF
+from mf_triton.data import reuse
+from mf_triton.experiment import job, overrides
 from mf_triton.experiment.job import Job
-from tests.helpers import COMMAND, SMALL, UNTRACKED, cli, cold_cli, metrics_in, running
+from mf_triton.ops.cpu import backend
+from tests.helpers import (
+    COMMAND,
+    SMALL,
+    UNTRACKED,
+    cli,
+    cold_cli,
+    metrics_in,
+    outcome,
+    running,
+    write_ratings,
+)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +84,7 @@ def test_a_sweep_is_a_parent_with_children_and_survives_a_divergence(store, laun
     assert capsys.readouterr().out == "by id.html\n"
 
 
-def test_a_sweep_whose_jobs_change_folder(train):
+def test_a_sweep_whose_jobs_change_folder(train, undrawn):
     train("-m", *UNTRACKED, "hydra.job.chdir=true", "train.epochs=1", "hydra.sweep.dir=sweep")
     assert Path("sweep/report.html").exists() and Path("sweep/0/model.safetensors").exists()
 
@@ -83,7 +94,7 @@ def test_a_swept_value_out_of_range_is_refused_before_any_job(train):
     assert "train.epochs=0 is out of range" in said and not Path("sweep").exists()
 
 
-def test_a_job_that_cannot_run_fails_the_sweep_after_the_others(train):
+def test_a_job_that_cannot_run_fails_the_sweep_after_the_others(train, undrawn):
     said = train(
         "-m", *UNTRACKED, "dataset.path=none.csv,ratings.csv", "hydra.sweep.dir=sweep", status=1
     )
@@ -93,7 +104,9 @@ def test_a_job_that_cannot_run_fails_the_sweep_after_the_others(train):
 @pytest.mark.parametrize(
     ("study", "jobs"), [("methods", 8), ("ablation", 7), ("lookup", 36), ("sensitivity", 24)]
 )
-def test_the_studies_run_on_any_data(train, in_one_process, study, jobs):
+def test_the_studies_run_on_any_data(train, study, jobs, request):
+    if study != "methods":  # `test_reports.py` has the figures of sweeps over numbers.
+        request.getfixturevalue("undrawn")
     train(f"experiment={study}", *UNTRACKED, "train.epochs=2", "hydra.sweep.dir=sweep")
     assert len(json.loads(Path("sweep/children.json").read_text())["data"]) == jobs
     assert metrics_in("sweep/0")["settings"]["train"]["lr"] == 0.01
@@ -103,21 +116,6 @@ def test_the_studies_take_five_folds_of_movielens():
     for more, folds in (([], True), (["dataset.split=time"], False), (["dataset=netflix"], False)):
         found = overrides.for_studies(["experiment=methods", "dataset=ml10m", *more])
         assert ("dataset.fold=0,1,2,3,4" in found) == folds
-
-
-def test_tuning_gets_the_validation_rmse_and_insists_on_one(train, in_one_process):
-    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
-    assert (CONF / "experiment" / "tune.yaml").exists()
-    assert "no validation part" in train(
-        "experiment=tune", *UNTRACKED, "dataset.valid_fraction=0", status=1
-    )
-    tune = "experiment=tune", *UNTRACKED, "hydra.sweeper.storage=sqlite:///study.db"
-    train(*tune, "hydra.sweeper.n_trials=3", "hydra.sweep.dir=sweep")
-    said = train(*tune, "hydra.sweeper.n_trials=1", "hydra.sweep.dir=more")
-    best = min(metrics_in(x)["valid_rmse"] for x in ("sweep/0", "sweep/1", "sweep/2", "more/0"))
-    assert f"best_value: {best}" in Path("more/optimization_results.yaml").read_text()
-    train(*shlex.split(said.splitlines()[-1])[1:], "hydra.run.dir=winner")
-    assert metrics_in("winner")["valid_rmse"] == best
 
 
 def test_the_report_is_self_contained_and_names_stay_text(train):
@@ -136,7 +134,7 @@ def test_the_report_is_self_contained_and_names_stay_text(train):
 
 
 def test_a_sweeps_report_follows_a_reused_folder_a_stop_and_a_resume(
-    train, store, in_one_process, monkeypatch
+    train, undrawn, store, monkeypatch
 ):
     sweep = "-m", *SMALL, "train.epochs=2", "method=fp32", "hydra.sweep.dir=sweep"
     train(*sweep, "seed=5,6,7", "tracking.enabled=false")
@@ -159,7 +157,7 @@ def test_a_sweeps_report_follows_a_reused_folder_a_stop_and_a_resume(
     )
 
 
-def test_jobs_that_never_started_are_listed(train, in_one_process, monkeypatch):
+def test_jobs_that_never_started_are_listed(train, undrawn, monkeypatch):
     usual, stop = Job._train, signal.default_int_handler
     monkeypatch.setattr(
         Job, "_train", lambda job, *x: stop(2, None) if job.settings.seed else usual(job, *x)
@@ -171,7 +169,7 @@ def test_jobs_that_never_started_are_listed(train, in_one_process, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_reaches_the_job_in_its_own_process(number):
+def test_a_signal_stops_the_job_and_the_sweep(number):
     with running(
         *COMMAND,
         "-m",
@@ -188,8 +186,56 @@ def test_a_signal_reaches_the_job_in_its_own_process(number):
             assert sweep.poll() is None
             time.sleep(0.1)
         sweep.send_signal(number)
-        assert "resume=s/0" in sweep.communicate()[1] and sweep.returncode == 128 + number
+        assert "resume=s\n" in sweep.communicate()[1] and sweep.returncode == 128 + number
     assert not Path("s/1").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_a_job_saves_keeps_it_and_stops_the_sweep(
+    train, undrawn, monkeypatch, number
+):
+    usual = job.write_results
+    monkeypatch.setattr(job, "write_results", lambda *x: signal.raise_signal(number) or usual(*x))
+    train("-m", *UNTRACKED, "train.epochs=1", "seed=0,1", "hydra.sweep.dir=s", status=128 + number)
+    with open("s/results.csv") as file:
+        assert [x["status"] for x in csv.DictReader(file)] == ["finished", "not started"]
+
+
+def test_an_unforeseen_error_in_one_job_does_not_stop_the_others(train, undrawn, monkeypatch):
+    usual = Job._train
+    monkeypatch.setattr(Job, "_train", lambda job, *x: 1 / job.settings.seed and usual(job, *x))
+    said = train("-m", *UNTRACKED, "train.epochs=1", "seed=0,1", "hydra.sweep.dir=s", status=1)
+    assert "seed=0: failed. ZeroDivisionError" in said and metrics_in("s/1")["kept_epoch"] == 1
+
+
+def test_jobs_share_the_data_and_its_layout_and_get_the_results_that_they_would_alone(
+    train, undrawn, monkeypatch
+):
+    reads, layouts = [], []
+    for module, name, calls in ((reuse, "load_dataset", reads), (backend, "lay_out", layouts)):
+        usual = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *x, f=usual, c=calls: c.append(1) or f(*x))
+    common = *UNTRACKED, "train.epochs=3", "dataset.seed=0", "backend=cpu"
+    swept = {
+        "seed": (0, 1),
+        "train.scale": ("standard", "raw"),
+        "train.run_length": (8, 2),
+        "method": ("mascot", "fp32"),
+    }
+    train("-m", *common, *(f"{k}={a},{b}" for k, (a, b) in swept.items()), "hydra.sweep.dir=s")
+    assert (len(reads), len(layouts)) == (1, 8)
+    for number, values in enumerate(itertools.product(*swept.values())):
+        own = (f"{key}={value}" for key, value in zip(swept, values, strict=True))
+        if number in (1, 3, 4, 8, 15):
+            train(*common, *own, f"hydra.run.dir=alone{number}")
+            assert outcome(f"s/{number}") == outcome(f"alone{number}")
+
+
+def test_a_file_that_changes_between_sweeps_is_read_again(train, undrawn):
+    for count in (6000, 3000):
+        write_ratings(count=count)
+        train("-m", *UNTRACKED, "train.epochs=1", f"hydra.sweep.dir=s{count}")
+        assert metrics_in(f"s{count}/0")["data"]["test"] == count // 10
 
 
 def test_the_table_of_groups_and_an_ids_group(train, capfd):

@@ -61,9 +61,7 @@ def test_a_refused_upload(train, store):
     assert Path("run/model.safetensors").exists() and store[1]()[0].info.status == "FINISHED"
 
 
-def test_a_password_reaches_the_store_and_is_written_nowhere(
-    train, store, in_one_process, monkeypatch
-):
+def test_a_password_reaches_the_store_and_is_written_nowhere(train, store, monkeypatch):
     uri, used = "postgresql://ann:s3cr3t@127.0.0.1/runs", []
     monkeypatch.setenv("MF_TRITON_TRACKING_URIS", "{}")
     monkeypatch.setattr(
@@ -105,10 +103,42 @@ def test_the_store_may_be_moved_and_its_experiment_or_runs_deleted(train, store,
     assert {Path(path.name) for path in moved.parent.iterdir()} == before
 
 
+def test_a_registered_model_follows_its_store_and_other_peoples_paths_stay(train, store):
+    client = store[0]
+    theirs = Path("team/mlartifacts").absolute().as_uri()
+    their_run = client.create_run(client.create_experiment("theirs", theirs)).info.run_id
+    client.log_text(their_run, "kept", "note.txt")
+    train(*SMALL, "train.epochs=1", "hydra.run.dir=run")
+    client.create_registered_model("shop")
+    client.create_model_version(
+        "shop", client.get_run(metrics_in("run")["run_id"]).info.artifact_uri + "/model"
+    )
+    Path("outputs").rename("moved")
+    client, _ = open_experiment(f"sqlite:///{Path('moved/mlflow.db').absolute()}", "mf_triton")
+    place = client.get_model_version_download_uri("shop", "1").removeprefix("file://")
+    assert Path(place, "MLmodel").is_file()
+    assert client.get_experiment_by_name("theirs").artifact_location == theirs
+    assert [file.path for file in client.list_artifacts(their_run)] == ["note.txt"]
+
+
+def test_a_store_whose_making_was_cut_short_is_made_again(train, monkeypatch):
+    from mlflow.store.db import utils
+
+    def fill_the_disk(_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(utils, "_upgrade_db", fill_the_disk)
+        assert "tracking has stopped" in train(*SMALL, "train.epochs=1")
+    assert not Path("outputs/mlflow.db").exists()
+    assert "Warning" not in train(*SMALL, "train.epochs=1")
+
+
 def test_a_new_command_tracks_its_run_to_the_end_or_to_its_interruption(store):
     cold_cli(*SMALL, "hydra.run.dir=whole")
     (run,) = store[1]()
-    assert run.info.status == "FINISHED" and run.outputs.model_outputs
+    assert run.info.status == "FINISHED"
+    assert len([*Path("outputs").rglob("model.safetensors")]) == 1
     assert Path("whole/groups.svg").exists()
 
     endless = *COMMAND, *SMALL, "train.epochs=100000"

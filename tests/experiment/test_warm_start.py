@@ -53,4 +53,4 @@ def test_a_runs_result_counts_its_cold_rows_and_a_resume_checks_the_features(tra
         found == pytest.approx(-MatrixFactorization.load("run").score("test.csv")) and found < 0.5
     )
     Path("my films.csv").write_text("item,kind\n" + "".join(f"{i},k{i % 5}\n" for i in range(100)))
-    assert "the data has changed (features" in train("resume=run", status=1)
+    assert "the data has changed (features" in train("resume=run", "train.epochs=21", status=1)

@@ -24,13 +24,16 @@ from benchmarks import gpu, gpu_peers  # noqa: E402
 from benchmarks.common import rmse  # noqa: E402
 from benchmarks.document.gpu import gpu as gpu_section  # noqa: E402
 
+# The shape of what the published MASCOT prints.
+PUBLISHED = "49 0.0003 0.9\n50 0.0003 0.875\nParameters update per epoch      : 2e+04"
+
 
 def trials_in(folder):
     return json.loads(Path(folder, "gpu.json").read_text())["trials"]
 
 
 def test_it_runs_every_study_and_writes_a_launch_table(monkeypatch):
-    Path("peer").write_text(f"#!{sys.executable}\nprint('Final RMSE : 0.875')\n")
+    Path("peer").write_text(f"#!{sys.executable}\nprint({PUBLISHED!r})\n")
     Path("peer").chmod(0o755)
     peer = str(Path("peer").absolute())
     monkeypatch.setattr(gpu, "choose_launch", lambda default, tried: tried[-1])
@@ -41,14 +44,19 @@ def test_it_runs_every_study_and_writes_a_launch_table(monkeypatch):
         ("fp32", 1),
     ]
     assert all(trial["ranked_users"] == 3 and trial["tile"] == 128 for trial in ranking)
-    trials = [trial for trial in trials_in("out") if trial["study"] != "ranking"]
+    paper = {x["contender"]: x for x in trials_in("out") if x["study"] == "paper"}
+    for method in ("mascot", "muppet", "fp32"):
+        published = paper[f"published {method}"]
+        assert (published["rmse"], published["epoch_seconds"]) == (0.875, [0.02])
+        assert paper[method]["run_length"] == 1
+    assert "published cumf" in paper
+    trials = [x for x in trials_in("out") if x["study"] not in ("ranking", "paper")]
     assert [trial["contender"] for trial in trials[:2]] == ["mascot", "fp32"]
     assert {trial["study"] for trial in trials} == {"launch", "methods", "runs", "lookup"}
-    assert {"pytorch", "mascot_naive", "published cumf"} < {trial["contender"] for trial in trials}
-    assert [trial["rmse"] for trial in trials[-2:]] == [0.875, 0.875]
+    assert {"pytorch", "mascot_naive"} < {trial["contender"] for trial in trials}
     data = gpu.tiny_dataset()
     of_the_mean = rmse(data.metadata.mean, data)
-    for trial in trials[:-2]:  # In one epoch only biases learn much, and PyTorch's model has none.
+    for trial in trials:  # In one epoch only biases learn much, and PyTorch's model has none.
         low, high = (0.99, 1.01) if trial["contender"].startswith("pytorch") else (0.9, 0.99)
         assert "cuda" in trial["contender"] or low < trial["rmse"] / of_the_mean < high
     assert all(0 < t["fp32_share"] < 1 for t in trials if t["study"] == "lookup")

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from mf_triton.distributed.messages import Message
-from mf_triton.kernels import changes
-from mf_triton.kernels.changes import Term, add, subtract
-from mf_triton.storage.formats import Precision
-from mf_triton.storage.tables import Packed, Table
+from mf_triton.model.formats import Precision
+from mf_triton.ops import changes
+from mf_triton.ops.changes import Term, add, subtract
+from mf_triton.ops.tables import Packed, Table
 from mf_triton.training.backends import choose_backend
 from tests import reference
 from tests.rig import formats_of
@@ -21,8 +21,8 @@ ROWS, FACTORS, WIDTH = torch.arange(40), 13, 16
 
 @pytest.fixture(autouse=True)
 def _on_either_back_end(backend, monkeypatch):
-    kernels = import_module(f"mf_triton.kernels.{backend}.changes")
-    monkeypatch.setattr(changes, "_kernels", lambda _: kernels)
+    kernels = import_module(f"mf_triton.ops.{backend}.changes")
+    monkeypatch.setattr(changes, "kernels_on", lambda *_: kernels)
     with choose_backend(backend)[1]:
         monkeypatch.setattr(sys.modules[__name__], "ROWS", torch.arange(40))
         yield

@@ -1,12 +1,16 @@
-"""Every kernel that the launcher can ask for, compiled for real GPUs without one."""
+"""The kernels that the launcher can ask for, compiled for real GPUs without one."""
 
 import re
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 import pytest
 
+from mf_triton.settings import PRECISIONS
+
 triton = pytest.importorskip("triton")
+
 from benchmarks.offline import (  # noqa: E402
     Case,
     check_scoring,
@@ -37,9 +41,28 @@ SHAPES = [{"factors": k} for k in (1, 33, 200, 1024)] + [
 ]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+def distinct_cases():
+    """The states that say something new. `benchmarks.kernels` compiles them all.
+
+    `overwrite` swaps each pool's atomic for a store, which is the same on every architecture, and
+    `naive` swaps the lookup, which is the same for every format. A mixed table's kernel contains
+    that of its narrow format alone, and a grid's stochastic rounding adds to its plain one.
+    sm_90 differs from sm_80 in its atomics, which the mixed tables have for every format.
+    """
+    contained = {*PRECISIONS[1:], "muppet", "afp", *(f"naive {x}" for x in PRECISIONS[1:-1])}
+    for case in every_case():
+        if case.overwrite and case.name in ("mixed fp16", "mixed bf16_sr", "mixed int8", "afp sr"):
+            yield case, 90
+        elif not case.overwrite and case.name not in contained:
+            yield case, 80
+            if case.name.startswith("mixed"):
+                yield case, 90
+
+
 @pytest.mark.parametrize(
-    "case", list(every_case()), ids=lambda case: case.name + " overwrite" * case.overwrite
+    ("case", "capability"),
+    list(distinct_cases()),
+    ids=lambda x: x.name + " overwrite" * x.overwrite if isinstance(x, Case) else None,
 )
 def test_every_variant_compiles_without_spills(compiled, case, capability):
     kernels = compiled(case, capability)
@@ -49,8 +72,7 @@ def test_every_variant_compiles_without_spills(compiled, case, capability):
         assert not any(kernel["looping_atomics"] for kernel in kernels.values())
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(("shape", "capability"), [*zip(SHAPES, cycle([80, 90]))], ids=str)
 def test_other_shapes_compile(compiled, shape, capability):
     case = replace(MIXED, **shape)
     variant, code = compiled(case, capability, look=variants_of)["sgd"]

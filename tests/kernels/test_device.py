@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mf_triton.errors import DataWarning, UserError
-from mf_triton.storage.transfers import pinned_bytes, threads_on
+from mf_triton.ops.transfers import pinned_bytes, threads_on
 from mf_triton.training.backends import choose_backend
 from mf_triton.training.memory import streamed_bytes
 
@@ -17,7 +17,7 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from benchmarks.offline import pretended_driver  # noqa: E402
-from mf_triton.kernels.triton.device import Gpu  # noqa: E402
+from mf_triton.ops.triton.device import Gpu  # noqa: E402
 
 
 @pytest.fixture

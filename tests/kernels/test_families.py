@@ -10,8 +10,9 @@ from benchmarks import offline  # noqa: E402
 
 CASES = {case.name: case for case in offline.every_case() if not case.overwrite}
 CASES |= {case.name: case for case in offline.ranking_cases()}
-# The most shared memory of the oldest card, the commonest, and the one with vector atomics.
-SHARED_BYTES = {75: 64 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+# The most shared memory of the oldest card, the commonest, the first with vector atomics, and both
+# kinds of Blackwell.
+SHARED_BYTES = {75: 64 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
 def assert_fit(kernels, names, capability):
@@ -20,8 +21,11 @@ def assert_fit(kernels, names, capability):
         assert kernel["registers"] > 0 and kernel["shared_bytes"] <= SHARED_BYTES[capability]
 
 
+@pytest.mark.skipif(
+    "MF_TRITON_EXPECTED_TRITON" not in os.environ, reason="no version was asked for"
+)
 def test_this_is_the_triton_that_was_asked_for():
-    assert os.environ.get("MF_TRITON_EXPECTED_TRITON", triton.__version__) == triton.__version__
+    assert triton.__version__ == os.environ["MF_TRITON_EXPECTED_TRITON"]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +47,13 @@ def test_the_rating_kernels_compile(compiled, name, capability):
 
 @pytest.mark.parametrize(
     ("name", "capability"),
-    [("softmax mixed fp16", 75), ("bpr bf16_sr", 86), ("softmax mixed int8", 90)],
+    [
+        ("softmax mixed fp16", 75),
+        ("bpr bf16_sr", 86),
+        ("softmax mixed int8", 90),
+        ("softmax mixed fp16", 100),
+        ("softmax mixed fp16", 120),
+    ],
 )
 def test_the_ranking_kernel_compiles(compiled, name, capability):
     assert_fit(compiled(CASES[name], capability), {"ranking"}, capability)
@@ -59,8 +69,24 @@ def test_the_scoring_kernels_compile(compiled, formats, factors, capability):
 
 @pytest.mark.parametrize(
     ("precision", "normalised", "capability"),
-    [("fp16", False, 75), ("bf16_sr", True, 86), ("int8", False, 90)],
+    [
+        ("fp16", False, 75),
+        ("bf16_sr", True, 86),
+        ("int8", False, 90),
+        ("fp16", False, 100),
+        ("fp16", False, 120),
+    ],
 )
 def test_the_priors_kernels_compile(compiled, precision, normalised, capability):
     kernels = compiled(precision, normalised, capability, look=offline.check_prior)
     assert_fit(kernels, {"projection", "add"}, capability)
+
+
+@pytest.mark.parametrize(
+    ("formats", "factors", "capability"),
+    [("int8", 64, 75), ("int8 fp16", 64, 90), ("bf16 fp32", 100, 86), ("int8 fp16", 1024, 120)],
+)
+def test_the_embeddings_kernels_compile(compiled, formats, factors, capability):
+    kernels = compiled(formats, factors, capability, look=offline.check_lookups)
+    assert_fit(kernels, {"gather", "scatter"}, capability)
+    assert [kernel["spill_bytes"] for kernel in kernels.values()] == [0, 0]

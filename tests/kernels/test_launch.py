@@ -4,8 +4,8 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
-from mf_triton.kernels.triton import launch  # noqa: E402
-from mf_triton.kernels.triton.device import Gpu  # noqa: E402
+from mf_triton.ops.triton import launch  # noqa: E402
+from mf_triton.ops.triton.device import Gpu  # noqa: E402
 
 CARD = Gpu(torch.device("cpu"), 90, 100, 2**16, 227 * 1024)
 

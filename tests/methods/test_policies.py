@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from mf_triton.kernels.contract import Statistics
-from mf_triton.methods.budget import Budget
-from mf_triton.methods.definitions import DEFINITIONS
-from mf_triton.objective.arithmetics import FixedPoint, Plain
+from mf_triton.model.formats import SIDES, Precision
+from mf_triton.ops.arithmetics import FixedPoint, Plain
+from mf_triton.ops.contract import Statistics
+from mf_triton.ops.groups import group_ends, sort_by_count
 from mf_triton.settings import METHODS, MethodSettings, Settings, TrainSettings
-from mf_triton.storage.formats import Precision
-from mf_triton.storage.groups import group_ends, sort_by_count
-from mf_triton.storage.tables import SIDES
+from mf_triton.training.methods.budget import Budget
+from mf_triton.training.methods.definitions import DEFINITIONS
 
 
 def policy_of(name, epochs=20, groups=(1, 1), precision="fp16", limit=np.inf, **settings):

@@ -21,7 +21,7 @@ from scipy import sparse
 from mf_triton import MatrixFactorization, read_ratings
 from mf_triton.cli.main import main, program
 from mf_triton.errors import DataWarning, UserError
-from mf_triton.scoring import host
+from mf_triton.model import host
 from tests.helpers import WARM, planted
 
 pytestmark = pytest.mark.filterwarnings("error::mf_triton.errors.DataWarning")
@@ -175,7 +175,7 @@ def fit_on_two_threads():
 
 
 def fit_and_fit_again_in_a_fork():
-    from mf_triton.tasks import fitting
+    from mf_triton.training import fitting
 
     fitting._IMPORTED_BY = os.getpid()
     torch.set_num_threads(2)

@@ -11,7 +11,7 @@ import pytest
 from mf_triton import MatrixFactorization
 from mf_triton.data.describing import apply_vocabulary, read_description, read_features
 from mf_triton.errors import DataWarning, UserError
-from tests.helpers import clicks
+from tests.helpers import clicks, planted
 
 KINDS = ["café", "thé", "maté"]
 ORDER = [93, *np.random.default_rng(0).permutation(93).tolist(), 94, 95]  # 90 to 95 are new
@@ -37,6 +37,10 @@ FORMS = {
     "sep": "sep=;\nid;kind\n" + lines("{};{}\n"),
     "a commented header": "# item,kind\n" + lines("{},{}\n"),
     "lines in a field": "id,about,kind\n" + lines('{0},"No. {0}:\nnice {0}, cheap",{1}\n'),
+    "lines in a field, and no header": lines('{0},"No. {0}:\nnice {0}, cheap",{1}\n'),
+    "a category that is a name of ids": lines("{0},{0}x,{1}\n").replace("67x", "book"),
+    "commas that fit as well": lines("{0}|Smith{0}, J|{1}\n"),
+    "a stray quote in the title": '"Our catalogue\nid,kind\n' + lines('{},"{}"\n'),
     "JSON Lines": "".join(json.dumps(row) + "\n" for row in ITEMS.to_dict("records")),
     "pairs": [(item, [KINDS[item % 3]]) for item in ORDER],
     "dictionaries": ITEMS.to_dict("records"),
@@ -137,6 +141,13 @@ def test_what_cannot_be_added_is_said(described):
         model.partial_fit(
             item_features=pd.concat([ITEMS, pd.DataFrame({"id": [99], "kind": ["?"]})])
         )
+
+
+def test_useless_features_leave_a_new_item_near_the_mean_where_the_factors_carry_it():
+    useless = {"item": range(90), "kind": np.random.default_rng(0).choice(KINDS, 90)}
+    model = MatrixFactorization(recipe="paper", factors=16).fit(*planted(), item_features=useless)
+    assert not model._model.feature_models["item"].vocabulary.terms
+    assert model.predict(np.arange(200), 85).mean() == pytest.approx(3, abs=0.2)
 
 
 def test_the_budget_counts_the_rows_that_features_add():

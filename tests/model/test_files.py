@@ -63,7 +63,7 @@ def test_bad_files_say_what_they_are(model, monkeypatch):
         with pytest.raises(UserError, match=message):
             MatrixFactorization.load("bad")
     with monkeypatch.context() as patch:
-        patch.setattr(file, "_version", lambda model: 99)
+        patch.setattr(file, "FORMAT_VERSION", 99)
         model.save("bad")
     with pytest.raises(UserError, match="newer.*version 99"):
         MatrixFactorization.load("bad")

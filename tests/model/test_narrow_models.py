@@ -10,13 +10,12 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from mf_triton import MatrixFactorization, tensor_files
+from mf_triton import MatrixFactorization
 from mf_triton.cli.main import main
 from mf_triton.errors import DataWarning, UserError
-from mf_triton.scoring import host
-from mf_triton.storage import matrices
-from mf_triton.storage.formats import Format
-from mf_triton.storage.matrices import Matrix
+from mf_triton.model import host, matrices, tensor_files
+from mf_triton.model.formats import Format
+from mf_triton.model.matrices import Matrix
 from tests import reference
 from tests.helpers import clicks, planted
 from tests.rig import table_of

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from mf_triton import MatrixFactorization, read_ratings
-from mf_triton.data.timelines import Timelines
 from mf_triton.errors import UserError
-from mf_triton.tasks.next import pairs
+from mf_triton.model.timelines import Timelines
+from mf_triton.training.next import pairs
 from tests.helpers import walks
 
 ITEMS = 60
@@ -159,8 +159,9 @@ def test_no_order_to_learn_from_is_an_error(columns, options, message):
 
 
 def test_pairs_by_hand():
-    events = Timelines.of_events(2, np.array([0, 0, 0, 1]), np.array([0, 1, 2, 0]), np.ones(4, "f"))
-    wanted = [[1, 1, 1], [1, 0, 0], [0, 1, pairs.FADE], [0, 0, 1], [0, 0, 0]]
+    users, items = np.array([0, 0, 0, 1, 1, 1]), np.array([0, 1, 2, 0, 0, 0])
+    events = Timelines.of_events(2, users, items, np.ones(6, "f"))
+    wanted = [[1, 1, 1], [3, 0, 0], [2 + pairs.FADE, 1, pairs.FADE], [0, 0, 1], [0, 0, 0]]
     assert pairs.training_pairs(events, 3, 0).toarray() == pytest.approx(np.array(wanted))
 
 

@@ -6,9 +6,10 @@ import pytest
 
 from mf_triton import MatrixFactorization
 from mf_triton.errors import DataWarning, UserError
-from mf_triton.model.factors import Factors, Side
-from mf_triton.scoring import host
-from mf_triton.storage.matrices import Matrix
+from mf_triton.model import host
+from mf_triton.model.matrices import Matrix
+from mf_triton.model.rating import RatingModel
+from mf_triton.model.sides import Side
 
 
 def model_of(p, q, b_u, b_i, rated, backend):
@@ -18,7 +19,7 @@ def model_of(p, q, b_u, b_i, rated, backend):
     )
     offsets = np.cumsum([0, *map(len, rated)])
     model = MatrixFactorization(backend=backend, threads=2)
-    model._factors = Factors(
+    model._factors = RatingModel(
         *sides, offsets, np.array(sum(rated, []), np.int32), 3.0, 0.5, 3.0, -np.inf, np.inf
     )
     return model
@@ -108,7 +109,7 @@ def test_a_models_items_are_prepared_once_and_never_pickled(four_items):
 
 
 def test_a_model_from_a_gpu_is_scored_where_there_is_none(monkeypatch):
-    monkeypatch.setattr("mf_triton.kernels.devices.triton_device", lambda _: (None, "a GPU"))
+    monkeypatch.setattr("mf_triton.ops.devices.triton_device", lambda _: (None, "a GPU"))
     model = model_of([[1.0], [-1.0]], [[1.0], [2.0]], [0, 0], [0, 0], [[], []], "triton")
     with pytest.warns(DataWarning, match="Scoring on the CPU, since backend=triton needs a GPU"):
         assert model.recommend(n=1)["item"].to_pylist() == [1, 0]

@@ -13,10 +13,10 @@ from sklearn.model_selection import GridSearchCV, KFold
 from mf_triton import MatrixFactorization, read_ratings
 from mf_triton.data.assembly import assemble
 from mf_triton.errors import DataWarning, UserError
-from mf_triton.kernels.cpu import ranking_backend
-from mf_triton.objective.temperature import choose_temperature, walk_gain
-from mf_triton.tasks.ranking import evaluator as ranking_evaluation
-from mf_triton.tasks.ranking import replay
+from mf_triton.ops.cpu import ranking_backend
+from mf_triton.training.ranking import evaluator as ranking_evaluation
+from mf_triton.training.ranking import replay
+from mf_triton.training.ranking.temperature import choose_temperature, walk_gain
 from tests.helpers import clicks, planted, write_clicks
 
 USERS, ITEMS = clicks()

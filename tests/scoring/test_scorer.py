@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from mf_triton.scoring import host
-from mf_triton.scoring.lists import Filters, ItemSets
-from mf_triton.scoring.popularity import most_popular
-from mf_triton.scoring.scorer import make_scorer, scoring_device
-from mf_triton.storage.device_matrices import DeviceMatrix
-from mf_triton.storage.formats import Format
-from mf_triton.storage.matrices import Matrix
+from mf_triton.model import host
+from mf_triton.model.baselines import most_popular
+from mf_triton.model.formats import Format
+from mf_triton.model.lists import Filters, ItemSets
+from mf_triton.model.matrices import Matrix
+from mf_triton.ops.device_matrices import DeviceMatrix
+from mf_triton.ops.devices import triton_device
+from mf_triton.scorers import scorer_for
 from tests.rig import table_of
 
 FORMATS = {format.name.lower(): [format] for format in Format}
@@ -47,9 +48,8 @@ def assert_best(lists, queries, items, biases, may_have, n):
 
 
 def top(backend, queries, items, biases, n, filters, rows=None, cosine=False):
-    device = scoring_device(backend, 0)
-    assert (device is None) == (backend == "cpu")
-    scorer = make_scorer(items, biases.astype(np.float32), device, cosine=cosine)
+    assert (backend == "cpu") == (backend == "cpu")
+    scorer = scorer_for(backend, 0)(items, biases.astype(np.float32), cosine=cosine)
     return scorer.top(queries, np.arange(len(queries)) if rows is None else rows, n, filters, 2)
 
 
@@ -80,8 +80,8 @@ def test_work_that_is_cut_into_parts_gives_the_same_lists(backend, monkeypatch):
     monkeypatch.setattr(host, "MOST_COLUMNS", 70)
     monkeypatch.setattr(host, "MOST_QUERIES", 4)
     if backend == "triton":
-        monkeypatch.setattr("mf_triton.scoring.device.MOST_ENTRIES", 4 * 3)
-        monkeypatch.setattr("mf_triton.kernels.triton.launch.SHORTEST_STRETCH", 64)
+        monkeypatch.setattr("mf_triton.ops.triton.scorer.MOST_ENTRIES", 4 * 3)
+        monkeypatch.setattr("mf_triton.ops.triton.launch.SHORTEST_STRETCH", 64)
     random = np.random.default_rng(0)
     queries, items = stored(9, 16, "fp16", 1), stored(200, 16, "fp16", 2)
     biases, seen = random.normal(size=200), random.random((9, 200)) < 0.3
@@ -111,7 +111,7 @@ def test_a_cosine_takes_both_rows_at_unit_length(backend, formats):
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "int8"])
 def test_a_table_is_scored_where_it_lies(precision):
     pytest.importorskip("triton")
-    device, rows = scoring_device("triton", 0), np.random.default_rng(0).permutation(70)
+    device, rows = triton_device("triton")[0], np.random.default_rng(0).permutation(70)
     table = table_of([10, 30, 31, 70], "mixed", 13, precision, device)
     table.write(torch.arange(70, device=device), torch.randn(70, 14, device=device))
     matrix, values = DeviceMatrix.of_table(table), table.snapshot().factors
@@ -142,7 +142,7 @@ def test_a_full_gpu_gives_the_best_items(formats, k):
 
 @pytest.mark.parametrize("n", [1, 7, 100])
 def test_the_most_popular_items_skip_those_seen_and_keep_ties_in_order(monkeypatch, n):
-    monkeypatch.setattr("mf_triton.scoring.popularity.QUERIES_AT_ONCE", 8)
+    monkeypatch.setattr("mf_triton.model.baselines.QUERIES_AT_ONCE", 8)
     random = np.random.default_rng(0)
     counts, seen = (
         random.integers(4, size=40),

@@ -12,13 +12,13 @@ import torch
 from mf_triton import MatrixFactorization, pieces, read_ratings
 from mf_triton.data.assembly import assemble
 from mf_triton.errors import UserError
-from mf_triton.kernels.contract import Span, Step
-from mf_triton.kernels.streaming import Streamed
-from mf_triton.objective.optimisers import Adagrad, Sgd
+from mf_triton.ops.contract import Span, Step
+from mf_triton.ops.optimisers import Adagrad, Sgd
+from mf_triton.ops.streaming import Streamed
 from mf_triton.settings import RECIPES, Settings
-from mf_triton.tasks import training_for
-from mf_triton.tasks.fitting import prepared
 from mf_triton.training import memory
+from mf_triton.training.fitting import prepared
+from mf_triton.training.kinds import training_for
 from mf_triton.training.trainer import Trainer
 from tests.helpers import clicks, planted
 
@@ -92,7 +92,7 @@ def test_batches_change_no_rating_of_a_layout(monkeypatch):
         return Counter(zip(layout.items.tolist(), layout.values.tolist(), strict=True))
 
     whole = laid_out()
-    monkeypatch.setattr("mf_triton.data.dataset.BATCH", 500)
+    monkeypatch.setattr("mf_triton.ops.split.BATCH", 500)
     assert laid_out() == whole
 
 
@@ -110,6 +110,6 @@ def test_a_full_disk_is_named(monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("mf_triton.kernels.streaming.write_all", full)
+    monkeypatch.setattr("mf_triton.ops.streaming.write_all", full)
     with pytest.raises(UserError, match="Cannot write scratch: No space left"):
         trainer_of(planted(), stream=True)

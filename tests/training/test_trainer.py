@@ -5,11 +5,11 @@ import torch
 from mf_triton import MatrixFactorization, read_ratings
 from mf_triton.data.assembly import assemble
 from mf_triton.errors import DivergedError, UserError
-from mf_triton.objective.losses import SquaredLoss
-from mf_triton.objective.schedules import Schedule
 from mf_triton.settings import METHODS, RECIPES, Settings, TrainSettings
-from mf_triton.tasks import training_for
+from mf_triton.training.kinds import training_for
 from mf_triton.training.preparation import prepare
+from mf_triton.training.rating.training import calibrated_loss
+from mf_triton.training.schedules import Schedule
 from mf_triton.training.timers import Timer
 from mf_triton.training.trainer import Trainer
 from tests.helpers import planted
@@ -138,9 +138,9 @@ def test_yahoo_has_its_published_scale_and_muppet_width():
         Timer(torch.device("cpu")),
     )
     settings.dataset.name = "netflix"
-    assert SquaredLoss.calibrate(dataset.metadata, settings).as_trained(100) == 100
+    assert calibrated_loss(dataset.metadata, settings).as_trained(100) == 100
     settings.dataset.name = "yahoo"
-    published = SquaredLoss.calibrate(dataset.metadata, settings)
+    published = calibrated_loss(dataset.metadata, settings)
     assert (published.as_trained(0), published.as_trained(100), published.metric_unit) == (1, 5, 1)
     trainer = Trainer(
         prepare(dataset, training_for(settings), torch.device("cpu"), timer),

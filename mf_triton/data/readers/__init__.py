@@ -9,8 +9,9 @@ from mf_triton.data.ratings import Ratings
 from mf_triton.data.readers.collector import Collector, collector_for
 from mf_triton.data.readers.columns import NO_COLUMN
 from mf_triton.data.readers.delimited import read_delimited
-from mf_triton.data.readers.dialect import detect, is_json, matrix_market, opening_lines
+from mf_triton.data.readers.dialect import is_json, opening_lines
 from mf_triton.data.readers.json_lines import read_json_lines
+from mf_triton.data.readers.rating_dialect import matrix_market, rating_dialect
 from mf_triton.data.readers.sequences import read_sequences
 from mf_triton.data.readers.tables import read_object, read_parquet
 from mf_triton.data.sources import Source, existing
@@ -34,15 +35,23 @@ def read_ratings(source: Any, *, implicit: bool = False, **options: Any) -> Rati
 
 
 def read_rows(
-    source: Any, *, implicit: bool = False, for_any_recipe: bool = False, **options: Any
+    source: Any,
+    *,
+    implicit: bool = False,
+    for_any_recipe: bool = False,
+    to_assemble: bool = False,
+    **options: Any,
 ) -> Ratings:
-    """Read as `read_ratings` does, but keep the times and repeats only `for_any_recipe`."""
+    """Read as `read_ratings` does, but keep the times and repeats only `for_any_recipe`.
+
+    `to_assemble` is that of `collector_for`.
+    """
     settings = _settings(options)
     of_events = settings.count_column, settings.positive_from, settings.event_weights
     implicit = implicit or any(x is not None for x in of_events) or settings.layout == "sequences"
 
     def read(implicit: bool) -> Ratings:
-        collector = collector_for(settings, implicit=implicit)
+        collector = collector_for(settings, implicit=implicit, to_assemble=to_assemble)
         if for_any_recipe:
             collector = collector.with_any_times()
             collector.keeps_log = True
@@ -127,7 +136,7 @@ def _read_part(source: Source, collector: Collector) -> str:
     elif is_json(head):
         read_json_lines(head, source, collector)
     else:
-        read_delimited(source, detect(head, source, collector), collector)
+        read_delimited(source, rating_dialect(head, source, collector), collector)
     kind = "text without a header" if collector.note else "text"
     collector.note = note or collector.note
     return kind

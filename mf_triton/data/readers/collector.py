@@ -1,28 +1,36 @@
 """Collecting the rows of any source: checking them, encoding ids, and building `Ratings`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from mf_triton.data.cleaning import Cleaner, Collected, TimesNeeded
+from mf_triton.data.cleaning import SUSPICIOUS_COUNT, Cleaner, Collected, TimesNeeded
 from mf_triton.data.encoding import Encoder
-from mf_triton.data.ids import TEXT, as_ids, lengths
 from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import MOST_RATINGS, Columns, Ratings
-from mf_triton.data.readers.columns import NO_COLUMN, PAIR, RATED
+from mf_triton.data.readers.columns import NO_COLUMN, PAIR, RATED, chosen_column
 from mf_triton.data.readers.kinds import EXAMPLE, parse_weights, weights_of
 from mf_triton.data.readers.labels import as_labels
-from mf_triton.data.readers.numbers import as_numbers, as_times, has_unclear_point
+from mf_triton.data.readers.numbers import (
+    are_clocks,
+    as_numbers,
+    as_times,
+    days_and_clocks,
+    has_unclear_point,
+)
 from mf_triton.errors import TRY_RANKING, UserError, warn
 from mf_triton.machine import require_memory, trim_memory
+from mf_triton.model.ids import LONGEST_ID, TEXT, as_ids, lengths
+from mf_triton.pieces import Column
 from mf_triton.settings import ReadSettings
 
-LONGEST_ID = 1024  # bytes
 LARGEST_RATING = 1e18  # its square still fits fp32
 LARGEST_COUNT = 1e15  # its square still fits fp32 once repeats are added up
 MEMORY_CHECKED_EVERY = 2**22  # ratings
@@ -40,6 +48,7 @@ DEFINING = (
     "count_column",
     "event_column",
     "event_weights",
+    "time_format",
 )
 
 # A batch's good rows, as ids by role and numeric arrays by role, and its size with the bad rows.
@@ -58,9 +67,11 @@ class Collector:
         needs_times: whether an unreadable time makes a bad row. It does not where times are read
             only in case they are needed, as to order a repeated pair.
         keeps_log: whether the result keeps the rows from before its repeats were settled.
+        defers_repeats: whether to leave repeated pairs for `Ratings.settled` to deal with.
 
     These attributes are set by the code that reads the source:
         semicolons: whether the delimiter is a semicolon, which suggests a decimal comma.
+        has_text_ids: whether the ids are text, though some batches may give them as integers.
         note: how a file without a header was interpreted.
         columns: which of the header's columns were used.
         label: the name of the label column, if the header has one.
@@ -75,15 +86,17 @@ class Collector:
         peers: Peers = ALONE,
     ) -> None:
         self.settings, self.roles, self.peers = settings, roles, peers
+        self._optional = optional
         self.required = [role for role in roles if role not in optional]
         self.semicolons, self.offers_times = False, False
         self.note, self.columns = "", Columns()
         self.label: str | None = None
+        self.has_text_ids = False
         self.needs_times = True
-        self.keeps_log = False
+        self.keeps_log = self.defers_repeats = False
         self._weights = parse_weights(str(settings.event_weights)) if "event" in roles else {}
         self._ids = {role: Encoder() for role in PAIR}
-        self._numbers = {role: bytearray() for role in KINDS}
+        self._numbers = {role: Column(kind) for role, kind in KINDS.items()}
         self.rows = self._count = 0  # rows read, with and without the bad ones
 
     def run(self, read: Callable[["Collector"], Ratings]) -> Ratings:
@@ -91,16 +104,22 @@ class Collector:
 
         Times are slow to parse, so they are not read unless they are wanted or a pair repeats.
         """
-        try:
-            return read(self)
-        except TimesNeeded:
-            pass
-        return replace(read(self.with_any_times()), times=None)
+
+        def settled() -> Ratings:
+            if "time" in self.roles:
+                return read(Collector(self.settings, self.roles, self._optional, self.peers))
+            return replace(read(self.with_any_times()), times=None)
+
+        with suppress(TimesNeeded):
+            ratings = read(self)
+            return replace(ratings, settled=settled) if self.defers_repeats else ratings
+        return settled()
 
     def with_any_times(self) -> "Collector":
         """Return a new collector that also reads the times, as far as there are readable ones."""
-        optional = tuple(role for role in self.roles if role not in self.required)
-        timed = Collector(self.settings, (*self.roles, "time"), (*optional, "time"), self.peers)
+        timed = Collector(
+            self.settings, (*self.roles, "time"), (*self._optional, "time"), self.peers
+        )
         timed.needs_times = False
         return timed
 
@@ -128,15 +147,19 @@ class Collector:
             wanted = "in dataset.event_weights, where a weight of 0 leaves a kind out"
             faults.append((np.isnan(weights), _unreadable("event", columns["event"], wanted)))
         if "time" in self.roles and "time" in columns:
-            numbers["time"] = as_times(columns["time"], self.settings.time_format)
+            numbers["time"] = self._as_times(columns, place)
             wanted = self.settings.time_format or "a number or an ISO date"
             if self.needs_times:
-                describe = _unreadable("time", columns["time"], wanted)
+                written = columns["time"]
+                if "day" in columns:
+                    both = (columns[role].cast(TEXT) for role in ("day", "time"))
+                    written = pc.binary_join_element_wise(*both, pa.scalar(" ", TEXT))
+                describe = _unreadable("time", written, wanted)
                 faults.append((~np.isfinite(numbers["time"]), describe))
         if "label" in columns:
             numbers["label"] = as_labels(columns["label"])
 
-        bad = np.logical_or.reduce([mask for mask, _ in faults])
+        bad = reduce(np.logical_or, (mask for mask, _ in faults), np.zeros(len(ids["user"]), bool))
         if bad.any():
             if self.settings.bad_rows == "error":
                 row = int(bad.argmax())
@@ -145,6 +168,12 @@ class Collector:
             ids = {role: column.filter(~bad) for role, column in ids.items()}
             numbers = {role: column[~bad] for role, column in numbers.items()}
         return ids, {role: x.astype(KINDS[role]) for role, x in numbers.items()}, len(bad)
+
+    def expect(self, rows: int, roles: Collection[str]) -> None:
+        """Make room for this many more rows, which have columns with these roles."""
+        columns = {role: encoder.codes for role, encoder in self._ids.items()} | self._numbers
+        for role in columns.keys() & roles:
+            columns[role].room_for(rows)
 
     def add(self, checked: Checked) -> None:
         """Append a batch that `check` returned. Batches must be added in the source's order."""
@@ -160,14 +189,16 @@ class Collector:
         for role, column in ids.items():
             self._ids[role].add(column)
         for role, column in numbers.items():
-            self._numbers[role] += column.data
+            self._numbers[role].append(column)
 
     def finish(self, source: object) -> Ratings:
         """Join and clean the batches, and return the ratings. `source` is named in messages."""
         unread = "time" not in self.roles and any(self.peers.gather(self.offers_times))
         label = next(filter(None, self.peers.gather(self.label)), None)
         cleaner = Cleaner(self.settings, self.peers, source, label, unread, self.keeps_log)
-        return cleaner.clean(partial(self._joined, source))
+        ratings = cleaner.clean(partial(self._joined, source))
+        has_values = "rating" in self.roles or "count" in self.roles
+        return cleaner.settled(ratings) if has_values and not self.defers_repeats else ratings
 
     def _as_numbers(self, role: str, column: pa.Array, place: Place) -> Any:
         """Parse ratings or counts to float64, and refuse a point that may separate thousands."""
@@ -183,6 +214,22 @@ class Collector:
                 )
         return numbers
 
+    def _as_times(self, columns: dict[str, pa.Array], place: Place) -> Any:
+        """Parse the times, with their days if those stand apart, and refuse what may be neither."""
+        column, time_format = columns["time"], self.settings.time_format
+        if "day" in columns and are_clocks(column):
+            return days_and_clocks(columns["day"], column, time_format)
+        times = as_times(column, time_format)
+        is_doubtful = "day" in columns and self.settings.time_column is None and len(times)
+        if not is_doubtful or (times > SUSPICIOUS_COUNT).any():  # Those are dates or Unix times.
+            return times
+        if not self.needs_times:
+            return np.full(len(times), np.nan)
+        raise UserError(
+            f"{place(0)}: time is {column[0].as_py()!r}, which may be a duration, and there is "
+            f"also {self.columns.used['day']}. Set dataset.time_column to the one that says when."
+        )
+
     def _joined(self, source: object) -> Collected:
         """Return the collected rows as whole columns, and drop this collector's hold on them."""
         peers = self.peers
@@ -194,18 +241,25 @@ class Collector:
         if skipped:
             warn(f"Skipped {skipped:,} bad rows of {source}.")
         (users, user_ids), (items, item_ids) = (self._ids.pop(role).finish() for role in PAIR)
+        if self.has_text_ids:
+            user_ids, item_ids = user_ids.cast(TEXT), item_ids.cast(TEXT)
         values, times, counts, labels = (self._column(role, count, source) for role in KINDS)
         self._numbers.clear()
         trim_memory()
         note = next(filter(None, peers.gather(self.note)), "")
         ratings = Ratings(users, items, values, user_ids, item_ids, times, 0, skipped, note=note)
         columns = next((x for x in peers.gather(self.columns) if x.used), Columns())
-        definition = self._definition() if counts is not None else {}
+        definition = self._definition(columns) if counts is not None else {}
         return Collected(replace(ratings, columns=columns, definition=definition), counts, labels)
 
-    def _definition(self) -> dict[str, Any]:
-        """Return the options that the user set which decide what counts as an event."""
+    def _definition(self, columns: Columns) -> dict[str, Any]:
+        """Return the options that the user set which decide what the events are."""
         given = {name: x for name in DEFINING if (x := getattr(self.settings, name)) is not None}
+        for role in ("user", "item", "time"):  # A number might mean another column in later data.
+            if (chosen := chosen_column(self.settings, role)) and chosen != NO_COLUMN:
+                chosen = columns.used.get(role)
+            if chosen:
+                given[f"{role}_column"] = chosen
         has_bounds = given.keys() & {"min_rating", "max_rating"}
         return given | ({"bad_rows": self.settings.bad_rows} if has_bounds else {})
 
@@ -214,7 +268,7 @@ class Collector:
 
         `count` is the number of good rows in all shares, and each of them must have a value.
         """
-        column = np.frombuffer(self._numbers[role], KINDS[role])
+        column = self._numbers[role].finish()
         if (found := self.peers.sum(len(column))) not in (0, count):
             if role == "time" and not self.needs_times:
                 return None  # The order of the rows is then all that there is to go by.
@@ -241,8 +295,13 @@ def collector_for(
     timed: bool = False,
     time_optional: bool = False,
     peers: Peers = ALONE,
+    to_assemble: bool = False,
 ) -> Collector:
-    """Return a collector for ratings, or for events if `implicit`, with their times if `timed`."""
+    """Return a collector for ratings, or for events if `implicit`, with their times if `timed`.
+
+    `to_assemble` says that the rows are for a data set, which groups them by user. That shows any
+    repeated pair, so a lone reader of ratings, which seldom repeat, need not look for them.
+    """
     roles: tuple[str, ...] = RATED
     optional = ("time",) * time_optional
     if settings.event_column is not None and settings.event_weights is None:
@@ -260,7 +319,9 @@ def collector_for(
         optional += ("count",) * (settings.count_column in (None, NO_COLUMN))
         if not judged and settings.count_column is None:
             roles, optional = (*roles, "label"), (*optional, "label")
-    return Collector(settings, roles + ("time",) * timed, optional, peers)
+    collector = Collector(settings, roles + ("time",) * timed, optional, peers)
+    collector.defers_repeats = to_assemble and peers.is_alone and not implicit
+    return collector
 
 
 def _remedy(bad: Any, numbers: dict[str, Any]) -> str:
@@ -280,6 +341,8 @@ def _remedy(bad: Any, numbers: dict[str, Any]) -> str:
 
 def _id_faults(role: str, ids: pa.Array) -> list[Fault]:
     """Return the faults for ids that are empty, and for those that are too long."""
+    if ids.type != TEXT and not ids.null_count:
+        return []
     sizes = lengths(ids) if ids.type == TEXT else ids.is_valid().to_numpy(zero_copy_only=False)
     limit = f"past the limit of {LONGEST_ID:,}"
     return [

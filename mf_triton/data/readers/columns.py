@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Protocol
 
+from mf_triton.data.cleaning import DOUBTFUL_LABELS
 from mf_triton.data.ratings import Columns
 from mf_triton.errors import (
     TRY_RANKING,
@@ -57,7 +58,7 @@ USUAL_NAMES = {
 
 # Names for a label column, which says whether a row's event happened.
 _OUTCOMES = "click clicked purchase purchased bought like liked watched converted conversion"
-LABEL_NAMES = ["label", "target", "y"]
+LABEL_NAMES = ["label"]
 LABEL_NAMES += [start + x for x in _OUTCOMES.split() for start in ("", "is", "has", "was")]
 
 
@@ -139,7 +140,7 @@ def by_position(
         if columns.get(role, width) >= width > 0:
             advice = TRY_RANKING if role == "rating" else f"Set dataset.{role}_column."
             raise MissingColumnError(
-                f"{where} has {width} columns, so it has no {role} column. {advice}"
+                f"{where} has {width} columns, so it has no {role} column. {advice}", role
             )
     return {x: columns[x] for x in collector.roles if x in columns and not columns[x] >= width > 0}
 
@@ -149,6 +150,9 @@ def from_header(names: Sequence[str], collector: Reading, where: object) -> dict
 
     Raise an error unless every required role has exactly one column of its own. This also records
     in the collector the columns used, any label's name, and whether there is a time column.
+
+    A column named "time" may hold only the time of day, or a duration. So where another may have
+    the date, that is returned too, as "day".
     """
     settings, required = collector.settings, collector.required
     labels = [name for name in names if _plain(name) in LABEL_NAMES]
@@ -171,7 +175,7 @@ def from_header(names: Sequence[str], collector: Reading, where: object) -> dict
             has_others = len(set(columns.values())) < len(names)
             if role != "rating" or chosen or settings.positive_from is not None:
                 kind = UnnamedColumnError if has_others else MissingColumnError
-                raise kind(f"{message} {remedy}")
+                raise kind(f"{message} {remedy}", role)
             if not has_others:
                 raise NoRatingsError(f"{message} {TRY_RANKING}")
             raise UnnamedColumnError(f"{message} {remedy} {TRY_RANKING}")
@@ -185,7 +189,14 @@ def from_header(names: Sequence[str], collector: Reading, where: object) -> dict
     rating = names[columns["rating"]] if "rating" in columns else None
     collector.columns = Columns(used, [x for x in names if x], rating)
     collector.offers_times |= "time" in columns
+    spare = [name for at, name in enumerate(names) if at not in columns.values()]
+    labels = labels or [name for name in spare if name.strip().lower() in DOUBTFUL_LABELS]
     if labels or rating:
         collector.label = labels[0] if labels else None
         columns["label"] = names.index(labels[0]) if labels else columns["rating"]
-    return {role: columns[role] for role in collector.roles if role in columns}
+    wanted = {role: columns[role] for role in collector.roles if role in columns}
+    dates = [name for name in spare if _plain(name) in (*USUAL_NAMES["time"], "day")]
+    if "time" in wanted and _plain(names[wanted["time"]]) == "time" and dates:
+        wanted["day"] = names.index(dates[0])
+        collector.columns = collector.columns._replace(used=used | {"day": dates[0]})
+    return wanted

@@ -1,13 +1,12 @@
-"""Delimited text, split by Arrow a block at a time on several threads."""
+"""Delimited text, split a block at a time on several threads."""
 
 import csv
 import io
 import re
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from statistics import mode
 from typing import Any, NamedTuple
 
@@ -16,15 +15,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from mf_triton.data.ids import TEXT, lengths
 from mf_triton.data.readers.collector import Checked, Collector, Fault
 from mf_triton.data.readers.columns import PAIR
 from mf_triton.data.readers.dialect import BLANKS, STAND_IN, Dialect, is_number
 from mf_triton.data.readers.quotes import open_quote, row_starts, strict_blocks
 from mf_triton.data.sources import Source, line_blocks
-from mf_triton.machine import usable_cores
+from mf_triton.machine import ahead_in_threads
+from mf_triton.model.ids import TEXT, lengths
+from mf_triton.settings import ReadSettings
 
-MOST_THREADS = 4  # The one thread that collects the rows cannot keep up with more.
+PLAIN_FROM = 2**20  # bytes; a smaller block does not repay loading Numba
+SPARE_ROOM, MOST_ROOM = 1.25, 2**28  # Room that is not used takes no memory.
+
+Block = tuple[bytes, range]  # whole lines, and their numbers
 
 
 class Rows(NamedTuple):
@@ -56,34 +59,55 @@ class Rows(NamedTuple):
 
 
 def read_delimited(source: Source, dialect: Dialect, collector: Collector) -> None:
-    collector.semicolons = dialect.delimiter == ";"
-    check = partial(Rows.check, collector=collector, source=source, dialect=dialect)
-    for checked in split(source, dialect, collector.settings.encoding, check):
+    collector.semicolons, collector.has_text_ids = dialect.delimiter == ";", True
+
+    def check(block: Block) -> Checked:
+        if (columns := plain(block, dialect, collector.settings)) is not None:
+            return collector.check(columns, partial(source.line, block[1]))
+        return rows_of(block, source, dialect).check(collector, source, dialect)
+
+    blocks = blocks_of(source, dialect, collector.settings.encoding)
+    for checked in ahead_in_threads(check, making_room(blocks, [source.path], collector)):
         collector.add(checked)
 
 
-def split(
-    source: Source, dialect: Dialect, encoding: str, then: Callable[[Rows], Any]
-) -> Iterator[Any]:
-    """Split a file into blocks of `Rows`, and yield `then(rows)` for each block in order.
+def making_room(
+    blocks: Iterator[Block], paths: list[Path], collector: Collector
+) -> Iterator[Block]:
+    """Yield the blocks. Before the first rows, make room for the files' if all are as long."""
+    for data, lines in blocks:
+        if not collector.rows and len(data) >= PLAIN_FROM:
+            rows = len(lines) * sum(path.stat().st_size for path in paths) / len(data)
+            collector.expect(min(int(SPARE_ROOM * rows), MOST_ROOM), collector.roles)
+        yield data, lines
+        yield from blocks
 
-    Empty rows are left out. The blocks are parsed, and `then` is called, on several threads.
-    """
 
-    def work(data: bytes, lines: range) -> Any:
-        return then(_rows(data, lines, source, dialect))
-
+def blocks_of(source: Source, dialect: Dialect, encoding: str) -> Iterator[Block]:
+    """Yield a file's rows in blocks, with strict quoting and a delimiter of one byte."""
     blocks = line_blocks(source, encoding, dialect.skip)
     blocks = ((_with_one_byte(data, dialect.delimiter), lines) for data, lines in blocks)
-    threads = min(usable_cores(), MOST_THREADS)
-    coming: deque[Future[Any]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for data, lines in strict_blocks(blocks, dialect.byte.encode(), dialect.width, source):
-            if data and not data.isspace():
-                coming.append(pool.submit(work, data, lines))
-            if len(coming) > 2 * threads:
-                yield coming.popleft().result()
-        yield from (rows.result() for rows in coming)
+    strict = strict_blocks(blocks, dialect.byte.encode(), dialect.width, source)
+    return ((data, lines) for data, lines in strict if data and not data.isspace())
+
+
+def plain(
+    block: Block, dialect: Dialect, settings: ReadSettings, mark: str = ""
+) -> dict[str, pa.Array] | None:
+    """Return a block's columns as numbers, or None unless they are all plainly written ones.
+
+    `mark` is that of `plain_columns`.
+    """
+    data, lines = block
+    needs_text = {"event", "day"} & dialect.columns.keys() or (
+        "time" in dialect.columns and settings.time_format
+    )
+    may_group = settings.decimal == "comma" or dialect.delimiter == ";"
+    if len(data) < PLAIN_FROM or needs_text or (may_group and b"." in data):
+        return None
+    from mf_triton.data.readers.plain import plain_columns
+
+    return plain_columns(data, len(lines), dialect.byte, dialect.width, dialect.columns, mark)
 
 
 def _with_one_byte(data: bytes, delimiter: str) -> bytes:
@@ -107,8 +131,9 @@ def _with_one_byte(data: bytes, delimiter: str) -> bytes:
     return data.lstrip(b" ").replace(b"\n ", b"\n")
 
 
-def _rows(data: bytes, lines: range, source: Source, dialect: Dialect) -> Rows:
+def rows_of(block: Block, source: Source, dialect: Dialect) -> Rows:
     """Parse a block into `Rows`, with trimmed fields and line numbers, and drop the blank rows."""
+    data, lines = block
     columns, sizes = _parse(data, dialect)
     numbers = np.arange(lines.start, lines.stop)
     if len(sizes) < len(lines):  # Some lines are empty, or some rows span several.

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from mf_triton.data.ids import TEXT
 from mf_triton.data.readers.collector import Collector
-from mf_triton.data.readers.columns import from_header
+from mf_triton.data.readers.columns import by_name, from_header
 from mf_triton.data.sources import Source, line_blocks
-from mf_triton.errors import UserError
+from mf_triton.errors import MissingColumnError, UserError
+from mf_triton.model.ids import TEXT
 
 BROKEN = "it is not a JSON object with text or a number for each column"
 
@@ -25,7 +25,19 @@ def read_json_lines(head: list[str], source: Source, collector: Collector) -> No
     if not _keys(objects[0]):
         raise UserError(f"{source} is not JSON Lines: its first line is not a whole JSON object.")
     names = list(dict.fromkeys(key for line in objects for key in _keys(line)))
-    keys = {role: names[at] for role, at in from_header(names, collector, source).items()}
+    nested = [key for key, x in json.loads(objects[0]).items() if isinstance(x, list | dict)]
+    try:
+        keys = {role: names[at] for role, at in from_header(names, collector, source).items()}
+    except MissingColumnError as error:
+        if not nested:
+            raise
+        used = {names[at] for at in by_name(names, collector.settings).values()}
+        if {*names} <= {*nested, *used}:  # No other column is left to name.
+            raise _nested(source, nested[0]) from None
+        raise type(error)(f"{error} {_nested(source, nested[0])}", error.role) from None
+    for key in nested:
+        if key in (keys["user"], keys["item"]):
+            raise _nested(source, key)
     schema = pa.schema(dict.fromkeys(keys.values(), TEXT))
     written = (json.dumps(key, ensure_ascii=x) for key in schema.names for x in (False, True))
     number = rf"((?:{'|'.join(map(re.escape, written))})\s*:\s*)(-?(?:\d[-+.\deE]*|NaN|Infinity))"
@@ -38,6 +50,13 @@ def read_json_lines(head: list[str], source: Source, collector: Collector) -> No
             columns = {role: table[key].combine_chunks() for role, key in keys.items()}
             place = partial(source.line, list(lines))
             collector.add(collector.check(columns, place, (broken, lambda _: BROKEN)))
+
+
+def _nested(source: Source, key: str) -> UserError:
+    return UserError(
+        f"{source} has more fields inside {key}, which are not read. Give each event a line of its "
+        "own with plain values, as pandas' json_normalize does."
+    )
 
 
 def _keys(line: str) -> list[str]:

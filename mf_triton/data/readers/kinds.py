@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from mf_triton.data.ids import TEXT, find
 from mf_triton.errors import UserError
+from mf_triton.model.ids import TEXT, find
 
 EXAMPLE = "'dataset.event_weights={view:1,purchase:5}'"
 

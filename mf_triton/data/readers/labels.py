@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mf_triton.data.cleaning import Label
-from mf_triton.data.ids import TEXT, is_missing
 from mf_triton.data.readers.numbers import as_numbers
+from mf_triton.model.ids import TEXT, find, is_missing
 
 WORDS = {"false": 0, "no": 0, "f": 0, "n": 0, "true": 1, "yes": 1, "t": 1, "y": 1}
-MOST_VALUES = 64  # A column with more distinct values than this does not hold labels.
 
 
 def as_labels(column: pa.Array) -> Any:
@@ -20,9 +20,9 @@ def as_labels(column: pa.Array) -> Any:
         values = encoded.dictionary.cast(TEXT)
     except pa.ArrowException:  # Lists and similar types cannot be labels.
         return np.full(len(column), Label.OTHER, np.uint8)
-    if len(values) > MOST_VALUES:
-        return np.full(len(column), Label.OTHER, np.uint8)
-    words = [WORDS.get(value.lower(), np.nan) for value in values.to_pylist()]
+    words = np.array([*WORDS.values(), np.nan])[
+        find(pc.utf8_lower(values), pa.array([*WORDS], TEXT))
+    ]
     numbers = np.fmax(as_numbers(values), words)
     labels = np.select(
         [is_missing(values), numbers == 1, np.isin(numbers, (0, -1)), numbers > 0],

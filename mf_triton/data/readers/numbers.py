@@ -7,14 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mf_triton.data.ids import TEXT
 from mf_triton.errors import UserError
+from mf_triton.model.ids import TEXT
 
 NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 # In a number such as 1,234 the mark may separate either thousands or decimals.
 AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}MARK\d{3}$"
 GROUPED = r"^[+-]?[1-9]\d{0,2}(MARK\d{3})+([.,]\d*)?$"
 ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,6})?)?)?)?$"
+DAY_CODES, HOUR_CODES = "%[djmbByYcxUWVGDF]", "%[HIXTR]"  # in a format for `strptime`
 UTC_OFFSET = r"(Z|[+-]\d\d:?\d\d)$"
 # Rewrites of nearly ISO dates, which have a zone's name, a space before the zone, an offset with
 # no minutes, nanoseconds or slashes.
@@ -92,10 +93,39 @@ def as_times(column: pa.Array, time_format: str | None = None) -> Any:
     return times
 
 
+def are_clocks(column: pa.Array) -> bool:
+    """Return whether a column has times of day, with no date."""
+    if column.type not in (TEXT, pa.string()):
+        return pa.types.is_time(column.type)
+    return bool(
+        pc.any(pc.match_substring_regex(column, r"(?i)^\d\d?:\d\d[:.\d]* ?([ap]m)?$")).as_py()
+    )
+
+
+def days_and_clocks(days: pa.Array, clocks: pa.Array, time_format: str | None) -> Any:
+    """Parse a column of dates and one of times of day to float64 Unix seconds.
+
+    `time_format` may be that of either, or of both with a space between them.
+    """
+    has_day, has_hour = (bool(re.search(x, time_format or "")) for x in (DAY_CODES, HOUR_CODES))
+    clocks = pc.replace_substring_regex(clocks.cast(TEXT), r"^\d:", r"0\0")
+    space, first_day = pa.scalar(" ", TEXT), pa.scalar("1970-01-01", TEXT)
+    if has_day and has_hour:
+        return as_times(pc.binary_join_element_wise(days.cast(TEXT), clocks, space), time_format)
+    clocks = pc.binary_join_element_wise(first_day, clocks, space)
+    seconds = as_times(clocks, f"%Y-%m-%d {time_format}" if has_hour else None)
+    return as_times(days, time_format if has_day else None) + seconds
+
+
 def _by_format(text: pa.Array, time_format: str) -> Any:
     """Parse dates in a `strptime` format to float64 Unix seconds, with NaN for the unreadable."""
     import pandas as pd  # Arrow's own `strptime` lacks fractions of a second.
 
+    if re.search(HOUR_CODES, time_format) and not re.search(DAY_CODES, time_format):
+        raise UserError(
+            f"dataset.time_format={time_format} has no date, so all days would be mixed. Put the "
+            "date and the time in one column, or in two with the headers date and time."
+        )
     try:
         dates = pd.to_datetime(text.to_pandas(), format=time_format, errors="coerce", utc=True)
     except (ValueError, re.error) as error:

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mf_triton.data.ids import TEXT, lengths
 from mf_triton.data.readers.collector import Collector
 from mf_triton.data.readers.columns import ROLES, by_name, chosen_column
 from mf_triton.data.readers.dialect import BLANKS, chosen_delimiter
 from mf_triton.data.sources import Source, line_blocks
 from mf_triton.errors import TRY_RANKING, UserError
+from mf_triton.model.ids import TEXT, lengths
 
 SEPARATORS = r"[\s,;]+"
 WRAPPING = BLANKS + "\"'[]"  # as when a data frame has saved each user's list
@@ -27,7 +27,7 @@ def read_sequences(source: Source, collector: Collector) -> None:
         )
     if "event" in collector.roles:
         raise UserError("dataset.layout=sequences has no kinds of event. Leave out event_weights.")
-    for role in (role for role in ROLES if chosen_column(settings, role) is not None):
+    if role := next((x for x in ROLES if chosen_column(settings, x) is not None), None):
         raise UserError(f"dataset.layout=sequences has no columns. Leave out {role}_column.")
     delimiter = (chosen_delimiter(settings) or " ").strip(" ")
     for data, numbers in line_blocks(source, settings.encoding):

@@ -1,115 +1,70 @@
-"""Detecting the delimiter and header of a table with arbitrary columns, such as features."""
+"""Deciding how to read a text file with arbitrary columns, such as features."""
 
-import csv
-from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from itertools import islice
 
 from mf_triton.data.readers.columns import names_ids
-from mf_triton.data.readers.dialect import (
-    COMMENT,
-    DELIMITERS,
-    Dialect,
-    filled_fields,
-    is_number,
-    split_lines,
-)
-from mf_triton.data.sources import LONGEST_LINE, Source
+from mf_triton.data.readers.dialect import Dialect, Opening, detect, filled_fields, is_number
+from mf_triton.data.sources import Source
 from mf_triton.errors import UserError
 
 HEADER_WITHIN = 10  # The header must be within this many rows. Any rows before it are titles.
 
 
-class _Row(NamedTuple):
-    fields: list[str]
-    first_line: int  # from 0
-    end_line: int
-    is_comment: bool
+def table_dialect(head: list[str], source: Source, is_id: Callable[[str], bool]) -> Dialect:
+    """Return a table's dialect, from its first lines. `is_id` recognises known ids.
 
-
-def detect_table(head: list[str], source: Source, is_id: Callable[[str], bool]) -> Dialect:
-    """Detect a table's dialect from its first lines. `is_id` recognises known ids.
-
-    The delimiter is the one that gives the most rows the same width, and a tie goes to the first in
-    `DELIMITERS`. Without a header, the columns are named "column 1", "column 2" and so on.
+    Of delimiters that fit equally, the one whose rows start with known ids is taken. Without a
+    header, the columns are named "column 1", "column 2" and so on.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_LINE))
-    readings = {delimiter: _rows(head, delimiter) for delimiter in DELIMITERS.values()}
-    shapes = {delimiter: _usual_width(rows) for delimiter, rows in readings.items()}
-    if any(count for delimiter, (_, count) in shapes.items() if delimiter != " " and count > 1):
-        del shapes[" "]  # Any text has spaces in it.
-    delimiter = max(shapes, key=lambda delimiter: shapes[delimiter][1])
-    rows, width = readings[delimiter], shapes[delimiter][0]
-    body = [row for row in rows if not row.is_comment and filled_fields(row.fields) > 1]
-    if not body:
-        raise UserError(f"{source} must have ids and features, in two columns or more.")
-    first = next((row for row in body if len(row.fields) == width), body[0])
-    header = next((row for row in rows[:HEADER_WITHIN] if _names_ids(row, body)), None)
-    if header is None and not _is_data(first, body, is_id):
-        header = first
-    if header is None:
-        columns = {f"column {at + 1}": at for at in range(width)}
-        return Dialect(delimiter, first.first_line, columns, 1, width)
-    names = header.fields[: filled_fields(header.fields)]
-    columns = {name or f"Unnamed: {at}": at for at, name in enumerate(names)}
+    openings, at = detect(head, partial(_names_ids, is_id), needed=2)
+    if openings[1:]:
+        openings.sort(key=lambda x: -sum(is_id(row[0]) for row in x.body[-3:]))
+    best = openings[0]
+    if at is None:
+        full = [row for row in best.body if len(row) == best.width and filled_fields(row) > 1]
+        if (at := next((line for line, row in best.rows.items() if row in full), None)) is None:
+            raise UserError(f"{source} must have ids and features, in two columns or more.")
+        if _is_data(best, at, is_id):
+            columns = {f"column {n + 1}": n for n in range(best.width)}
+            return Dialect(best.delimiter, at, columns, 1, best.width)
+    names = best.names(at)[: filled_fields(best.names(at))]
+    columns = {name or f"Unnamed: {n}": n for n, name in enumerate(names)}
     if len(columns) < len(names):
         raise UserError(f"The columns of {source} must have different names.")
-    return Dialect(delimiter, header.end_line, columns, len(names), len(header.fields))
+    return best.under_header(at, columns)
 
 
-def _rows(head: list[str], delimiter: str) -> list[_Row]:
-    """Split lines into rows, and leave out the empty ones.
-
-    A comment is split without its mark, since it may be the header.
-    """
-    marks = [COMMENT.match(line) for line in head]
-    marks = [mark if mark and mark[0] != mark[0].rstrip() else None for mark in marks]
-    lines = (line[mark.end() :] if mark else line for line, mark in zip(head, marks, strict=True))
-    rows, start = [], 0
-    for fields, end in split_lines(lines, delimiter):
-        if any(fields):
-            rows.append(_Row(fields, start, end, bool(marks[start])))
-        start = end
-    return rows
+def _column_below(opening: Opening, at: int, column: int) -> list[str]:
+    """Return a column's values in the rows that start after line `at`."""
+    return [row[column] for row in opening.below(at) if row[column:] and row[1:]]
 
 
-def _usual_width(rows: list[_Row]) -> tuple[int, int]:
-    """Return the commonest number of fields, and how many rows have it (0 if it is one field)."""
-    widths = Counter(len(row.fields) for row in rows if not row.is_comment)
-    width, count = max(widths.items(), key=lambda pair: pair[::-1], default=(1, 0))
-    return width, count if width > 1 else 0
-
-
-def _column_below(row: _Row, at: int, body: list[_Row]) -> list[str]:
-    """Return the values in column `at` of the rows that come after `row`."""
-    return [x.fields[at] for x in body if x.first_line > row.first_line and at < len(x.fields)]
-
-
-def _names_ids(row: _Row, body: list[_Row]) -> bool:
+def _names_ids(is_id: Callable[[str], bool], opening: Opening, at: int) -> bool:
     """Return whether a row is a header that names a column of ids.
 
-    The name must not recur as a value below it. A comment must also be as wide as a row below it.
+    Such a name, like "book", may also be a category. So it must not recur below, and no row up to
+    this one may start with a known id.
     """
-    below = [len(x.fields) for x in body if x.first_line > row.first_line]
-    fits = not below or len(row.fields) in below or filled_fields(row.fields) in below
-    names = (at for at, name in enumerate(row.fields) if names_ids(name))
-    is_named = any(row.fields[at] not in _column_below(row, at, body) for at in names)
-    return (
-        (fits or not row.is_comment)
-        and is_named
-        and filled_fields(row.fields) > 1
-        and not is_number(row.fields[0])
-    )
+    early = [*islice((line for line, row in opening.rows.items() if any(row)), HEADER_WITHIN)]
+    if at not in early or filled_fields(names := opening.names(at)) < 2 or is_number(names[0]):
+        return False
+    named = (n for n, name in enumerate(names) if names_ids(name))
+    if all(names[n] in _column_below(opening, at, n) for n in named):
+        return False
+    return not any(is_id(opening.rows[line][0]) for line in early if line <= at)
 
 
-def _is_data(row: _Row, body: list[_Row], is_id: Callable[[str], bool]) -> bool:
+def _is_data(opening: Opening, at: int, is_id: Callable[[str], bool]) -> bool:
     """Return whether a first row with no usual column name is data, like the rows below it."""
-    fields = row.fields
-    if fields == [str(at) for at in range(len(fields))] or not fields[0]:  # as pandas writes
+    fields = opening.rows[at]
+    numbered = [str(n) for n in range(len(fields))]  # as pandas names columns
+    if fields == numbered or not fields[0]:
         return False
     if is_id(fields[0]) or is_number(fields[0]):
         return True
-    columns = [_column_below(row, at, body) for at in range(len(fields))]
-    if all(map(is_number, columns[0])):
+    columns = [_column_below(opening, at, n) for n in range(len(fields))]
+    if all(map(is_number, columns[0])) or (fields[2:] and fields[1:] == numbered[:-1]):
         return False
     return any(x in column or is_number(x) for x, column in zip(fields, columns, strict=True) if x)

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mf_triton.data.ids import as_column
 from mf_triton.data.ratings import Ratings
-from mf_triton.data.readers.collector import Collector
+from mf_triton.data.readers.collector import Checked, Collector
 from mf_triton.data.readers.columns import RATED, by_name, by_number, by_position, from_header
 from mf_triton.errors import UserError, warn
+from mf_triton.machine import ahead_in_threads
+from mf_triton.model.ids import as_column
 
-BATCH = 2**21  # rows
+BATCH = 2**19  # rows
 SAMPLED = 1000  # rows
 MOST_COLUMNS = 4  # in data without column names: user, item, rating and time
 SMALL_RATING = 10  # A matrix of ratings seldom has a larger value, but a column of ids soon does.
@@ -203,7 +204,15 @@ def read_object(data: Any, collector: Collector) -> Ratings:
         if len({len(column) for column in columns.values()}) > 1:
             sizes = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
             raise UserError(f"The columns must be equally long, but there are {sizes}.")
-        collector.add(collector.check(columns, lambda row: f"The data, at position {row}"))
+
+        def check(first: int) -> Checked:
+            batch = {role: column[first : first + BATCH] for role, column in columns.items()}
+            return collector.check(batch, lambda row: f"The data, at position {first + row}")
+
+        collector.expect(len(columns["user"]), columns)
+        firsts = range(0, len(columns["user"]), BATCH)
+        for checked in (ahead_in_threads if len(firsts) > 1 else map)(check, firsts):
+            collector.add(checked)
         return collector.finish("The data")
 
     return collector.run(read)

@@ -8,15 +8,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from mf_triton.data.ids import TEXT, as_column
 from mf_triton.data.parts import parts_of
 from mf_triton.data.readers.columns import by_name
-from mf_triton.data.readers.delimited import Rows, split
+from mf_triton.data.readers.delimited import Block, blocks_of, rows_of
 from mf_triton.data.readers.dialect import BLANKS, is_json, opening_lines
-from mf_triton.data.readers.table_dialect import detect_table
+from mf_triton.data.readers.table_dialect import table_dialect
 from mf_triton.data.readers.tables import column_names, named_columns, parquet_table
 from mf_triton.data.sources import Source, existing, line_blocks
 from mf_triton.errors import UserError
+from mf_triton.machine import ahead_in_threads
+from mf_triton.model.ids import TEXT, as_column
 from mf_triton.settings import ReadSettings
 
 
@@ -61,16 +62,17 @@ def _read_file(source: Source, encoding: str, is_id: Callable[[str], bool]) -> d
     if is_json(head):
         table = named_columns(_json_objects(source, encoding))
         return _as_columns(table, list(table), source)
-    dialect = detect_table(head, source, is_id)
+    dialect = table_dialect(head, source, is_id)
 
-    def checked_columns(rows: Rows) -> dict[str, pa.Array]:
+    def checked_columns(block: Block) -> dict[str, pa.Array]:
+        rows = rows_of(block, source, dialect)
         misshapen, describe = rows.misshapen(dialect)
         if misshapen.any():
             row = int(misshapen.argmax())
             raise UserError(f"{source.line(rows.lines, row)} cannot be read: {describe(row)}.")
         return rows.columns
 
-    blocks = list(split(source, dialect, encoding, checked_columns))
+    blocks = list(ahead_in_threads(checked_columns, blocks_of(source, dialect, encoding)))
     nothing = pa.array([], TEXT)
     return {
         x: pa.concat_arrays([nothing, *(block[x] for block in blocks)]) for x in dialect.columns

@@ -1,0 +1,3 @@
+# @package hydra.sweeper
+defaults:
+  - tune/default@_here_

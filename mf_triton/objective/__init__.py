@@ -1,1 +1,0 @@
-"""What a step computes: its loss, its optimiser and its arithmetic."""

@@ -1,1 +1,0 @@
-"""Top-N scoring on the CPU or a GPU, and the metrics that measure the resulting lists."""
