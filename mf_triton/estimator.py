@@ -81,7 +81,7 @@ class MatrixFactorization(Parameters, Recommender):
             valid = as_ratings(valid, definition=given.definition, **options)
         features = {"user": user_features, "item": item_features}
         with self._lock, capped_threads(self.threads):
-            self._factors, self.history_ = fit(given, valid, kind, callback, features, encoding)
+            self._fitted, self.history_ = fit(given, valid, kind, callback, features, encoding)
         return self
 
     def partial_fit(
@@ -115,12 +115,12 @@ class MatrixFactorization(Parameters, Recommender):
             changed = copy.copy(self).set_params(**changes)
             settings = changed._settings_of_model()
             settings.train.patience = None
-            if self._factors is None and data is not None:
+            if self._fitted is None and data is not None:
                 options = (self.train_options or {}) | {"patience": None}
                 changed.set_params(patience=None, train_options=options)
                 tables = {f"{side}_features": source for side, source in features.items()}
                 changed.fit(data, y, ratings, **tables, encoding=encoding, callback=callback)
-                self._factors, self.history_ = changed._factors, changed.history_
+                self._fitted, self.history_ = changed._fitted, changed.history_
                 return self
             model = self._model
             history: list[dict[str, Any]] = []
@@ -143,7 +143,7 @@ class MatrixFactorization(Parameters, Recommender):
                     with capped_threads(self.threads):
                         model, history = update(model, given, training_for(settings), callback)
             _check_budget(self._model, model, settings.method.budget_bytes)
-            self._factors, self.history_ = model, history
+            self._fitted, self.history_ = model, history
         return self
 
     def forget(self, users: Any = None, items: Any = None) -> Self:
@@ -157,7 +157,7 @@ class MatrixFactorization(Parameters, Recommender):
         given = (("users", users), ("items", items))
         ids = [None if own is None else as_id_list(own, what) for what, own in given]
         with self._lock:
-            self._factors = forget(self._model, *ids)
+            self._fitted = forget(self._model, *ids)
         return self
 
     def fold_in(self, data: Any, y: Any = None, ratings: Any = None) -> Self:
@@ -167,7 +167,7 @@ class MatrixFactorization(Parameters, Recommender):
         """
         folded = copy.copy(self)
         model, train = folded._model, folded._settings_of_model().train
-        folded._factors = fold_in(model, as_later(data, y, ratings, **model.reading), train)
+        folded._fitted = fold_in(model, as_later(data, y, ratings, **model.reading), train)
         return folded
 
     def evaluate(
@@ -248,15 +248,15 @@ class MatrixFactorization(Parameters, Recommender):
 
         The saved `backend` and `threads` are reset, so the model uses this machine's devices.
         """
-        factors, params = load_model(path)
+        fitted, params = load_model(path)
         if isinstance(options := params.get("method_options"), dict) and options.get("policy"):
             del options["policy"]  # Otherwise training would import whatever the file names.
         model = cls().set_params(**params | {"backend": Settings.backend, "threads": None})
-        model._factors = factors
+        model._fitted = fitted
         return model
 
     def __sklearn_is_fitted__(self) -> bool:
-        return self._factors is not None
+        return self._fitted is not None
 
     @property
     def _lock(self) -> RLock:
@@ -274,16 +274,18 @@ class MatrixFactorization(Parameters, Recommender):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickle the factors as the bytes of a model file, so as to depend on no private class."""
+        """Pickle the model as the bytes of a model file, so as to depend on no private class."""
         state = vars(copy.copy(self))
-        if (factors := state.pop("_factors", None)) is not None:
-            state["model_file"] = model_to_bytes(factors)
+        if (fitted := state.pop("_fitted", None)) is not None:
+            state["model_file"] = model_to_bytes(fitted)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)  # An earlier release's pickle has the factors themselves.
+        vars(self).update(state)
         if "model_file" in state:
-            self._factors = model_from_bytes(vars(self).pop("model_file"))
+            self._fitted = model_from_bytes(vars(self).pop("model_file"))
+        elif "_factors" in state:  # The pickles of versions 1 and 2 hold the model itself.
+            self._fitted = vars(self).pop("_factors")
 
     def _ranker(self, model: Model) -> Ranker:
         return ranker_for(model, self.backend, self.threads)
@@ -303,9 +305,9 @@ class MatrixFactorization(Parameters, Recommender):
     def _settings_of_model(self) -> Settings:
         """Return the settings, or raise if they are for another kind than the fitted model's."""
         settings = self._settings()
-        if self._factors is not None and self._factors.recipe != settings.train.recipe:
+        if self._fitted is not None and self._fitted.recipe != settings.train.recipe:
             raise UserError(
-                f"The model was trained with {self._factors.loss}; to change that, call fit."
+                f"The model was trained with {self._fitted.loss}; to change that, call fit."
             )
         return settings
 

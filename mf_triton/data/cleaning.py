@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -45,8 +45,8 @@ class Collected(NamedTuple):
     """
 
     ratings: Ratings
-    counts: Any = None  # (rows,) float32, if the rows are events
-    labels: Any = None  # (rows,) uint8, each a `Label`, if a column may hold labels
+    counts: np.ndarray | None = None  # (rows,) float32, if the rows are events
+    labels: np.ndarray | None = None  # (rows,) uint8, each a `Label`, if a column may hold labels
 
 
 class TimesNeeded(Exception):
@@ -115,7 +115,9 @@ class Cleaner:
             return replace(settled, log=replace(ratings, duplicates=settled.duplicates))
         return settled
 
-    def _labelled(self, rows: Ratings, counts: Any, labels: Any) -> tuple[Ratings, Any]:
+    def _labelled(
+        self, rows: Ratings, counts: np.ndarray | None, labels: np.ndarray
+    ) -> tuple[Ratings, np.ndarray | None]:
         """Return the rows and their counts, with 0 where a label says that nothing happened.
 
         Both are returned unchanged if the column turns out not to hold labels.
@@ -147,7 +149,7 @@ class Cleaner:
         definition = rows.definition | ({} if self.label else {"positive_from": 1})
         return replace(rows, columns=used, definition=definition), counts * happened
 
-    def _events(self, rows: Ratings, ratings: Any) -> Ratings:
+    def _events(self, rows: Ratings, ratings: np.ndarray | None) -> Ratings:
         """Return the rows that are events: their count is above 0, and they pass any threshold.
 
         `ratings` is a (rows,) float32 array, or None if none was read. `positive_from` is tested on
@@ -157,6 +159,7 @@ class Cleaner:
 
         settings, peers, source = self.settings, self.peers, self.source
         if settings.positive_from is not None:
+            assert ratings is not None
             deciding = deciding_rows(rows, settings.duplicates)
             if peers.sum((deciding != np.arange(len(rows))).any()):
                 self._require_times(rows)
@@ -243,7 +246,7 @@ class Cleaner:
         kept = select(ratings, np.arange(len(ratings) - is_total))
         return replace(kept, skipped=ratings.skipped + 1)
 
-    def _sample(self, values: Any, size: int) -> Any:
+    def _sample(self, values: np.ndarray, size: int) -> np.ndarray:
         """Return about `size` values, evenly spaced over all shares. Each gets the same sample."""
         step = self.peers.sum(len(values)) // size + 1
         return np.concatenate(self.peers.gather(values[::step].copy()))
@@ -258,7 +261,7 @@ class Cleaner:
                 "frame has made floats of them. They are kept as written, so 7 will not find 7.0."
             )
 
-    def _check_ratings(self, values: Any) -> None:
+    def _check_ratings(self, values: np.ndarray) -> None:
         """Refuse ratings that seem to mean "not rated", and warn if they look like ids or times."""
         sample = self._sample(values, 100_000)
         distinct = np.unique(sample)
@@ -272,7 +275,7 @@ class Cleaner:
                 f"not. {TRY_RANKING}"
             )
 
-    def _refuse_unrated(self, distinct: Any) -> None:
+    def _refuse_unrated(self, distinct: np.ndarray) -> None:
         """Raise an error if the lowest or highest rating looks like a code for "not rated".
 
         An isolated -1 below a scale of stars, or 99 above it, may be a rating or the lack of one,

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -87,7 +86,7 @@ def yahoo_files(folder: Path) -> tuple[list[Path], Path]:
 
 def _under_heads(
     rows: Rows, carried: pa.Array, mark: str, source: Source
-) -> tuple[pa.Array, Any, Rows]:
+) -> tuple[pa.Array, np.ndarray, Rows]:
     """Return a block's heading lines, the index of each other row's head, and those rows.
 
     A heading, or head, is a line of one field that contains `mark`, such as `movie:` or
@@ -172,7 +171,13 @@ def probe_mask(ratings: Ratings, probe: Ratings, path: Path) -> np.ndarray:
 
 @compiled
 def _mark_probed(
-    users: Any, items: Any, offsets: Any, probed: Any, places: Any, mask: Any, found: Any
+    users: np.ndarray,
+    items: np.ndarray,
+    offsets: np.ndarray,
+    probed: np.ndarray,
+    places: np.ndarray,
+    mask: np.ndarray,
+    found: np.ndarray,
 ) -> None:
     """Set `mask` for each rating that is in the probe, and `found` for each of the probe's pairs.
 

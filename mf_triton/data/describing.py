@@ -42,7 +42,7 @@ class Description(NamedTuple):
     """A table of features whose column of ids has been identified and separated from the rest."""
 
     ids: pa.Array  # distinct
-    owners: Any  # (rows,) int32: the position in `ids` of each row's id
+    owners: np.ndarray  # (rows,) int32: the position in `ids` of each row's id
     columns: dict[str, pa.Array]
     where: str  # names the column of ids and its source, for messages
 
@@ -53,9 +53,9 @@ class _Entries(NamedTuple):
     `rows`, `terms` and `values` are (entries,) arrays of row indices, column indices and weights.
     """
 
-    rows: Any
-    terms: Any
-    values: Any
+    rows: np.ndarray
+    terms: np.ndarray
+    values: np.ndarray
     labels: pa.Array  # each term's name: a category, or a knot's index as text
 
 
@@ -217,7 +217,7 @@ def _text_of(column: pa.Array, name: str) -> pa.Array:
     return pc.if_else(is_missing(text), None, text)
 
 
-def _numbers(text: pa.Array, spelling: str) -> Any:
+def _numbers(text: pa.Array, spelling: str) -> np.ndarray:
     """Parse text in one of the `SPELLINGS` to a float64 array, with NaN where it is unreadable."""
     if spelling in ("point", "comma"):
         return as_numbers(pc.replace_substring_regex(text, AROUND_NUMBERS, ""), spelling)
@@ -242,7 +242,7 @@ def _spelling_of(column: pa.Array, name: str) -> str | None:
     return best
 
 
-def _readable_numbers(column: pa.Array, name: str, spelling: str) -> Any:
+def _readable_numbers(column: pa.Array, name: str, spelling: str) -> np.ndarray:
     """Return the finite numbers in a column as a float64 array, and warn of unreadable values.
 
     Raise `UserError` if over half of the values that are present are unreadable.
@@ -292,7 +292,9 @@ def _entries(column: pa.Array, name: str, vocabulary: Vocabulary) -> _Entries:
     return _Entries(rows, terms, np.ones(len(rows)), distinct)
 
 
-def _joined(table: Description, parts: list[_Entries], terms: list[Any]) -> tuple[Any, Any, Any]:
+def _joined(
+    table: Description, parts: list[_Entries], terms: list[Any]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Concatenate the columns' entries into (entries,) arrays of id positions, terms and values.
 
     `terms` has an array for each part, which gives its entries' terms in a common numbering. Zeros
@@ -308,7 +310,9 @@ def _joined(table: Description, parts: list[_Entries], terms: list[Any]) -> tupl
     return rows[firsts], columns[firsts], values[firsts]
 
 
-def _padded(ids: pa.Array, vocabulary: Vocabulary, rows: Any, terms: Any, values: Any) -> Features:
+def _padded(
+    ids: pa.Array, vocabulary: Vocabulary, rows: np.ndarray, terms: np.ndarray, values: np.ndarray
+) -> Features:
     """Pack sparse entries into `Features`, whose rows are padded with zeros to one length.
 
     Entries whose term is past the end of the vocabulary are left out, and each id keeps only its

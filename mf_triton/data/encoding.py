@@ -40,7 +40,7 @@ class Encoder:
             if sum(map(len, self._waiting)) >= HASHED_TOGETHER:
                 self._hash()
 
-    def finish(self) -> tuple[Any, pa.Array]:
+    def finish(self) -> tuple[np.ndarray, pa.Array]:
         """Return the int32 code of every id that was added, and the distinct ids."""
         self._hash()
         if not self.codes:

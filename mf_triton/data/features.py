@@ -1,6 +1,6 @@
 """The features of users or items, as a sparse matrix for a regression."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +23,8 @@ class Features(NamedTuple):
     """
 
     ids: pa.Array
-    columns: Any  # (ids + 1, entries) int16
-    values: Any  # (ids + 1, entries) float16
+    columns: np.ndarray  # (ids + 1, entries) int16
+    values: np.ndarray  # (ids + 1, entries) float16
     vocabulary: Vocabulary
 
     @property
@@ -32,23 +32,23 @@ class Features(NamedTuple):
         return len(self.vocabulary.terms)
 
     @property
-    def described(self) -> Any:
+    def described(self) -> np.ndarray:
         """Return an (ids,) mask of the ids that have any feature."""
-        return self.values[:-1].any(axis=1)
+        return np.any(self.values[:-1], axis=1)
 
     def of(self, ids: pa.Array) -> "Features":
         """Return the features of `ids`, in their order. An unknown id gets a row of zeros."""
         rows = np.append(find(ids, self.ids), -1)
         return Features(ids, self.columns[rows], self.values[rows], self.vocabulary)
 
-    def dense(self, rows: Any) -> Any:
+    def dense(self, rows: np.ndarray | slice) -> np.ndarray:
         """Return the selected rows as a dense (rows, width) float32 matrix."""
         columns, values = self.columns[rows], self.values[rows]
         block = np.zeros((len(columns), self.width + 1), np.float32)
         np.put_along_axis(block, np.where(values != 0, columns, self.width), values, axis=1)
         return block[:, :-1]
 
-    def telling(self, rows: Any, weights: Any, *targets: Any) -> Any:
+    def telling(self, rows: np.ndarray, weights: np.ndarray, *targets: np.ndarray) -> np.ndarray:
         """Return a (width,) mask of the columns whose feature predicts a target beyond chance.
 
         A feature is a column of the original table, and its terms pass or fail together. `rows`
@@ -71,7 +71,7 @@ class Features(NamedTuple):
             found |= (sums * freedom**0.5 > DEVIATIONS * (2 * sizes) ** 0.5)[origins]
         return found
 
-    def only(self, kept: Any) -> "Features":
+    def only(self, kept: np.ndarray) -> "Features":
         """Return the features with only the columns in the (width,) mask `kept`, renumbered."""
         columns = np.maximum(np.cumsum(kept) - 1, 0).astype(np.int16)[self.columns]
         terms = [term for term, is_kept in zip(self.vocabulary.terms, kept, strict=True) if is_kept]
@@ -83,7 +83,7 @@ class Features(NamedTuple):
         return checksum("", pack_ids("ids", self.ids) | {"at": self.columns, "x": self.values})
 
 
-def tested_rows(counts: Any) -> tuple[Any, Any]:
+def tested_rows(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows on which `Features.telling` should test, and their weights.
 
     They are the `TESTED_ROWS` rows with the most ratings. `counts` has each row's number.
@@ -92,7 +92,7 @@ def tested_rows(counts: Any) -> tuple[Any, Any]:
     return rows, trust(counts[rows])
 
 
-def trust(counts: Any) -> Any:
+def trust(counts: np.ndarray) -> np.ndarray:
     """Return a float32 weight from 0 to 1 for each row, which grows with its number of ratings.
 
     The more ratings a user or an item has, the better they determine its factors.

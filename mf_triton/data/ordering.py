@@ -5,7 +5,6 @@ arrays that `order_by` returns.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import Ratings, select
 from mf_triton.errors import UserError
 from mf_triton.machine import in_threads, usable_cores
-from mf_triton.ops.grouping import FOR_A_THREAD, equal_slices, group_columns, offsets_of
+from mf_triton.ops.grouping import FOR_A_THREAD, Columns, equal_slices, group_columns, offsets_of
 from mf_triton.pieces import read_only
 
 BATCH = 2**22  # rows
@@ -22,7 +21,7 @@ DIGIT_ZERO = ord("0")  # Numba is slow to compile a call of `ord`.
 
 
 @compiled
-def plain_numbers(text: Any, ends: Any) -> Any:
+def plain_numbers(text: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Parse strings to int64, giving -1 for any that is not up to nine digits with no leading zero.
 
     `text` and `ends` are an Arrow string array's uint8 bytes and its (strings + 1,) int64 offsets.
@@ -40,7 +39,9 @@ def plain_numbers(text: Any, ends: Any) -> Any:
 
 
 @compiled
-def number_in_order(values: Any, table: Any, known: int, codes: Any, new: Any) -> int:
+def number_in_order(
+    values: np.ndarray, table: np.ndarray, known: int, codes: np.ndarray, new: np.ndarray
+) -> int:
     """Write to `codes` a code for each int64 value, from 0 in order of first appearance.
 
     `table[value]` holds the value's code plus 1, or 0 if it has none yet, and `known` is the number
@@ -60,7 +61,7 @@ def number_in_order(values: Any, table: Any, known: int, codes: Any, new: Any) -
     return added
 
 
-def order_by(codes: Any, size: int) -> tuple[Any, Any]:
+def order_by(codes: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the order that sorts the codes stably, and where each code's range starts in it.
 
     The order is (n,) int32, and the offsets are (size + 1,) int64.
@@ -69,13 +70,13 @@ def order_by(codes: Any, size: int) -> tuple[Any, Any]:
     return order, offsets_of(counts)
 
 
-def items_by_user(ratings: Ratings) -> tuple[Any, Any]:
+def items_by_user(ratings: Ratings) -> tuple[np.ndarray, np.ndarray]:
     """Return where each user's ratings start, and the ratings' items grouped by user."""
     counts, (items,) = group_columns(ratings.users, len(ratings.user_ids), [ratings.items])
     return offsets_of(counts), items
 
 
-def any_repeat(parts: list[tuple[Any, Any]], size: int) -> bool:
+def any_repeat(parts: list[tuple[np.ndarray, np.ndarray]], size: int) -> bool:
     """Return whether any owner has a code twice, within one of the parts or across them.
 
     Each part is its owners' offsets, and its codes grouped by owner.
@@ -86,7 +87,7 @@ def any_repeat(parts: list[tuple[Any, Any]], size: int) -> bool:
 
 
 @compiled
-def _any_repeat(offsets: Any, codes: Any, first: int, end: int, size: int) -> bool:
+def _any_repeat(offsets: Columns, codes: Columns, first: int, end: int, size: int) -> bool:
     last_owner, found = np.full(size, -1, np.int32), False
     for owner in range(first, end):
         for part in range(len(codes)):
@@ -106,13 +107,15 @@ def _has_repeats(ratings: Ratings) -> bool:
     return any_repeat([items_by_user(ratings)], len(ratings.item_ids))
 
 
-def _ascends(codes: Any) -> bool:
+def _ascends(codes: np.ndarray) -> bool:
     batches = (codes[first : first + BATCH + 1] for first in range(0, len(codes), BATCH))
     return all((batch[1:] >= batch[:-1]).all() for batch in batches)
 
 
 @compiled
-def _repeats(order: Any, offsets: Any, items: Any, item_count: int, backwards: bool) -> Any:
+def _repeats(
+    order: np.ndarray, offsets: np.ndarray, items: np.ndarray, item_count: int, backwards: bool
+) -> np.ndarray:
     """Return a mask of the ratings whose pair already came earlier in `order`.
 
     With `backwards`, mark those whose pair comes again later instead.
@@ -128,7 +131,9 @@ def _repeats(order: Any, offsets: Any, items: Any, item_count: int, backwards: b
 
 
 @compiled
-def _pair_numbers(order: Any, offsets: Any, items: Any, item_count: int) -> Any:
+def _pair_numbers(
+    order: np.ndarray, offsets: np.ndarray, items: np.ndarray, item_count: int
+) -> np.ndarray:
     """Number the distinct pairs from 0, and return each rating's number. `order` is by user."""
     numbers, latest, pairs = np.empty(len(items), np.int32), np.full(item_count, -1, np.int32), 0
     for user in range(len(offsets) - 1):
@@ -141,13 +146,13 @@ def _pair_numbers(order: Any, offsets: Any, items: Any, item_count: int) -> Any:
     return numbers
 
 
-def pair_numbers(ratings: Ratings) -> Any:
+def pair_numbers(ratings: Ratings) -> np.ndarray:
     """Number the distinct (user, item) pairs from 0, and return each rating's int32 number."""
     by_user = order_by(ratings.users, len(ratings.user_ids))
     return _pair_numbers(*by_user, ratings.items, len(ratings.item_ids))
 
 
-def by_user_in_time(ratings: Ratings) -> tuple[Any, Any]:
+def by_user_in_time(ratings: Ratings) -> tuple[np.ndarray, np.ndarray]:
     """Return `order_by` for the users, with each user's ratings in order of time.
 
     If there are no times, the ratings stay in the order in which they were read.
@@ -159,7 +164,7 @@ def by_user_in_time(ratings: Ratings) -> tuple[Any, Any]:
     return in_time[order], offsets
 
 
-def deciding_rows(ratings: Ratings, keep: str) -> Any:
+def deciding_rows(ratings: Ratings, keep: str) -> np.ndarray:
     """Return, for each rating, the position of the rating that is kept for its pair.
 
     `keep` is `dataset.duplicates`. Unless it is "first" or "last", each rating stands for itself.
@@ -203,7 +208,13 @@ def settle_repeats(ratings: Ratings, keep: str, peers: Peers = ALONE) -> Ratings
 
 
 @compiled
-def locate_pairs(offsets: Any, items: Any, item_count: int, wanted: Any, wanted_items: Any) -> Any:
+def locate_pairs(
+    offsets: np.ndarray,
+    items: np.ndarray,
+    item_count: int,
+    wanted: Columns,
+    wanted_items: np.ndarray,
+) -> np.ndarray:
     """Return each wanted pair's position among ratings that are grouped by user, or -1.
 
     `offsets` and `items` are the ratings, as in a `Split`. `wanted` is what `order_by` returns for

@@ -30,7 +30,7 @@ class Peers:
         """Surround work on one share, so that an error in any share is raised in all of them."""
         yield
 
-    def ranks(self, keys: Any, ties: Any = None) -> Any:
+    def ranks(self, keys: np.ndarray, ties: np.ndarray | None = None) -> np.ndarray:
         """Return each key's position in the sorted order of all the shares' keys.
 
         `keys`, `ties` and the result are (n,) arrays. Equal keys are ordered by `ties`; a lone
@@ -42,7 +42,7 @@ class Peers:
         """Return the files of a folder that this reader is to read."""
         return files
 
-    def by_user(self, ratings: Any, other: Any) -> tuple[Any, Any]:
+    def by_user(self, ratings: Any, other: np.ndarray | None) -> tuple[Any, np.ndarray | None]:
         """Redistribute `Ratings` so that all of a user's rows are in one share.
 
         `other` is None, or an array with a value for each rating, which moves with the rows. Return
@@ -50,7 +50,9 @@ class Peers:
         """
         return ratings, other
 
-    def joined(self, own: Any, firsts: Any, positions: dict[str, Any], folder: Path | None) -> Any:
+    def joined(
+        self, own: Any, firsts: np.ndarray, positions: dict[str, Any], folder: Path | None
+    ) -> Any:
         """Join the shares' `Dataset`s. The first reader gets the result, and the others None.
 
         `firsts` and `positions` restore the order of the source: they give the position among all
@@ -70,7 +72,7 @@ class Peers:
         """Read a share of each data set that the first reader requests, until dismissed."""
 
 
-def inverse_permutation(order: Any, kind: type) -> Any:
+def inverse_permutation(order: np.ndarray, kind: type) -> np.ndarray:
     """Return the position of each index in the permutation `order`, with the dtype `kind`."""
     places: Any = np.empty(len(order), kind)
     places[order] = np.arange(len(order), dtype=np.int32)

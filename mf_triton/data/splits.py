@@ -1,7 +1,5 @@
 """Choosing the test and validation ratings."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -55,7 +53,7 @@ def split(
     )
     parts = np.full(len(ratings), TRAIN, np.uint8)
 
-    def choose(wanted: int, label: int, state: Any) -> None:
+    def choose(wanted: int, label: int, state: np.ndarray) -> None:
         """Give `label` to `wanted` ratings, drawn from all the shares' training ratings."""
         if wanted:
             left, positions = parts == TRAIN, ratings.positions
@@ -92,7 +90,9 @@ def split(
     return parts
 
 
-def _latest(times: Any, ranks: Any, left: Any, wanted: int, peers: Peers) -> Any:
+def _latest(
+    times: np.ndarray, ranks: np.ndarray, left: np.ndarray, wanted: int, peers: Peers
+) -> np.ndarray:
     """Return a mask of about the `wanted` latest ratings among those in the mask `left`.
 
     Ratings with equal times stay together: all those at the boundary's time are taken, unless that
@@ -101,7 +101,7 @@ def _latest(times: Any, ranks: Any, left: Any, wanted: int, peers: Peers) -> Any
     shares.
     """
 
-    def earliest(among: Any) -> float:
+    def earliest(among: np.ndarray) -> float:
         return min(peers.gather(times.min(initial=np.inf, where=among)))
 
     staying = peers.sum(np.count_nonzero(left)) - wanted
@@ -116,7 +116,7 @@ def _latest(times: Any, ranks: Any, left: Any, wanted: int, peers: Peers) -> Any
     return left & (times >= start)
 
 
-def _count_from(times: Any, start: str, peers: Peers) -> int:
+def _count_from(times: np.ndarray, start: str, peers: Peers) -> int:
     """Count the times, over all shares, that are at or after `start`.
 
     `start` is a date, or a number in the times' own unit. For a date, the times are taken as Unix
@@ -148,7 +148,14 @@ def without_later_repeats(events: Ratings, parts: NDArray[np.uint8]) -> NDArray[
 
 
 @compiled
-def _draw(parts: Any, ranks: Any, left: int, wanted: int, label: int, state: Any) -> None:
+def _draw(
+    parts: np.ndarray,
+    ranks: np.ndarray | None,
+    left: int,
+    wanted: int,
+    label: int,
+    state: np.ndarray,
+) -> None:
     """Give `label` to exactly `wanted` of the `left` training ratings, chosen uniformly.
 
     `parts` is this share's (ratings,) uint8 array, and is changed in place. `left` counts the
@@ -169,7 +176,7 @@ def _draw(parts: Any, ranks: Any, left: int, wanted: int, label: int, state: Any
         wanted -= 1 if drawn < wanted else 0
 
 
-def last_of_each_user(ratings: Ratings, last: int) -> Any:
+def last_of_each_user(ratings: Ratings, last: int) -> np.ndarray:
     """Return the positions of each user's `last` latest ratings, but leave each one to train on."""
     order, offsets = by_user_in_time(ratings)
     counts = np.diff(offsets)

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -73,7 +72,7 @@ def generate(shape: Shape) -> Ratings:
     )
 
 
-def _user_counts(shape: Shape, random: np.random.Generator) -> Any:
+def _user_counts(shape: Shape, random: np.random.Generator) -> np.ndarray:
     """Draw each user's number of ratings from a long-tailed distribution, as (users,) int64.
 
     Each count is at least 1 and at most half the items, and they add up to `shape.ratings`.
@@ -88,7 +87,7 @@ def _user_counts(shape: Shape, random: np.random.Generator) -> Any:
     return counts
 
 
-def _planted(rows: int, bias: float, random: np.random.Generator) -> Any:
+def _planted(rows: int, bias: float, random: np.random.Generator) -> np.ndarray:
     """Draw one side's true factors and biases, as a (rows, RANK + 1) float32 array.
 
     The factors fall in strength, and are scaled so that the dot product of a user and an item has
@@ -103,13 +102,13 @@ def _planted(rows: int, bias: float, random: np.random.Generator) -> Any:
 def _rate(
     first: int,
     end: int,
-    offsets: Any,
-    tickets: Any,
-    planted: Any,
-    scale: Any,
-    state: Any,
-    items: Any,
-    values: Any,
+    offsets: np.ndarray,
+    tickets: np.ndarray,
+    planted: np.ndarray,
+    scale: np.ndarray,
+    state: np.ndarray,
+    items: np.ndarray,
+    values: np.ndarray,
 ) -> None:
     """Fill in `items` and `values` for the users from `first` to `end` - 1.
 
@@ -144,7 +143,7 @@ def _rate(
 
 
 @compiled
-def _bell(bits: Any) -> float:
+def _bell(bits: np.uint64) -> float:
     """Turn 64 random bits into nearly normal noise, with mean 0 and standard deviation 1.
 
     The noise is the sum of four uniform 16-bit numbers, centred and scaled.

@@ -51,7 +51,7 @@ class Collectives(Peers):
         if found := next(filter(None, self.gather(failure)), None):
             raise found
 
-    def ranks(self, keys: Any, ties: Any = None) -> Any:
+    def ranks(self, keys: np.ndarray, ties: np.ndarray | None = None) -> np.ndarray:
         """Return each key's position in the sorted order of all workers' keys, by a sample sort.
 
         `keys`, `ties` and the result are (n,) arrays. Equal keys are ordered by `ties` if it is

@@ -1,7 +1,6 @@
 """Assigning the ratings to workers."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,8 @@ MOST_LOAD = 1.05  # The greedy partitioner gives a worker at most this times the
 
 
 def partition(
-    split: Split, item_counts: Any, kind: str, workers: int
-) -> Iterator[tuple[slice, slice, Any]]:
+    split: Split, item_counts: np.ndarray, kind: str, workers: int
+) -> Iterator[tuple[slice, slice, np.ndarray]]:
     """Yield the user and rating slices of each of `Split.batches`, and each rating's worker.
 
     The workers are (ratings in the batch,) uint8. `item_counts` is (items,) integers, by item code.
@@ -33,13 +32,13 @@ def partition(
             yield users, ratings, of_code[split.items[ratings]]
 
 
-def _balance(counts: Any, workers: int) -> Any:
+def _balance(counts: np.ndarray, workers: int) -> np.ndarray:
     """Return a uint8 worker for each id, chosen so that the workers' summed `counts` are even."""
     return _to_lightest(counts, np.argsort(-counts.astype(np.int32), kind="stable"), workers)
 
 
 @compiled
-def _to_lightest(counts: Any, order: Any, workers: int) -> Any:
+def _to_lightest(counts: np.ndarray, order: np.ndarray, workers: int) -> np.ndarray:
     """Assign each id, in `order`, to the least loaded worker so far. Return (ids,) uint8."""
     homes, loads = np.empty(len(counts), np.uint8), np.zeros(workers, np.int64)
     for row in order:
@@ -49,7 +48,9 @@ def _to_lightest(counts: Any, order: Any, workers: int) -> Any:
 
 
 @compiled
-def _greedy(offsets: Any, items: Any, holds_item: Any, loads: Any, most: int) -> Any:
+def _greedy(
+    offsets: np.ndarray, items: np.ndarray, holds_item: np.ndarray, loads: np.ndarray, most: int
+) -> np.ndarray:
     """Assign a batch of ratings to workers by a greedy vertex cut, and return (ratings,) uint8.
 
     A rating goes to the least loaded worker that holds both its user and its item, or else either,

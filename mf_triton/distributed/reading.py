@@ -24,11 +24,13 @@ class Workers(Collectives):
         readers = (sizes.cumsum() - sizes // 2) * self.size // (sizes.sum() + 1)
         return [file for file, reader in zip(files, readers, strict=True) if reader == self.rank]
 
-    def by_user(self, ratings: Ratings, other: Any) -> tuple[Ratings, Any]:
+    def by_user(
+        self, ratings: Ratings, other: np.ndarray | None
+    ) -> tuple[Ratings, np.ndarray | None]:
         return spread(ratings, other, self)
 
     def joined(
-        self, own: Dataset, firsts: Any, positions: dict[str, Any], folder: Path | None
+        self, own: Dataset, firsts: np.ndarray, positions: dict[str, Any], folder: Path | None
     ) -> Dataset | None:
         return joined(own, firsts, positions, self, folder)
 

@@ -154,7 +154,7 @@ class Sharded(Exchange, Generic[Held]):
             "peak_bytes": self.world.all_gather(peak_memory()),
         }
 
-    def gather(self, side: str, table: Table, wanted: Any = None) -> Snapshot | None:
+    def gather(self, side: str, table: Table, wanted: np.ndarray | None = None) -> Snapshot | None:
         rows = self._rows[side]
         found, here = rows.find(np.arange(rows.ends[-1]) if wanted is None else wanted)
         owned = (self._sides[side].owners[here] == self.rank).cpu()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,8 +34,10 @@ class Ownership(NamedTuple):
 class Holding(NamedTuple):
     """The ids of one side that one worker holds."""
 
-    codes: Any  # (ids,) int32 global codes, ascending; an id's position here is its local code
-    counts: Any  # (ids,) int32: the worker's number of training ratings of each id
+    codes: (
+        np.ndarray
+    )  # (ids,) int32 global codes, ascending; an id's position here is its local code
+    counts: np.ndarray  # (ids,) int32: the worker's number of training ratings of each id
 
 
 class Outline(NamedTuple):
@@ -43,7 +45,7 @@ class Outline(NamedTuple):
 
     shard: TrainingShard
     sides: dict[str, Ownership]
-    codes: dict[str, Any]  # by side, the worker's `Holding.codes`
+    codes: Arrays  # by side, the worker's `Holding.codes`
 
     def filled(
         self, pieces: Iterable[Arrays], device: torch.device, folder: Path | None
@@ -126,8 +128,10 @@ class Partitioning:
         shard = TrainingShard(
             ratings, rows, whole.loss, chances, whole.sample, predictors, whole.basis
         )
-        codes = {side: holdings[worker].codes for side, holdings in self._holdings.items()}
-        return Outline(replace(shard, sample=None, basis=None) if worker else shard, sides, codes)
+        own_codes = {side: holdings[worker].codes for side, holdings in self._holdings.items()}
+        return Outline(
+            replace(shard, sample=None, basis=None) if worker else shard, sides, own_codes
+        )
 
     def deal(self) -> Iterator[list[Arrays]]:
         """Yield the training and then the held-out ratings in batches, split by worker."""
@@ -140,13 +144,13 @@ class Partitioning:
             for pairs in part.batches():
                 yield self._by_home(pairs.pack(name), self._judges(pairs))
 
-    def _by_home(self, columns: Arrays, homes: Any) -> list[Arrays]:
+    def _by_home(self, columns: Arrays, homes: np.ndarray) -> list[Arrays]:
         """Split columns into a piece for each worker. `homes` is each entry's uint8 worker."""
         ends = np.bincount(homes, minlength=self._workers).cumsum()
         parts = np.split(np.argsort(homes, kind="stable"), ends[:-1])
         return [{name: column[part] for name, column in columns.items()} for part in parts]
 
-    def _homes(self) -> Iterator[tuple[slice, slice, Any]]:
+    def _homes(self) -> Iterator[tuple[slice, slice, np.ndarray]]:
         """Return the batches of training ratings, with each rating's worker from `partition`."""
         item_counts = self._whole.rows["item"].counts.cpu().numpy()[self._rows["item"]]
         return partition(self._whole.ratings, item_counts, self._kind, self._workers)
@@ -165,13 +169,14 @@ class Partitioning:
         ]
         return {"user": joined, "item": [_holding(counts, 0) for counts in by_item]}
 
-    def _judges(self, pairs: HeldOut) -> Any:
+    def _judges(self, pairs: HeldOut) -> np.ndarray:
         """Return the worker that evaluates each held-out pair, as (pairs,) uint8.
 
         That is the owner of the pair's item under `by_item`, and otherwise the owner of its user.
         If that id is unknown it is the owner of the other id, and if both are, the first worker.
         """
-        homes, codes = np.zeros(len(pairs.values), np.uint8), dict(zip(SIDES, pairs, strict=False))
+        homes = np.zeros(len(pairs.values), np.uint8)
+        codes = {"user": pairs.users, "item": pairs.items}
         for side in SIDES if self._kind == "by_item" else SIDES[::-1]:
             homes = np.where(codes[side] >= 0, self._owners[side][codes[side]], homes)
         return homes
@@ -180,12 +185,12 @@ class Partitioning:
         """Make each worker also hold the rows of the held-out pairs that it evaluates."""
         for pairs in (x for part in self._whole.ratings.held_out.values() for x in part.batches()):
             homes = self._judges(pairs)
-            for side, codes in zip(SIDES, pairs, strict=False):
+            for side, codes in (("user", pairs.users), ("item", pairs.items)):
                 away = (codes >= 0) & (self._owners[side][codes] != homes)
                 for worker, own in enumerate(self._by_home({side: codes[away]}, homes[away])):
                     self._hold(side, worker, np.unique(own[side]))
 
-    def _hold(self, side: str, worker: int, codes: Any) -> None:
+    def _hold(self, side: str, worker: int, codes: np.ndarray) -> None:
         """Add any missing ids to a worker's holding, with no ratings. `codes` must ascend."""
         held = self._holdings[side][worker]
         added = codes[_counts_of(held, codes) == ABSENT]
@@ -194,20 +199,20 @@ class Partitioning:
         self._holdings[side][worker] = Holding(*grown)
 
 
-def _holding(counts: Any, first: int) -> Holding:
+def _holding(counts: np.ndarray, first: int) -> Holding:
     """Return the holding of the ids with nonzero `counts`, which start at the code `first`."""
     present = np.flatnonzero(counts)
     return Holding((first + present).astype(np.int32), counts[present])
 
 
-def _counts_of(holding: Holding, codes: Any) -> Any:
+def _counts_of(holding: Holding, codes: np.ndarray) -> np.ndarray:
     """Return a holding's number of ratings of each of `codes`, or ABSENT where it lacks one."""
     at = np.searchsorted(holding.codes, codes)
     is_held = np.append(holding.codes, np.int32(-1))[at] == codes
     return np.append(holding.counts, np.int32(ABSENT))[np.where(is_held, at, -1)]
 
 
-def _copies(holdings: list[Holding], size: int) -> Any:
+def _copies(holdings: list[Holding], size: int) -> np.ndarray:
     """Return the number of workers that hold each of `size` ids, as (size,) uint8."""
     copies = np.zeros(size, np.uint8)
     for codes, _ in holdings:
@@ -215,7 +220,7 @@ def _copies(holdings: list[Holding], size: int) -> Any:
     return copies
 
 
-def _choose_owners(holdings: list[Holding], rows: Any) -> Any:
+def _choose_owners(holdings: list[Holding], rows: np.ndarray) -> np.ndarray:
     """Return each id's owner, as (ids,) uint8. `rows` is each id's global row number.
 
     The owner is one of the workers that train the id. The choice rotates with the row number, to
@@ -229,7 +234,13 @@ def _choose_owners(holdings: list[Holding], rows: Any) -> Any:
 
 
 @compiled
-def _count(offsets: Any, items: Any, homes: Any, by_user: Any, by_item: Any) -> None:
+def _count(
+    offsets: np.ndarray,
+    items: np.ndarray,
+    homes: np.ndarray,
+    by_user: np.ndarray,
+    by_item: np.ndarray,
+) -> None:
     """Add a batch's ratings to each worker's counts by user and by item, in place.
 
     `offsets` starts at the batch's first user. `items` and `homes` give each rating's item and

@@ -24,7 +24,9 @@ from mf_triton.pieces import Spool
 PIECE = 2**19  # the number of ratings that a worker sends to the first worker at a time
 
 
-def spread(ratings: Ratings, other: Any, peers: Collectives) -> tuple[Ratings, Any]:
+def spread(
+    ratings: Ratings, other: np.ndarray | None, peers: Collectives
+) -> tuple[Ratings, np.ndarray | None]:
     """Redistribute the ratings that the workers read, so that each user's are on one worker.
 
     Return this worker's ratings and the matching entries of `other`, which is an array with a value
@@ -65,7 +67,11 @@ def spread(ratings: Ratings, other: Any, peers: Collectives) -> tuple[Ratings, A
 
 
 def joined(
-    own: Dataset, firsts: Any, positions: dict[str, Any], peers: Collectives, folder: Path | None
+    own: Dataset,
+    firsts: np.ndarray,
+    positions: dict[str, Any],
+    peers: Collectives,
+    folder: Path | None,
 ) -> Dataset | None:
     """Merge the workers' data sets, each of which has some of the users, on the first worker.
 
@@ -119,14 +125,14 @@ def _rows(table: pa.Table, part: slice) -> dict[str, Any]:
     return dict(zip(rows.column_names, rows.columns, strict=True))
 
 
-def _merged(lists: list[pa.Array]) -> tuple[list[Any], pa.Array]:
+def _merged(lists: list[pa.Array]) -> tuple[list[np.ndarray], pa.Array]:
     """Return each list's codes among the distinct ids of all the lists, and those ids."""
     codes, ids = encode(pa.concat_arrays(alike(*lists)))
     return np.split(codes, np.cumsum([len(own) for own in lists])[:-1]), ids
 
 
 @compiled
-def _hash(text: Any, ends: Any, workers: int, homes: Any) -> None:
+def _hash(text: np.ndarray, ends: np.ndarray, workers: int, homes: np.ndarray) -> None:
     """Write each id's worker to `homes` (uint8), chosen by the FNV-1a hash of the id's text.
 
     The bytes of id n are `text[ends[n] : ends[n + 1]]`.

@@ -206,7 +206,7 @@ class Model(ABC):
         biases = self.users.biases, self.items.biases
         return self.in_units(add_biases(scores, (users, items), biases))
 
-    def in_units(self, scores: Any) -> NDArray[np.float32]:
+    def in_units(self, scores: np.ndarray) -> NDArray[np.float32]:
         """Convert an array of scores from the training scale to the ratings' units, and clip it."""
         scores = self.offset + self.unit * scores.astype(np.float64)
         return np.minimum(np.maximum(scores, self.low), self.high).astype(np.float32)

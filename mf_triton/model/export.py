@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
@@ -55,7 +55,7 @@ def user_vectors(
     )
 
 
-def _vectors(factors: Any, *columns: Any) -> pa.Array:
+def _vectors(factors: np.ndarray, *columns: np.ndarray) -> pa.Array:
     """Return the rows of `factors`, each followed by its entries in `columns`, as fp32 lists."""
     rows = np.column_stack([factors, *(column.astype(np.float32) for column in columns)])
     return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
@@ -83,7 +83,7 @@ def _write_tables(folder: Path, users: pa.Table, items: pa.Table) -> list[Path]:
     return list(tables)
 
 
-def _in_units(model: Model, name: str) -> tuple[Any, Any]:
+def _in_units(model: Model, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Return a side's (ids, k) factors and (ids,) biases, scaled to the ratings' units.
 
     A user's factors are their query, which for a next-pick model includes their recent taste.
@@ -107,9 +107,9 @@ def export_libmf(model: Model, path: Path) -> list[Path]:
     written, numbers = [path], {}
     with ExitStack() as stack:
         for letter, name, ids in (("p", "user", model.users.ids), ("q", "item", model.items.ids)):
-            numbers[letter] = _own_numbers(ids)
-            if numbers[letter] is None:
-                numbers[letter] = np.arange(len(ids))
+            own = _own_numbers(ids)
+            numbers[letter] = np.arange(len(ids)) if own is None else own
+            if own is None:
                 written.append(Path(f"{path}.{name}s.csv"))
                 table = pa.table({name: ids, "index": numbers[letter]})
                 pyarrow.csv.write_csv(table, stack.enter_context(replacing(written[-1])))
@@ -123,7 +123,7 @@ def export_libmf(model: Model, path: Path) -> list[Path]:
     return written
 
 
-def _own_numbers(ids: pa.Array) -> Any:
+def _own_numbers(ids: pa.Array) -> np.ndarray | None:
     """Return the ids as an int64 array, or None if they cannot serve as LIBMF's row numbers.
 
     Each must be a plain integer of at most nine digits: `7`, but not `007` or `-7`. Together they
@@ -135,7 +135,7 @@ def _own_numbers(ids: pa.Array) -> Any:
     return numbers if numbers.max() - len(numbers) < MOST_LIBMF_GAPS else None
 
 
-def _write_rows(file: TextIO, letter: str, numbers: Any, rows: Any) -> None:
+def _write_rows(file: TextIO, letter: str, numbers: np.ndarray, rows: np.ndarray) -> None:
     """Write a LIBMF line for every number up to the largest, with zeros for the unused ones.
 
     `rows` is (ids, k + 2), and `numbers` has the LIBMF number of each row.

@@ -68,7 +68,7 @@ def _packed(model: Model, params: dict[str, Any], precision: str | None) -> tupl
     return header, arrays
 
 
-def _narrowed(positions: Any, items: int) -> Any:
+def _narrowed(positions: np.ndarray, items: int) -> np.ndarray:
     """Return positions among the items in 16 bits if they fit. They are most of a large file."""
     if items > 2**16 or positions.dtype == np.uint16:
         return positions

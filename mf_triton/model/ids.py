@@ -192,7 +192,7 @@ def is_row(value: Any) -> bool:
     return isinstance(value, Sized) and not isinstance(value, str | bytes)
 
 
-def positions(ids: pa.Array, among: pa.Array, what: str) -> Any:
+def positions(ids: pa.Array, among: pa.Array, what: str) -> np.ndarray:
     """Return an integer array of each id's position in `among`, or -1 if it is not there.
 
     If every id is unknown, this warns, and calls the ids `what`.

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from .formats import INT8_TOP, Format
 
 Floats = NDArray[np.float32]
+Selection = slice | np.ndarray  # some rows, as a slice or as positions
 BATCH = 2**21  # values per batch, where a copy of a whole matrix would be large
 SCALES = "scales"
 KINDS = {"fp32": np.float32, "fp16": np.float16, "bf16": np.uint16, "int8": np.int8}
@@ -76,7 +77,7 @@ class Matrix:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
         return self[:].astype(dtype or np.float32, copy=False)
 
-    def __getitem__(self, rows: Any) -> Floats:
+    def __getitem__(self, rows: Selection) -> Floats:
         formats, places = self.formats[rows], self.places[rows]
         values = np.empty((len(formats), self.shape[1]), np.float32)
         for format in self._present:
@@ -89,18 +90,18 @@ class Matrix:
             values[chosen] = stored
         return values
 
-    def row(self, at: int) -> Any:
+    def row(self, at: int) -> np.ndarray:
         """Return one row as a (k,) array of fp16 or fp32, either of which fp32 holds exactly."""
         return self._stored(self.formats.item(at), self.places.item(at))
 
-    def _stored(self, format: int, places: Any) -> Any:
+    def _stored(self, format: int, places: Any) -> np.ndarray:
         """Return the rows at `places` in one format's pool, with bf16 and int8 decoded to fp32."""
         stored = self.pools[_NAMES[format]][places]
         if format == Format.BF16:
             return (stored.astype(np.uint32) << 16).view(np.float32)
         return stored * self.pools[SCALES][places, None] if format == Format.INT8 else stored
 
-    def take(self, rows: Any) -> "Matrix":
+    def take(self, rows: Selection) -> "Matrix":
         """Return a matrix of the given rows (a slice or positions), bit for bit."""
         formats, places = self.formats[rows], self.places[rows]
         kinds = {name: Format[name.upper().replace("SCALES", "INT8")] for name in self.pools}
@@ -121,7 +122,7 @@ class Matrix:
             result._write(rows, self[rows] if change is None else change(self[rows]))
         return result
 
-    def scaled(self, by: Any) -> "Matrix":
+    def scaled(self, by: float | np.ndarray) -> "Matrix":
         """Return the matrix times `by`, a number or a (rows,) array, rounded to nearest."""
         result, by = Matrix.blank(self.formats, self.shape[1]), np.broadcast_to(by, len(self))
         for rows in self.batches():
@@ -153,7 +154,7 @@ class Snapshot(NamedTuple):
     factors: Matrix
     columns: Floats  # (rows, the table's columns)
 
-    def take(self, rows: Any) -> "Snapshot":
+    def take(self, rows: Selection) -> "Snapshot":
         return Snapshot(self.factors.take(rows), self.columns[rows])
 
 

@@ -124,13 +124,13 @@ def _history(model: Model, user: str | int, given: Any) -> Timelines:
     return Timelines(np.array([0, len(items)]), items.astype(np.int32, copy=False), counts)
 
 
-def _columns(model: Model, owner: str | int, best: Positions, scores: Any) -> list[pa.Array]:
+def _columns(model: Model, owner: str | int, best: Positions, scores: np.ndarray) -> list[pa.Array]:
     """Return a list's first four columns: whose it is, and the items, scores and ranks."""
     items = _TAKE.call([model.items.ids, _wrapped(best, INTEGER)])
     return [_repeated(owner, len(best)), items, _wrapped(scores, SCORE), _ranks(len(best))]
 
 
-def _wrapped(values: Any, kind: pa.DataType) -> pa.Array:
+def _wrapped(values: np.ndarray, kind: pa.DataType) -> pa.Array:
     """Wrap a contiguous NumPy array of the matching type as an Arrow array, without a copy."""
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
 

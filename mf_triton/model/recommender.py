@@ -40,7 +40,7 @@ class Recommender:
     estimator overrides the `_read` methods, and so also takes files and tables.
     """
 
-    _factors: Model | None = None
+    _fitted: Model | None = None
 
     def predict(self, users: Any, items: Any = None) -> NDArray[np.float32]:
         """Return a score for each pair, given as two columns or as one source of pairs.
@@ -179,10 +179,10 @@ class Recommender:
 
     @property
     def _model(self) -> Model:
-        """Return the fitted factors, or raise `NotFittedError`."""
-        if self._factors is None:
+        """Return the fitted model, or raise `NotFittedError`."""
+        if self._fitted is None:
             raise NotFittedError("This model is not fitted yet. Call fit, or use load.")
-        return self._factors
+        return self._fitted
 
     def _ranker(self, model: Model) -> Ranker:
         return Ranker(model, usable_cores())

@@ -4,13 +4,15 @@ Throughout, `codes` is an (n,) int32 array of values below `size`, and `chosen` 
 the rows to use, or None for all.
 """
 
-from typing import Any
+from functools import reduce
 
 import numpy as np
 
 from mf_triton.compiled import compiled
 from mf_triton.machine import in_threads, usable_cores
 from mf_triton.pieces import read_only
+
+Columns = tuple[np.ndarray, ...]
 
 # `group_columns` aims at this many buckets, which differ in size, and sorts each by up to LOW_BITS.
 BUCKETS, LOW_BITS, TASKS_TO_A_THREAD = 512, 16, 8
@@ -19,7 +21,7 @@ BUCKETS, LOW_BITS, TASKS_TO_A_THREAD = 512, 16, 8
 FOR_A_THREAD, CODES_TO_A_COUNT = 2**20, 8
 
 
-def count(codes: Any, size: int, chosen: Any = None) -> Any:
+def count(codes: np.ndarray, size: int, chosen: np.ndarray | None = None) -> np.ndarray:
     """Return how often each code occurs in the chosen rows, as a (size,) int64 array.
 
     The number of threads is limited so that their counts take little memory beside the codes.
@@ -29,7 +31,7 @@ def count(codes: Any, size: int, chosen: Any = None) -> Any:
         (codes[x], 0, None if chosen is None else chosen[x])
         for x in equal_slices(len(codes), threads)
     ]
-    return sum(in_threads(lambda share: _count(*share, size), shares))
+    return reduce(np.add, in_threads(lambda share: _count(*share, size), shares))
 
 
 def equal_slices(length: int, parts: int) -> list[slice]:
@@ -39,7 +41,7 @@ def equal_slices(length: int, parts: int) -> list[slice]:
 
 
 @compiled
-def _count(codes: Any, shift: int, chosen: Any, size: int) -> Any:
+def _count(codes: np.ndarray, shift: int, chosen: np.ndarray, size: int) -> np.ndarray:
     counts = np.zeros(size, np.int64)
     for at in range(len(codes)):
         if chosen is None or chosen[at]:
@@ -47,14 +49,14 @@ def _count(codes: Any, shift: int, chosen: Any, size: int) -> Any:
     return counts
 
 
-def offsets_of(counts: Any) -> Any:
+def offsets_of(counts: np.ndarray) -> np.ndarray:
     """Return where each group starts, followed by the total, as (groups + 1,) int64."""
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
 
 def group_columns(
-    codes: Any, size: int, columns: list[Any], chosen: Any = None
-) -> tuple[Any, list[Any]]:
+    codes: np.ndarray, size: int, columns: list[np.ndarray], chosen: np.ndarray | None = None
+) -> tuple[np.ndarray, list[np.ndarray]]:
     """Sort the chosen rows of `columns` by code, and return each code's count and the new columns.
 
     The columns must have 4-byte values. The sort is stable. It first deals the rows into buckets by
@@ -88,7 +90,13 @@ def group_columns(
 
 @compiled
 def _deal(
-    codes: Any, shift: int, chosen: Any, columns: Any, cursors: Any, lows: Any, grouped: Any
+    codes: np.ndarray,
+    shift: int,
+    chosen: np.ndarray,
+    columns: Columns,
+    cursors: np.ndarray,
+    lows: np.ndarray,
+    grouped: Columns,
 ) -> None:
     """Write each chosen row of `columns` to `grouped` at its bucket's cursor, and advance that.
 
@@ -106,7 +114,12 @@ def _deal(
 
 @compiled
 def _sort_buckets(
-    starts: Any, lows: Any, shift: int, counts: Any, grouped: Any, spare: Any
+    starts: np.ndarray,
+    lows: np.ndarray,
+    shift: int,
+    counts: np.ndarray,
+    grouped: Columns,
+    spare: np.ndarray,
 ) -> None:
     """Sort each bucket of the `grouped` columns by `lows`, in place, and count each code."""
     cursors = np.empty(1 << shift, np.uint32)
@@ -127,7 +140,9 @@ def _sort_buckets(
 
 
 @compiled
-def copy_users(source: Any, users: Any, to: int, items: Any, values: Any) -> None:
+def copy_users(
+    source: Columns, users: np.ndarray, to: int, items: np.ndarray, values: np.ndarray
+) -> None:
     """Copy the ratings of `users` into `items` and `values`, starting at the position `to`.
 
     `source` is a `Split`'s offsets, items and values.

@@ -51,7 +51,7 @@ class _Loaded(Recommender):
     """A model from its file, without the estimator's means of training."""
 
     def __init__(self, path: str) -> None:
-        self._factors = load_model(path)[0]
+        self._fitted = load_model(path)[0]
 
     def by_term(self, answer: pa.Table, history: Any) -> pa.Table:
         """Return one user's results with a row for each term of each, and its part of the score."""

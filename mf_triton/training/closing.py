@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -98,7 +97,14 @@ def _batches(dataset: Dataset, *positions: Positions) -> Iterator[HeldOut]:
 
 
 @compiled
-def _deal(users: Any, items: Any, values: Any, cursors: Any, picks: Any, last: Any) -> None:
+def _deal(
+    users: np.ndarray,
+    items: np.ndarray,
+    values: np.ndarray,
+    cursors: np.ndarray,
+    picks: np.ndarray,
+    last: np.ndarray,
+) -> None:
     """Write each item to `picks` at its user's cursor, and advance that.
 
     `last` gets the values of as many pairs as it has room for, at the end of `picks`.

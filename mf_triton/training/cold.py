@@ -101,7 +101,7 @@ def with_carried_features(new: M, old: M) -> M:
     return new
 
 
-def _regression(model: Model, side: str, features: Features) -> tuple[FeatureModel, Any]:
+def _regression(model: Model, side: str, features: Features) -> tuple[FeatureModel, np.ndarray]:
     """Fit a ridge regression from one side's features to its factors and biases.
 
     Only features that predict the rows better than chance are used, and rows with more ratings
@@ -125,7 +125,12 @@ def _regression(model: Model, side: str, features: Features) -> tuple[FeatureMod
 
 
 def _extended(
-    model: Model, side: str, features: Features, wanted: Any, by: FeatureModel, format: Format
+    model: Model,
+    side: str,
+    features: Features,
+    wanted: np.ndarray,
+    by: FeatureModel,
+    format: Format,
 ) -> Model:
     """Return the model with rows predicted by the regression `by`, which it also stores.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from mf_triton.data.peers import ALONE
@@ -88,7 +89,7 @@ class Exchange:
         """Return a description of the whole distributed run, or None if it is not distributed."""
         return None
 
-    def gather(self, side: str, table: Table, wanted: Any = None) -> Snapshot | None:
+    def gather(self, side: str, table: Table, wanted: np.ndarray | None = None) -> Snapshot | None:
         """Return a snapshot of a side's rows on the first worker, and None on the others.
 
         `wanted` is an integer array of global row numbers, or None for all rows.

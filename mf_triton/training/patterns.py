@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from threading import RLock
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -55,14 +55,18 @@ def one_thread_each(threads: int) -> Iterator[ThreadPoolExecutor]:
 class Patterns(NamedTuple):
     """Both sides' patterns, and the basis from which a user's pattern is computed."""
 
-    users: Any  # (users, rank) float16, by row
-    items: Any  # (items, rank) float16, by id code
+    users: np.ndarray  # (users, rank) float16, by row
+    items: np.ndarray  # (items, rank) float16, by id code
     # (items, rank) fp32. A user's pattern is the sum of their items' rows, divided by sqrt(c_u).
-    basis: Any
+    basis: np.ndarray
 
 
 def find_patterns(
-    split: Split, item_counts: Any, user_rows: Any, threads: int, device: torch.device | None = None
+    split: Split,
+    item_counts: np.ndarray,
+    user_rows: np.ndarray,
+    threads: int,
+    device: torch.device | None = None,
 ) -> Patterns:
     """Compute the patterns. They do not depend on the seed, so a resumed run gets the same ones.
 
@@ -84,7 +88,9 @@ def find_patterns(
     return Patterns(own[:, :rank], items[:, :rank].astype(np.float16), basis[:, :rank])
 
 
-def _project_on_cpu(split: Split, basis: Any, user_rows: Any, threads: int) -> tuple[Any, Any]:
+def _project_on_cpu(
+    split: Split, basis: np.ndarray, user_rows: np.ndarray, threads: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Project every user's items onto `basis`, which is (items, RANK) fp32.
 
     Return each user's pattern by row, as (users, RANK) float16, and for each item the sum over its
@@ -110,7 +116,7 @@ def _project_on_cpu(split: Split, basis: Any, user_rows: Any, threads: int) -> t
     return own, sums
 
 
-def _right_vectors(split: Split, scales: Any, rank: int) -> Any:
+def _right_vectors(split: Split, scales: np.ndarray, rank: int) -> np.ndarray:
     """Return V, from a sample of users, as (items, RANK) fp32 with zeros after `rank` columns.
 
     `scales` is (items,) fp32, each item's c_i^-0.25.

@@ -45,7 +45,7 @@ Share = Callable[[Tensor], Tensor]  # maps the rows' counts of ratings to a frac
 def predictors_of(
     dataset: Dataset,
     sides: dict[str, Rows],
-    item_counts: Any,
+    item_counts: np.ndarray,
     threads: int,
     device: torch.device | None,
     timer: Timer,

@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from mf_triton.errors import DivergedError
 from mf_triton.machine import resident_memory, trim_memory, usable_cores
@@ -97,7 +98,9 @@ class Trainer:
                 table, rows = self.tables[side], self.rows[side]
                 self.priors[side] = Prior(table, rows, predictors, strength, exchange, threads)
 
-    def start_from(self, known: Iterable[Piece], kept: Any = None) -> None:
+    def start_from(
+        self, known: Iterable[Piece], kept: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
         """Warm-start some rows before the first epoch. Only the first worker is given `known`.
 
         `kept` maps the rows' counts to the share of its earlier factors that each row holds. The
@@ -106,6 +109,7 @@ class Trainer:
         with self.timer("setup"):
             self._restore(known)
         for prior in self.priors.values():
+            assert kept is not None
             with self.timer("prior"):
                 prior.fill(kept, derive_seed(self.settings.seed, _INIT))
 

@@ -1,7 +1,6 @@
 """Continuing to train a fitted model on more ratings or pairs, for `partial_fit`."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -14,6 +13,7 @@ from mf_triton.model.ids import appended, find
 from mf_triton.model.losses import unit_length
 from mf_triton.model.matrices import Matrix
 from mf_triton.model.sides import Side
+from mf_triton.pieces import Arrays
 from mf_triton.training.fitting import orders_of
 from mf_triton.training.kind import Callback, Kind, Record
 from mf_triton.training.trainer import Trainer
@@ -75,7 +75,7 @@ def _stored_as(old: Matrix, new: Matrix, narrowest: Format | None, unit: bool) -
     return Matrix.joined([new, rows]).take(sources)
 
 
-def copy_known_rows(trainer: Trainer, dataset: Dataset, model: Model, columns: Any) -> None:
+def copy_known_rows(trainer: Trainer, dataset: Dataset, model: Model, columns: Arrays) -> None:
     """Initialise the trainer's rows from the model, for the ids that the model knows.
 
     `columns` maps each side to an array with a value for each of the model's ids. It fills the
@@ -102,7 +102,7 @@ def merged_with(old: M, new: Model) -> M:
     return replace(merged, rated_offsets=rated.indptr.astype(np.int64), rated_items=rated.indices)
 
 
-def merge_side(old: Side, new: Side) -> tuple[Side, Any]:
+def merge_side(old: Side, new: Side) -> tuple[Side, np.ndarray]:
     """Return the merged side, and an int64 array of the positions of `new`'s ids in it."""
     positions = find(new.ids, old.ids).astype(np.int64)
     added = positions < 0

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +11,7 @@ from mf_triton.errors import UserError
 from mf_triton.model.base import Model
 from mf_triton.model.file import MODELS, load_model
 from mf_triton.model.ids import find
+from mf_triton.model.losses import Array
 from mf_triton.model.matrices import BATCH, Piece, Snapshot
 from mf_triton.model.sides import Side
 from mf_triton.pieces import Arrays, pieces
@@ -24,7 +24,7 @@ SQUARES_PER_PAIR = 4.0
 HALF_OF_FACTORS, HALF_OF_BIAS = 35.0, 2.0
 
 
-def kept_of_factors(counts: Any) -> Any:
+def kept_of_factors(counts: Array) -> Array:
     """Return the share of its factors that each row keeps, from an array of rating counts."""
     return counts / (counts + HALF_OF_FACTORS)
 
@@ -74,8 +74,8 @@ def known_pieces(
 
 
 def known_rows(
-    earlier: Side, ids: pa.Array, order: Any, column: Any = None
-) -> Iterator[tuple[Any, Any, Side]]:
+    earlier: Side, ids: pa.Array, order: np.ndarray, column: np.ndarray | None = None
+) -> Iterator[tuple[np.ndarray, np.ndarray, Side]]:
     """Yield (codes, rows, side) in batches, for those of `ids` that the earlier model knows.
 
     Codes are positions in `ids`, and `order` maps them to rows of the training table. The side has

@@ -19,7 +19,7 @@ def model_of(p, q, b_u, b_i, rated, backend):
     )
     offsets = np.cumsum([0, *map(len, rated)])
     model = MatrixFactorization(backend=backend, threads=2)
-    model._factors = RatingModel(
+    model._fitted = RatingModel(
         *sides, offsets, np.array(sum(rated, []), np.int32), 3.0, 0.5, 3.0, -np.inf, np.inf
     )
     return model

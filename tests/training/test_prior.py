@@ -73,7 +73,7 @@ def test_fold_in_starts_from_the_saved_prior():
     fitted(TRAIN[~new]).save("m")
     model, test = MatrixFactorization.load("m"), TEST[TEST.user % 10 == 0]
     with_prior = -model.fold_in(TRAIN[new]).score(test)
-    model._factors = replace(model._factors, prior=None)
+    model._fitted = replace(model._fitted, prior=None)
     assert with_prior < 0.98 * -model.fold_in(TRAIN[new]).score(test)
 
 

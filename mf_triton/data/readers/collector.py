@@ -200,7 +200,7 @@ class Collector:
         has_values = "rating" in self.roles or "count" in self.roles
         return cleaner.settled(ratings) if has_values and not self.defers_repeats else ratings
 
-    def _as_numbers(self, role: str, column: pa.Array, place: Place) -> Any:
+    def _as_numbers(self, role: str, column: pa.Array, place: Place) -> np.ndarray:
         """Parse ratings or counts to float64, and refuse a point that may separate thousands."""
         decimal, semicolons = self.settings.decimal, self.semicolons
         numbers = as_numbers(column, decimal, semicolons=semicolons)
@@ -214,7 +214,7 @@ class Collector:
                 )
         return numbers
 
-    def _as_times(self, columns: dict[str, pa.Array], place: Place) -> Any:
+    def _as_times(self, columns: dict[str, pa.Array], place: Place) -> np.ndarray:
         """Parse the times, with their days if those stand apart, and refuse what may be neither."""
         column, time_format = columns["time"], self.settings.time_format
         if "day" in columns and are_clocks(column):
@@ -275,7 +275,7 @@ class Collector:
             raise UserError(f"Only some parts of {source} have a {role} column.")
         return column if found else None
 
-    def _rating_faults(self, values: Any, written: pa.Array) -> list[Fault]:
+    def _rating_faults(self, values: np.ndarray, written: pa.Array) -> list[Fault]:
         """Return the faults for ratings that are not finite, and for those outside the bounds."""
         low = -LARGEST_RATING if self.settings.min_rating is None else self.settings.min_rating
         high = LARGEST_RATING if self.settings.max_rating is None else self.settings.max_rating
@@ -324,7 +324,7 @@ def collector_for(
     return collector
 
 
-def _remedy(bad: Any, numbers: dict[str, Any]) -> str:
+def _remedy(bad: np.ndarray, numbers: dict[str, Any]) -> str:
     """Return advice on a batch's bad rows. Skipping is advised only where few rows are bad."""
     count = np.count_nonzero(bad)
     unread = {role for role, column in numbers.items() if 2 * np.isnan(column).sum() > count > 1}

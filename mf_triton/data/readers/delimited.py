@@ -34,10 +34,10 @@ class Rows(NamedTuple):
     """A block of rows, split into columns of text."""
 
     columns: dict[str, pa.Array]  # by role; null where a row is too short
-    sizes: Any  # (rows,): the number of fields, less any empty ones past the dialect's width
-    lines: Any  # (rows,): the line of the file on which each row starts
+    sizes: np.ndarray  # (rows,): the number of fields, less any empty ones past the dialect's width
+    lines: np.ndarray  # (rows,): the line of the file on which each row starts
 
-    def only(self, kept: Any) -> "Rows":
+    def only(self, kept: np.ndarray) -> "Rows":
         """Return the rows in the mask `kept`."""
         columns = {role: column.filter(kept) for role, column in self.columns.items()}
         return Rows(columns, self.sizes[kept], self.lines[kept])
@@ -155,7 +155,7 @@ def rows_of(block: Block, source: Source, dialect: Dialect) -> Rows:
     return rows.only(filled)
 
 
-def _parse(data: bytes, dialect: Dialect) -> tuple[dict[str, Any], Any]:
+def _parse(data: bytes, dialect: Dialect) -> tuple[dict[str, Any], np.ndarray]:
     """Return a block's columns by role, and an array of each row's number of fields.
 
     Arrow reads the rows that have the usual width. The others are parsed by the `csv` module and

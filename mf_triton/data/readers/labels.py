@@ -1,7 +1,5 @@
 """Parsing a column that may say whether each row's event happened, as in a log of impressions."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +11,7 @@ from mf_triton.model.ids import TEXT, find, is_missing
 WORDS = {"false": 0, "no": 0, "f": 0, "n": 0, "true": 1, "yes": 1, "t": 1, "y": 1}
 
 
-def as_labels(column: pa.Array) -> Any:
+def as_labels(column: pa.Array) -> np.ndarray:
     """Return each row's `Label`, as a uint8 array. Only the distinct values are parsed."""
     try:
         encoded = column.dictionary_encode()

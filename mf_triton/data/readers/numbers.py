@@ -1,7 +1,6 @@
 """Parsing columns of text or numbers as ratings and times. Unreadable values become NaN."""
 
 import re
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +27,9 @@ RESPELLINGS = {
 }
 
 
-def as_numbers(column: pa.Array, decimal: str | None = None, *, semicolons: bool = False) -> Any:
+def as_numbers(
+    column: pa.Array, decimal: str | None = None, *, semicolons: bool = False
+) -> np.ndarray:
     """Parse a column to a float64 array, with NaN for what is unreadable.
 
     A value such as `1,234` is ambiguous. It is read only if `decimal` is "point" or "comma", or if
@@ -52,7 +53,7 @@ def as_numbers(column: pa.Array, decimal: str | None = None, *, semicolons: bool
     return as_numbers(pc.if_else(readable, pc.replace_substring(text, ",", "."), None))
 
 
-def has_unclear_point(column: pa.Array, *, counts: bool) -> Any:
+def has_unclear_point(column: pa.Array, *, counts: bool) -> np.ndarray:
     """Return a mask of the values, such as 1.200, whose point may separate thousands.
 
     This is for files delimited by semicolons. Points are taken as decimal if another value has a
@@ -71,7 +72,7 @@ def _matches(text: pa.Array, pattern: str, mark: str) -> pa.Array:
     return pc.match_substring_regex(text, pattern.replace("MARK", f"[{mark}]"))
 
 
-def as_times(column: pa.Array, time_format: str | None = None) -> Any:
+def as_times(column: pa.Array, time_format: str | None = None) -> np.ndarray:
     """Parse a column of times to float64: numbers as they are, and dates as Unix seconds.
 
     Text dates must be in `time_format` if it is given, or else close to ISO 8601. An unreadable
@@ -102,7 +103,7 @@ def are_clocks(column: pa.Array) -> bool:
     )
 
 
-def days_and_clocks(days: pa.Array, clocks: pa.Array, time_format: str | None) -> Any:
+def days_and_clocks(days: pa.Array, clocks: pa.Array, time_format: str | None) -> np.ndarray:
     """Parse a column of dates and one of times of day to float64 Unix seconds.
 
     `time_format` may be that of either, or of both with a space between them.
@@ -117,7 +118,7 @@ def days_and_clocks(days: pa.Array, clocks: pa.Array, time_format: str | None) -
     return as_times(days, time_format if has_day else None) + seconds
 
 
-def _by_format(text: pa.Array, time_format: str) -> Any:
+def _by_format(text: pa.Array, time_format: str) -> np.ndarray:
     """Parse dates in a `strptime` format to float64 Unix seconds, with NaN for the unreadable."""
     import pandas as pd  # Arrow's own `strptime` lacks fractions of a second.
 
@@ -133,7 +134,7 @@ def _by_format(text: pa.Array, time_format: str) -> Any:
     return as_times(pa.array(dates))
 
 
-def _with_iso_dates(text: pa.Array, times: Any) -> Any:
+def _with_iso_dates(text: pa.Array, times: np.ndarray) -> np.ndarray:
     """Return `times`, with each NaN replaced by Unix seconds where its text is an ISO date."""
     local = pc.replace_substring_regex(text, UTC_OFFSET, "")
     zoned = pc.if_else(pc.equal(local, text), None, text)
@@ -143,7 +144,7 @@ def _with_iso_dates(text: pa.Array, times: Any) -> Any:
     return times
 
 
-def _seconds(dates: pa.Array, kind: pa.DataType) -> Any:
+def _seconds(dates: pa.Array, kind: pa.DataType) -> np.ndarray:
     """Convert ISO dates to float64 Unix seconds, with NaN for an impossible date.
 
     Arrow refuses a whole column for one such date, so they are found by bisection.

@@ -4,8 +4,6 @@ Large files of ratings are nearly always like that. Arrow cannot parse their ids
 it would take `007` for 7, and making strings of the fields first takes three times as long.
 """
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 
@@ -46,7 +44,14 @@ def plain_columns(
 
 
 @compiled
-def _parse(text: Any, delimiter: int, mark: int, kinds: Any, ids: Any, numbers: Any) -> int:
+def _parse(
+    text: np.ndarray,
+    delimiter: int,
+    mark: int,
+    kinds: np.ndarray,
+    ids: np.ndarray,
+    numbers: np.ndarray,
+) -> int:
     """Parse lines that each end in a newline. Return the number of rows, or -1 if one is not plain.
 
     `ids` and `numbers` are one (wanted fields, lines) array, as int64 and as float64. Unless `mark`

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -47,7 +46,7 @@ def strict_blocks(
         raise open_quote(source, stop - unfinished.count(NEWLINE))
 
 
-def row_starts(data: bytes) -> tuple[Any, Any]:
+def row_starts(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     """Return the byte offset and the line, both from 0, at which each row starts.
 
     Both arrays have one more entry, for the end of the last whole row. A newline inside quotes does

@@ -6,7 +6,7 @@ the pairs of the users who have new ones, and those of a sample of the other use
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +24,8 @@ FEWEST_SAMPLED, SAMPLED_PER_OWN = 2**12, 2
 
 class Replay(NamedTuple):
     ratings: Ratings  # the pairs to train on, with their weights as values
-    item_counts: Any  # (items,) each item's count among all old and new pairs, by its code
-    replayed_counts: Any  # (items,) those counts among the pairs to train on
+    item_counts: np.ndarray  # (items,) each item's count among all old and new pairs, by its code
+    replayed_counts: np.ndarray  # (items,) those counts among the pairs to train on
 
 
 def replay(pairs: Ratings, users: pa.Array, loss: RankingLoss, seed: int) -> Replay:
@@ -62,7 +62,7 @@ def all_pairs(model: RankingModel, new: Ratings) -> Ratings:
     return settle_repeats(events, "last")
 
 
-def codes_among(old: pa.Array, new: pa.Array) -> tuple[Any, pa.Array]:
+def codes_among(old: pa.Array, new: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Return the codes of the `new` ids, and the distinct ids of both with the `old` ones first."""
     codes, ids = encode(appended(old, new))
     return codes[len(old) :], ids

@@ -7,7 +7,6 @@ gain. A random walk estimates the gain with no training.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ LEAST_SHARPNESS, SHARPNESS_PER_ROOT_NAT = 3.2, 3.8
 PROBES, NEIGHBOURS = 4096, 32
 
 
-def choose_temperature(split: Split, item_counts: Any) -> float:
+def choose_temperature(split: Split, item_counts: np.ndarray) -> float:
     """Return a temperature for the pairs. `item_counts` is (items,) integers, by item code."""
     return temperature_for(walk_gain(split, item_counts))
 
@@ -31,7 +30,7 @@ def temperature_for(gain: float) -> float:
     return round(1 / (LEAST_SHARPNESS + SHARPNESS_PER_ROOT_NAT * math.sqrt(gain)), 3)
 
 
-def walk_gain(split: Split, item_counts: Any) -> float:
+def walk_gain(split: Split, item_counts: np.ndarray) -> float:
     """Return by how many nats a random walk predicts a left-out pair better than popularity does.
 
     The prediction is half popularity, and half a walk from the user to one of their other items,
@@ -64,14 +63,14 @@ def walk_gain(split: Split, item_counts: Any) -> float:
 
 @compiled
 def _find_neighbours(
-    offsets: Any,
-    items: Any,
-    counts: Any,
+    offsets: np.ndarray,
+    items: np.ndarray,
+    counts: np.ndarray,
     first: int,
     end: int,
-    slots: Any,
-    met: Any,
-    neighbours: Any,
+    slots: np.ndarray,
+    met: np.ndarray,
+    neighbours: np.ndarray,
 ) -> None:
     """Fill `neighbours` with an evenly spaced sample of the users of each probed item.
 
@@ -89,7 +88,14 @@ def _find_neighbours(
 
 
 @compiled
-def _walk(offsets: Any, items: Any, counts: Any, users: Any, targets: Any, neighbours: Any) -> Any:
+def _walk(
+    offsets: np.ndarray,
+    items: np.ndarray,
+    counts: np.ndarray,
+    users: np.ndarray,
+    targets: np.ndarray,
+    neighbours: np.ndarray,
+) -> np.ndarray:
     """Return each probe's chance that the walk ends at its target, divided by that item's count.
 
     `users` and `targets` are (probes,) codes, and `neighbours` is (probes, NEIGHBOURS) users of
