@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from mf_triton.data.filters import as_id_list, read_filter, read_history
 from mf_triton.data.inputs import as_judged, as_later, as_pairs, as_ratings
+from mf_triton.data.removals import ids_to_forget
 from mf_triton.errors import NoEventsError, UserError, check_choice, warn
 from mf_triton.machine import capped_threads
 from mf_triton.model import export
@@ -149,15 +150,15 @@ class MatrixFactorization(Parameters, Recommender):
     def forget(self, users: Any = None, items: Any = None) -> Self:
         """Remove these ids, their rows and their events from the model, and return it.
 
-        Each is one id, a column of them, or the `Path` of a file. The other rows stay as they were
+        Each is one id, a column, a table, or the `Path` of a file. The other rows stay as they were
         trained, beside the forgotten ones. Files that were saved earlier do not change.
         """
         if users is None and items is None:
             raise UserError("forget needs users or items.")
-        given = (("users", users), ("items", items))
-        ids = [None if own is None else as_id_list(own, what) for what, own in given]
         with self._lock:
-            self._fitted = forget(self._model, *ids)
+            model, given = self._model, (("user", users), ("item", items))
+            ids = [None if own is None else ids_to_forget(own, side, model) for side, own in given]
+            self._fitted = forget(model, *ids)
         return self
 
     def fold_in(self, data: Any, y: Any = None, ratings: Any = None) -> Self:
@@ -198,7 +199,7 @@ class MatrixFactorization(Parameters, Recommender):
         if history is not None:
             history = self._history(model, history)
             as_history(model, history, given.user_ids)  # This warns if it is of no use.
-        banned = None if exclude is None else as_pairs(exclude)
+        banned = None if exclude is None else as_pairs(exclude, definition=model.definition)
         return evaluate_given(self._ranker(model), given, n, relevant_from, banned, history)
 
     def score(self, data: Any, y: Any = None, ratings: Any = None) -> float:
@@ -294,13 +295,13 @@ class MatrixFactorization(Parameters, Recommender):
         return as_id_list(given, what)
 
     def _read_pairs(self, users: Any, items: Any) -> tuple[pa.Array, pa.Array]:
-        return as_pairs(users, items)
+        return as_pairs(users, items, self._model.definition)
 
     def _read_filter(self, model: Model, given: Any) -> Listed:
         return read_filter(given, model.items.ids)
 
     def _read_history(self, model: Model, given: Any) -> Events:
-        return read_history(given, model.reading["definition"])
+        return read_history(given, model.definition)
 
     def _settings_of_model(self) -> Settings:
         """Return the settings, or raise if they are for another kind than the fitted model's."""

@@ -35,12 +35,11 @@ ROWS_AT_ONCE = 2**16
 
 def predict(args: Namespace) -> None:
     """Score (user, item) pairs."""
-    from mf_triton.data.readers import read_roles
-    from mf_triton.data.readers.columns import PAIR
+    from mf_triton.data.inputs import as_pairs
 
-    _print_table(
-        _model(args).predict_table(read_roles(args.data, PAIR, **_read_options(args))), args
-    )
+    model = _model(args)
+    pairs = as_pairs(args.data, definition=model._model.definition, **_read_options(args))
+    _print_table(model.predict_table(*pairs), args)
 
 
 def recommend(args: Namespace) -> None:
@@ -160,7 +159,7 @@ def _history(model: Any, args: Namespace, *, has_other_file: bool) -> Any:
 
     if args.history:
         model._model.check_history()
-        return read_history(args.history, model._model.reading["definition"], **_read_options(args))
+        return read_history(args.history, model._model.definition, **_read_options(args))
     if (unused := _read_options(args)) and not has_other_file:
         flag = "--" + next(iter(unused)).replace("_", "-")
         raise UserError(f"{flag} is for the file of --fold-in or --history.")

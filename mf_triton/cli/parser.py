@@ -1,6 +1,7 @@
 """The flags of the commands other than training, which takes Hydra's overrides."""
 
 import os
+import re
 from argparse import Action, ArgumentError, ArgumentParser, Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -29,6 +30,10 @@ def run(arguments: list[str]) -> None:
     parser = ArgumentParser(prog=f"mf-triton {name}", description=command.__doc__)
     parser.register("action", None, _Once)
     COMMANDS[name](parser)
+    if any(not x or re.fullmatch(r"--[\w-]+=", x) for x in arguments):
+        parser.error(
+            "an argument is empty, as an unset variable gives. Fill it in, or leave it out"
+        )
     command(parser.parse_intermixed_args(arguments[1:]))
 
 

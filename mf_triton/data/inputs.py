@@ -1,8 +1,6 @@
 """Converting the estimator's arguments to ratings, events and pairs."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mf_triton.data.cleaning import MOST_STARS, SUSPICIOUS_COUNT, UNRATED_ABOVE, UNRATED_BELOW
+from mf_triton.data.later import events_as_defined, fitted_to, pairs_as_defined, ratings_as_defined
 from mf_triton.data.ratings import Ratings, as_events, distinct_pairs, in_time_order, order_warnings
 from mf_triton.data.readers import read_events_in_order, read_roles, read_rows
 from mf_triton.data.readers.collector import LARGEST_RATING
@@ -18,16 +17,13 @@ from mf_triton.data.readers.columns import PAIR, by_name
 from mf_triton.data.readers.tables import column_names, materialised
 from mf_triton.errors import (
     TRY_RANKING,
-    MissingColumnError,
     NoRatingsError,
-    UnnamedColumnError,
     UserError,
     warn,
 )
 from mf_triton.model.ids import is_row, paired
 from mf_triton.settings import ReadSettings
 
-NAMING = ("user_column", "item_column", "time_column", "time_format")
 UNBOUNDED: dict[str, Any] = {"min_rating": -LARGEST_RATING, "max_rating": LARGEST_RATING}
 
 OF_EVENTS = ("positive_from", "count_column", "event_weights")
@@ -46,10 +42,9 @@ def as_ratings(
 ) -> Ratings:
     """Return `Ratings` from one source, from scikit-learn's (X, y), or from three columns.
 
-    With `implicit` the rows are events, which need no values, so two columns are enough. A model's
-    `definition` of which rows count as events is then applied to them too. With `ordered` as
-    well, every event is kept on its own, in order of time. `options` are those of `read_ratings`,
-    and `to_assemble` is that of `collector_for`.
+    With `implicit` the rows are events, which need no values, so two columns are enough. With
+    `ordered` as well, every event is kept on its own, in order of time. `options` are those of
+    `read_ratings`, and override a model's `definition`. `to_assemble` is that of `collector_for`.
     """
     data = materialised(data)
     if ordered and hasattr(data, "tocoo"):
@@ -59,17 +54,19 @@ def as_ratings(
     elif second is not None and _holds_pairs(data, implicit):
         has_times = ordered or not implicit
         values = "count" if implicit else "rating"
-        data = _with_any_times(data, second, values) if has_times else (*as_pairs(data), second)
+        ids = as_pairs(data, definition=definition)
+        data = _with_any_times(data, ids, second, values) if has_times else (*ids, second)
     elif second is not None:
         data = as_pairs(data, second)
-    definition = definition or {}
+    definition = fitted_to(data, definition or {}, options)
     if isinstance(data, Ratings):
         ratings = data.log if ordered and data.log else data
     elif implicit:
         read = read_events_in_order if ordered else partial(read_rows, implicit=True)
-        ratings = _as_defined(partial(read, data), definition, options)
+        ratings = events_as_defined(partial(read, data), definition, options)
     else:
-        ratings = read_rows(data, to_assemble=to_assemble, **options)
+        read = partial(read_rows, to_assemble=to_assemble)
+        ratings = ratings_as_defined(partial(read, data), definition, options)
     if implicit and not ratings.implicit:
         ratings = as_events(ratings, definition.get("positive_from"))
     if ratings.implicit and not implicit:
@@ -88,7 +85,8 @@ def as_later(*given: Any, scale: tuple[float, float] | None = None, **options: A
     Values that seem to mean "not rated" are refused. The `scale` of the model's ratings identifies
     such placeholders better than a small batch can.
     """
-    is_bounded = any(options.get(x) is not None for x in UNBOUNDED)
+    chosen = options.get("definition", {}) | options
+    is_bounded = any(chosen.get(x) is not None for x in UNBOUNDED)
     if scale is None or is_bounded or isinstance(given[0], Ratings):
         return as_ratings(*given, **options)
     try:
@@ -117,7 +115,7 @@ def as_judged(
     if not options.get("implicit"):
         return as_later(*given, **options)
     if relevant_from is not None:
-        options |= {"implicit": False, "definition": None}
+        options |= {"implicit": False}
         try:
             judged = as_ratings(*given, **options)
         except UserError as error:
@@ -149,68 +147,15 @@ def _in_order(events: Ratings) -> Ratings:
     return in_time_order(events)
 
 
-def _with_any_times(pairs: Any, ratings: Any, role: str) -> Any:
-    """Combine pairs and their values, which have the given `role`, into one source to read.
+def _with_any_times(pairs: Any, ids: tuple[pa.Array, pa.Array], ratings: Any, role: str) -> Any:
+    """Combine the `ids` of pairs and their values, which have the given `role`, into one source.
 
     Any time column of `pairs` is kept, since it tells which of two ratings of a pair is later.
     """
-    (users, items), names = as_pairs(pairs), column_names(pairs) or []
+    (users, items), names = ids, column_names(pairs) or []
     if (at := by_name(list(map(str, names)), ReadSettings()).get("time")) is None:
         return users, items, ratings
     return {"user": users, "item": items, role: ratings, "time": pairs[names[at]]}
-
-
-def _as_defined(
-    read: Callable[..., Ratings], definition: dict[str, Any], options: dict[str, Any]
-) -> Ratings:
-    """Read events, applying as much of the model's definition as the data has the columns for.
-
-    Its columns of ids and times, and their format, are used where the data has them. The rest is
-    as `_with_thresholds` says.
-    """
-    naming = {key: x for key, x in definition.items() if key in NAMING and key not in options}
-    rest = {key: x for key, x in definition.items() if key not in NAMING}
-    try:
-        return _with_thresholds(read, rest, naming | options)
-    except UserError as error:
-        cause = error.__cause__ or error
-        key = f"{cause.role}_column" if isinstance(cause, MissingColumnError) else "time_format"
-        if key not in naming:
-            raise
-        del naming[key]
-        if key != "time_format":
-            return _as_defined(read, rest | naming, options)
-        with suppress(UserError):  # If the usual spellings fail too, the first error says more.
-            return _as_defined(read, rest | naming, options)
-        raise
-
-
-def _with_thresholds(
-    read: Callable[..., Ratings], definition: dict[str, Any], options: dict[str, Any]
-) -> Ratings:
-    """Read events by a definition's thresholds, counts and kinds.
-
-    The whole definition is tried first. If a column that it names is missing, its thresholds are
-    applied to ratings under their usual column name. Plain pairs all count as events.
-    """
-    thresholds = {key: x for key, x in definition.items() if not key.endswith("_column")}
-    if thresholds != definition:
-        try:
-            return read(**definition | options)
-        except MissingColumnError as error:
-            if f"{error.role}_column" in NAMING:
-                raise
-    if thresholds:
-        try:
-            return read(**thresholds | options)
-        except UnnamedColumnError as error:
-            raise UserError(
-                f"The model tells its events by a rating or a kind. {error} If all these rows are "
-                "events, pass them as read_ratings(data, implicit=True), or with no other column."
-            ) from error
-        except MissingColumnError:
-            pass
-    return read(**options)
 
 
 def _holds_pairs(data: Any, implicit: bool) -> bool:
@@ -223,12 +168,16 @@ def _holds_pairs(data: Any, implicit: bool) -> bool:
     return getattr(data, "ndim", 1) > 1 or is_row(first)
 
 
-def as_pairs(data: Any, items: Any = None) -> tuple[pa.Array, pa.Array]:
+def as_pairs(
+    data: Any, items: Any = None, definition: dict[str, Any] | None = None, **options: Any
+) -> tuple[pa.Array, pa.Array]:
     """Return parallel arrays of user and item ids, from one source of pairs or from two columns.
 
-    If one column has a single id, it is paired with every id in the other.
+    If one column has a single id, it is paired with every id in the other. A source is read by
+    the `options` of `read_ratings`, and by the columns that a model's `definition` names.
     """
-    if items is None:
-        pairs = data if isinstance(data, Ratings) else read_roles(data, PAIR)
-        return pairs.user_ids.take(pairs.users), pairs.item_ids.take(pairs.items)
-    return paired(data, items)
+    if items is not None:
+        return paired(data, items)
+    if not isinstance(data, Ratings):
+        data = pairs_as_defined(partial(read_roles, data, PAIR), definition or {}, options)
+    return data.user_ids.take(data.users), data.item_ids.take(data.items)

@@ -47,7 +47,7 @@ class Ratings(Events):
             ratings are one share of a data set that is divided by user.
         firsts: the position among all those rows of each user's first rating; set with `positions`.
         columns: which of the header's columns were used.
-        definition: the reading options that decided which rows are events, and what they count.
+        definition: the reading options that decided what the rows mean, which a model keeps.
         log: the rows as they were before repeated pairs were settled, if `read_ratings` found any.
         settled: set if nobody has looked for repeated pairs yet. It reads the source again, and
             settles them, which is needed only if there turn out to be some.
@@ -162,10 +162,14 @@ def as_events(ratings: Ratings, positive_from: float | None = None) -> Ratings:
     values = ratings.values
     if positive_from is not None:
         ratings = positives(ratings, values, positive_from)
-        ratings = replace(ratings, definition={"positive_from": positive_from})
+        ratings = replace(ratings, definition=ratings.definition | {"positive_from": positive_from})
     elif values.min() <= 0 < values.max() == 1 and np.isin(values, (-1, 0, 1)).all():
         return as_events(ratings, positive_from=1)
-    return replace(ratings, values=np.ones_like(ratings.values), implicit=True)
+    definition = dict(ratings.definition)
+    if not definition.keys() & {"positive_from", "min_rating", "max_rating"}:
+        definition.pop("rating_column", None)  # Later events would take it for their counts.
+    ones = np.ones_like(ratings.values)
+    return replace(ratings, values=ones, implicit=True, definition=definition)
 
 
 def positives(

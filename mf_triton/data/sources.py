@@ -24,6 +24,8 @@ ALWAYS_UNPACKED, MOST_EXPANSION = 2**24, 200
 
 def existing(path: str | Path) -> Path:
     """Return the path with `~` expanded, or raise `UserError` unless it is a file or a folder."""
+    if path == "":  # It would stand for the working folder.
+        raise UserError("The name of a file to read is empty.")
     path = Path(path).expanduser()
     if not path.exists():
         neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else []

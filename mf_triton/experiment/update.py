@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from mf_triton.data.filters import as_id_list
 from mf_triton.data.inputs import as_later
 from mf_triton.data.ratings import Ratings, select, without_unused_ids
+from mf_triton.data.removals import ids_to_forget
 from mf_triton.errors import NoEventsError, UserError, check_number, warn
 from mf_triton.estimator import MatrixFactorization
 from mf_triton.experiment.folder import RunFolder
@@ -45,6 +45,11 @@ class Update:
     threads: int | None = None
     tracking: TrackingSettings = field(default_factory=TrackingSettings)
 
+    @property
+    def encoding(self) -> str:
+        """Return the encoding of all the text files."""
+        return self.reading.get("encoding", "utf-8")
+
 
 def run_update(update: Update) -> dict[str, str]:
     """Write and track the updated model, and return the lines of a summary by their labels."""
@@ -55,7 +60,11 @@ def run_update(update: Update) -> dict[str, str]:
     settings.tracking.uri = update.tracking.uri and hide(update.tracking.uri)
     run, tracker = Run(settings, update.folder), Tracker(settings.tracking, warn)
     tracker.prepare()
-    gone = {side: as_id_list(path, side + "s") for side, path in update.forget.items() if path}
+    gone = {
+        side: ids_to_forget(path, side, model._model, update.encoding)
+        for side, path in update.forget.items()
+        if path
+    }
     events, folder = _read_events(update, model), RunFolder(run, "--output")
     signal.signal(signal.SIGTERM, terminate)
     try:
@@ -135,7 +144,7 @@ def _change(
     earlier = {side: model._model.side(side).ids for side in SIDES}
     if any(update.features.values()):
         tables: dict[str, Any] = {f"{side}_features": x for side, x in update.features.items()}
-        model.partial_fit(**tables, encoding=update.reading.get("encoding", "utf-8"))
+        model.partial_fit(**tables, encoding=update.encoding)
     counts: dict[str, float] = {}
     for side, ids in gone.items():
         known = model._model.side(side).ids

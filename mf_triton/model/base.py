@@ -44,6 +44,7 @@ class Model(ABC):
     model of ratings has a scale, so for the others that is the bracket alone.
 
     Attributes:
+        definition: the options with which its data was read that also apply to later data.
         folded: whether its users were folded in, and not trained with its items.
         feature_models: under "user" or "item", for the sides that have features.
         trust: the factors' weight against the baseline, which the safeguard may lower.
@@ -70,6 +71,7 @@ class Model(ABC):
     rated_offsets: NDArray[np.int64]  # user u rated rated_items[offsets[u] : offsets[u + 1]]
     rated_items: NDArray[np.integer]
     _: KW_ONLY
+    definition: dict[str, Any] = field(default_factory=dict)
     folded: bool = False
     feature_models: dict[str, FeatureModel] = field(default_factory=dict)
     trust: float = 1.0
@@ -279,9 +281,9 @@ class Model(ABC):
         return np.linalg.solve(gram, self.fallback * rows.sum(axis=0)).astype(np.float32)
 
     @property
-    @abstractmethod
     def reading(self) -> dict[str, Any]:
         """Return the options of `as_ratings` with which later data is read for this model."""
+        return {**self.reads, "definition": self.definition}
 
     @abstractmethod
     def check_batch(self, batch: Events) -> None:

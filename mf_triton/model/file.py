@@ -54,6 +54,7 @@ def _packed(model: Model, params: dict[str, Any], precision: str | None) -> tupl
     model = model.with_matrices([_converted(matrix, precision) for matrix in model.matrices()])
     header, arrays = model.packed()
     header |= {"params": params, "folded": model.folded, "trust": model.trust}
+    header["definition"] = model.definition
     header["features"] = {side: x.vocabulary._asdict() for side, x in model.feature_models.items()}
     arrays |= {f"{side}.features.weights": x.weights for side, x in model.feature_models.items()}
     for name, side in (("user", model.users), ("item", model.items)):
@@ -102,7 +103,7 @@ def _unpacked(
             arrays["rated.offsets"],
             arrays["rated.items"],
             **kind.unpacked(header, arrays),
-            **{name: header[name] for name in ("folded", "trust") if name in header},
+            **{name: header[name] for name in ("definition", "folded", "trust") if name in header},
             feature_models=regressions,
             earlier_popularity=arrays.get("item.popularity"),
             held=(arrays["held.offsets"], arrays["held.items"]) if "held.items" in arrays else None,

@@ -21,7 +21,9 @@ from .recency import REPEATS, TASTES, Demand, Recency, repeat_terms
 from .timelines import LATER, Clock, Timelines
 from .trials import Trial
 
-OTHER_UNIT = 100  # Unix times that are this many times larger or smaller are in another unit.
+# Times that are this many times larger or smaller than Unix times are in another unit. The nearest
+# such are minutes, and dates written as numbers such as 20240601.
+OTHER_UNIT = 30
 UNIX_TIMES_FROM = 1e8
 FEWEST_TELLING = 20  # Fewer later events may well all be repeats.
 _FITTED = ("weights", "mix", "horizon", "fitted_events")  # the fields of `Recency` in the header

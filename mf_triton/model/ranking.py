@@ -1,7 +1,7 @@
 """A ranking model: rows of unit length, with popularity as the items' biases."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -27,11 +27,7 @@ SOLVED_AT_ONCE = 1024
 
 @dataclass(frozen=True, eq=False)
 class RankingModel(Model):
-    """Ranks items by the events that users have had with them.
-
-    Attributes:
-        definition: the options of reading that decide which rows count as events.
-    """
+    """Ranks items by the events that users have had with them."""
 
     recipe = "ranking"
     reads = {"implicit": True, "ordered": False}
@@ -43,8 +39,6 @@ class RankingModel(Model):
     overlap_effect = "makes them misses"
 
     temperature: float
-    _: KW_ONLY
-    definition: dict[str, Any] = field(default_factory=dict)
 
     def tastes(self, users: Positions, history: Timelines | None) -> dict[str, Floats]:
         """Add the rows of any history's items to the user's, and keep the sum at unit length."""
@@ -84,10 +78,6 @@ class RankingModel(Model):
 
     def check_history(self) -> None:
         """Accept a history."""
-
-    @property
-    def reading(self) -> dict[str, Any]:
-        return {**self.reads, "definition": self.definition}
 
     def check_batch(self, batch: Events) -> None:
         """Accept any batch: rows keep their unit length, so no count can damage them."""
@@ -150,8 +140,8 @@ class RankingModel(Model):
         return found["ndcg"]
 
     def packed(self) -> tuple[Header, Arrays]:
-        return {"temperature": self.temperature, "definition": self.definition}, {}
+        return {"temperature": self.temperature}, {}
 
     @classmethod
     def unpacked(cls, header: Header, arrays: Arrays) -> dict[str, Any]:
-        return {"temperature": header["temperature"], "definition": header.get("definition", {})}
+        return {"temperature": header["temperature"]}

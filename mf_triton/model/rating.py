@@ -81,9 +81,9 @@ class RatingModel(Model):
 
     @property
     def reading(self) -> dict[str, Any]:
-        """Give the range of the ratings, if it is finite and there were enough to rely on it."""
+        """Add the range of the ratings, if it is finite and there were enough to rely on it."""
         is_settled = len(self.rated_items) >= SETTLED_SCALE and 0 < self.high - self.low < math.inf
-        return {"scale": (self.low, self.high)} if is_settled else {}
+        return super().reading | ({"scale": (self.low, self.high)} if is_settled else {})
 
     def check_batch(self, batch: Events) -> None:
         """Raise if a rating lies outside the model's range by more than the range's width.

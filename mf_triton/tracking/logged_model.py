@@ -65,10 +65,16 @@ def log_model(model: MatrixFactorization) -> str:
         raise UserError(f"log_model takes a MatrixFactorization, and not {type(model).__name__}.")
     if (run := mlflow.active_run()) is None:
         raise UserError("log_model needs an active run. Call it inside `with mlflow.start_run():`.")
+    client, run_id = mlflow.MlflowClient(), run.info.run_id
+    if any(x.path == f"{ARTIFACT}/{DESCRIPTION}" for x in client.list_artifacts(run_id, ARTIFACT)):
+        raise UserError(
+            "This run has a model already, which would be lost. Log each model in a run of its "
+            "own, as inside `with mlflow.start_run(nested=True):`."
+        )
     with tempfile.TemporaryDirectory() as folder:
         model.save(file := Path(folder, FILE_NAME))
-        upload_model(mlflow.MlflowClient(), run.info.run_id, file)
-    return f"runs:/{run.info.run_id}/{ARTIFACT}"
+        upload_model(client, run_id, file)
+    return f"runs:/{run_id}/{ARTIFACT}"
 
 
 def upload_model(client: mlflow.MlflowClient, run_id: str, model: Path) -> None:

@@ -26,7 +26,19 @@ def update(
     """Check a batch of ratings, and return the model that knows them, with each epoch's metrics."""
     kind.check_update(model)
     model.check_batch(ratings)
-    return kind.afresh(model, ratings, callback) or trained_on(model, ratings, kind, callback)
+    if (refitted := kind.afresh(model, ratings, callback)) is None:
+        return trained_on(model, ratings, kind, callback)
+    new, history = refitted
+    if _formats_of(model) == {Format.INT8} and kind.settings.precision != "int8":  # saved as int8
+        narrowed = (
+            _stored_as(x.take(slice(0)), x, Format.INT8, kind.normalised) for x in new.matrices()
+        )
+        new = new.with_matrices([*narrowed])
+    return new, history
+
+
+def _formats_of(model: Model) -> set[Format]:
+    return {Format(x) for side in SIDES for x in np.unique(model.side(side).factors.formats)}
 
 
 def trained_on(
@@ -37,7 +49,7 @@ def trained_on(
     The rows of the ratings' users and items are trained, and are added if they are new.
     """
     settings = kind.settings
-    stored = {Format(x) for side in SIDES for x in np.unique(model.side(side).factors.formats)}
+    stored = _formats_of(model)
     settings = replace(settings, train=replace(settings.train, safeguard=False))
     given = settings.method
     has_budget = given.budget_bytes or given.headroom or given.rule == "busiest"

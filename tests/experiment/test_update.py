@@ -69,8 +69,9 @@ def test_an_update_judges_then_trains_forgets_and_logs_a_servable_model(
 
 def test_an_update_may_only_retire_items_and_follow_another(train):
     first_night()
-    Path("items.txt").write_text("item\n3\n")
-    train("update", "monday", "--forget-items", "items.txt", "-o", "tuesday", "--untracked")
+    Path("items.txt").write_text("item\n3\n", encoding="utf-16")
+    retiring = "--forget-items", "items.txt", "--encoding", "utf-16"
+    train("update", "monday", *retiring, "-o", "tuesday", "--untracked")
     train("update", "tuesday/model.safetensors", "today.csv", "-o", "wednesday", "--untracked")
     assert "3" not in MatrixFactorization.load("tuesday").item_factors()["item"].to_pylist()
     assert "user<new>" in MatrixFactorization.load("wednesday").user_factors()["user"].to_pylist()
@@ -107,6 +108,8 @@ def test_a_program_logs_a_model_in_its_own_run(store):
             experiment_id=store[0].get_experiment_by_name("mf_triton").experiment_id
         ):
             uri = mf_triton.log_model(model)
+            with pytest.raises(UserError, match="has a model already"):
+                mf_triton.log_model(model)
         assert len(mlflow.pyfunc.load_model(uri).predict([{"user": "user<1>"}])) == 10
     finally:
         mlflow.set_tracking_uri(None)
@@ -140,6 +143,10 @@ def test_a_second_file_to_forget_and_a_folder_of_a_sweep_are_refused(train, capf
     with pytest.raises(SystemExit):
         main([*update, "--forget-users", "more.txt"])
     assert "--forget-users: may be given only once" in capfd.readouterr().err
+    for empty in ("",), ("--item-features", ""), ("--forget-items=",):
+        with pytest.raises(SystemExit):
+            main([*update, *empty])
+        assert "an argument is empty" in capfd.readouterr().err
     Path("sweep/0").mkdir(parents=True)
     Path("sweep/0/job.json").write_text("{}")
     assert "belongs to a sweep" in train(*update, "-o", "sweep/0", status=1)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mf_triton import MatrixFactorization
+from mf_triton import MatrixFactorization, read_ratings
 from mf_triton.errors import DataWarning, UserError
 from tests import logs
 
@@ -133,3 +133,48 @@ def test_stored_models_explain_and_forget(name):
             model.forget(other, item).save("model.safetensors")
             model = MatrixFactorization.load("model.safetensors")
     assert first["item"] != item and other not in model.user_factors()["user"].to_pylist()
+
+
+@pytest.fixture(scope="module")
+def numbered():
+    """A model whose users and items both have the ids 0 to 19, and one user with a comma."""
+    rows = [(str(user), str(item), 1 + item % 5) for user in range(20) for item in range(20)]
+    frame = pd.DataFrame([*rows, ("Lee, Ann", "1", 3)], columns=["payer", "item", "rating"])
+    model = MatrixFactorization(factors=16, epochs=1, backend="cpu")
+    return model.fit(read_ratings(frame, user_column="payer"))
+
+
+def users_gone(model, text):
+    Path("gone.csv").write_text(text)
+    left = copy.copy(model).forget(users=Path("gone.csv")).user_factors()["user"].to_pylist()
+    return sorted({*model.user_factors()["user"].to_pylist()} - {*left})
+
+
+@pytest.mark.filterwarnings("error::mf_triton.errors.DataWarning")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "user_id,requested_at\n3,2026-01-01\n4,2026-01-02\n",
+        "reason;user\nasked;3\nasked;4\n",
+        "item\tpayer\n7\t3\n8\t4\n",
+        ",user_id\n0,3\n1,4\n",
+        "user,\n3,\n4,\n",
+        "3;;\n;;\n4;;\n",
+        "payer\n3\n4\n",
+        '{"user": 3}\n{"user": 4, "why": "asked"}\n',
+    ],
+)
+def test_an_export_of_users_to_forget_is_read_by_its_column(numbered, text):
+    assert users_gone(numbered, text) == ["3", "4"]
+
+
+def test_a_line_with_a_comma_is_one_id_if_the_model_knows_it(numbered):
+    assert users_gone(numbered, "Lee, Ann\n") == ["Lee, Ann"]
+
+
+def test_ids_of_the_other_side_or_of_no_named_column_are_not_forgotten(numbered):
+    for text in ("item_id\n3\n4\n", "3,7\n4,8\n", "item,title\n3,Up\n"):
+        with pytest.raises(UserError, match="no column of users"):
+            users_gone(numbered, text)
+    with pytest.raises(UserError, match="no column of users"):
+        copy.copy(numbered).forget(users=pd.DataFrame({"item_id": [3, 4]}))

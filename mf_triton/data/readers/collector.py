@@ -15,7 +15,7 @@ from mf_triton.data.cleaning import SUSPICIOUS_COUNT, Cleaner, Collected, TimesN
 from mf_triton.data.encoding import Encoder
 from mf_triton.data.peers import ALONE, Peers
 from mf_triton.data.ratings import MOST_RATINGS, Columns, Ratings
-from mf_triton.data.readers.columns import NO_COLUMN, PAIR, RATED, chosen_column
+from mf_triton.data.readers.columns import NO_COLUMN, PAIR, RATED, ROLES, chosen_column
 from mf_triton.data.readers.kinds import EXAMPLE, parse_weights, weights_of
 from mf_triton.data.readers.labels import as_labels
 from mf_triton.data.readers.numbers import (
@@ -39,17 +39,8 @@ BYTES_TO_FINISH = 16  # bytes per rating that finishing needs, on top of what is
 KINDS = {"rating": np.float32, "time": np.float64, "count": np.float32, "label": np.uint8}
 # Skipping is advised up to this fraction of bad rows. More may mean that a column is misread.
 FEW_BAD_ROWS = 0.1
-# The options that decide which rows are events, and their counts.
-DEFINING = (
-    "positive_from",
-    "min_rating",
-    "max_rating",
-    "rating_column",
-    "count_column",
-    "event_column",
-    "event_weights",
-    "time_format",
-)
+# Beside the columns, these options decide which rows count, and for how much.
+DEFINING = ("positive_from", "min_rating", "max_rating", "event_weights", "time_format")
 
 # A batch's good rows, as ids by role and numeric arrays by role, and its size with the bad rows.
 Checked = tuple[dict[str, pa.Array], dict[str, Any], int]
@@ -249,19 +240,31 @@ class Collector:
         note = next(filter(None, peers.gather(self.note)), "")
         ratings = Ratings(users, items, values, user_ids, item_ids, times, 0, skipped, note=note)
         columns = next((x for x in peers.gather(self.columns) if x.used), Columns())
-        definition = self._definition(columns) if counts is not None else {}
+        definition = self._definition(columns)
         return Collected(replace(ratings, columns=columns, definition=definition), counts, labels)
 
     def _definition(self, columns: Columns) -> dict[str, Any]:
-        """Return the options that the user set which decide what the events are."""
-        given = {name: x for name in DEFINING if (x := getattr(self.settings, name)) is not None}
-        for role in ("user", "item", "time"):  # A number might mean another column in later data.
-            if (chosen := chosen_column(self.settings, role)) and chosen != NO_COLUMN:
-                chosen = columns.used.get(role)
-            if chosen:
+        """Return the options that the user set which a model keeps, for `data/later.py`."""
+        settings = self.settings
+        given = {name: x for name in DEFINING if (x := getattr(settings, name)) is not None}
+        if given.keys() & {"min_rating", "max_rating"}:
+            given["bad_rows"] = settings.bad_rows
+        if settings.layout == "sequences":
+            return given | {
+                "headerless": True,
+                "layout": "sequences",
+                "delimiter": settings.delimiter,
+            }
+        for role in ROLES:
+            if (chosen := chosen_column(settings, role)) is None:
+                continue
+            if not chosen.isdecimal():
                 given[f"{role}_column"] = chosen
-        has_bounds = given.keys() & {"min_rating", "max_rating"}
-        return given | ({"bad_rows": self.settings.bad_rows} if has_bounds else {})
+            elif not columns.header:
+                given |= {"headerless": True, f"{role}_column": chosen}
+            elif columns.header.count(name := columns.used.get(role, "")) == 1:
+                given[f"{role}_column"] = name  # Its number may be another in later data.
+        return given
 
     def _column(self, role: str, count: int, source: object) -> Any:
         """Return the values collected for a role, or None if no share has any.

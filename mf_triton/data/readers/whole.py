@@ -41,8 +41,11 @@ def read_table(
     return _as_columns(table, names, what)
 
 
-def read_list(path: Path, role: str, encoding: str = "utf-8") -> list[str] | pa.Table:
-    """Return a Parquet file as a table, or a text file's ids, one a line, without any header."""
+def read_list(path: Path, role: str | None, encoding: str = "utf-8") -> list[str] | pa.Table:
+    """Return a Parquet file as a table, or a text file's ids, one a line.
+
+    A first line that is a usual name for the ids of `role` is left out.
+    """
     source = Source(existing(path))
     if source.is_parquet():
         return parquet_table(source.path)

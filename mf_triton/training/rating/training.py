@@ -137,7 +137,10 @@ class RatingTraining(Kind[RatingModel]):
         users, items, loss, prior = trained
         assert isinstance(loss, SquaredLoss)
         scale = loss.offset, loss.unit, loss.mean, loss.low, loss.high
-        return RatingModel(users, items, dataset.offsets, dataset.items, *scale, prior)
+        rated = dataset.offsets, dataset.items
+        return RatingModel(
+            users, items, *rated, *scale, prior, definition=dataset.metadata.definition
+        )
 
     def looks_weak(self, model: RatingModel, dataset: Dataset, history: list[Record]) -> bool:
         train = self.settings.train
