@@ -80,7 +80,8 @@ class Embedding(torch.nn.Module):
         table = blank_table(self._formats, self._ends, self.embedding_dim, device)
         table.fill(first_values)
         if not table.is_finite():
-            raise UserError(f"Some values are NaN, or too large for {precision}.")
+            formats = " or ".join(format.name.lower() for format in self._formats)
+            raise UserError(f"Some values are NaN, or too large for {formats}.")
         for format, pool in zip(self._formats, table.pools, strict=False):
             self.register_buffer(format.name.lower(), pool.view(torch.uint8))
         self._stand_in = self._blank_stand_in().requires_grad_()
@@ -160,11 +161,26 @@ class Embedding(torch.nn.Module):
     def _begin_accumulating(self) -> None:
         if self._stand_in.grad is not None and self._is_cleared():
             self._stand_in.grad = None
+        for other in [*_waiting]:
+            other._drop_overflow()
         mark = max(MARK, torch.finfo(self.handle.dtype).tiny)
         self.handle.grad = torch.zeros_like(self.handle)
         self.handle.grad[0] = -mark
+        self._marked = self.handle.grad._version
         _stepped.discard(self)
         _waiting.add(self)
+
+    def _drop_overflow(self) -> None:
+        """Drop a gradient that is not finite if it was cleared, though these rows are not in use.
+
+        `GradScaler` skips the step that would drop it, and would go on skipping every step.
+        """
+        own, rows = self.handle.grad, self._stand_in.grad
+        is_untouched = own is not None and own._version == self._marked  # which needs no wait
+        if rows is None or is_untouched or not self._is_cleared():
+            return
+        if not rows._values().isfinite().all():
+            self._stand_in.grad = None
 
     def _gradient(self) -> Tensor | None:
         """Return the rows' sparse gradient for a step, if they have one.

@@ -94,7 +94,9 @@ def assemble_together(
         is_split_off = held.user_ids is ratings.user_ids
         if name not in unchecked:
             messages += _unknown_ids(own, name, is_split_off, peers)
-            messages += [] if is_split_off and ratings.settled else _leaks(own, name, peers)
+            leaks = [] if is_split_off and ratings.settled else _leaks(own, name, peers)
+            messages += leaks
+            metadata.leaks += leaks
         elif name != "later" and not is_split_off and (codes[1] < 0).mean() > 1 / 2:
             messages += _unknown_ids(own, name, is_split_off, peers)
     dataset: Dataset | None = own

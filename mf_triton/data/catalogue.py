@@ -27,6 +27,7 @@ from mf_triton.data.splits import (
     TRAIN,
     VALID,
     has_own_test,
+    is_random,
     kind_of_split,
     split,
     without_later_repeats,
@@ -71,12 +72,11 @@ class Request:
         A split that draws nothing at random gets the seed 0, so that all seeds share one data set.
         """
         data = settings.dataset
-        draws = data.valid_fraction or (
-            kind_of_split(data) in ("random", "kfold") and not has_own_test(data)
-        )
         seed = settings.seed if data.seed is None else data.seed
         horizon = settings.train.horizon
-        return cls(data, settings.data_dir, seed if draws else 0, implicit, ordered, horizon)
+        return cls(
+            data, settings.data_dir, seed if is_random(data) else 0, implicit, ordered, horizon
+        )
 
     def key(self) -> str:
         """Return a digest of all that decides the data set, but for its features."""

@@ -33,6 +33,7 @@ class Metadata:
     columns: str = ""
     definition: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    leaks: list[str] = field(default_factory=list)  # those warnings that make a score unfair
     # The last two are for events that are judged on later ones.
     horizon: str = ""  # "period" or "event", if the data set has timelines
     has_repeats: bool = False  # whether users come back to the same items

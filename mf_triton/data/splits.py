@@ -195,5 +195,11 @@ def names_no_split(settings: DatasetSettings) -> bool:
     )
 
 
+def is_random(settings: DatasetSettings) -> bool:
+    """Return whether a seed can change the split."""
+    draws_test = kind_of_split(settings) in ("random", "kfold") and not has_own_test(settings)
+    return draws_test or bool(settings.valid_fraction)
+
+
 def has_own_test(settings: DatasetSettings) -> bool:
     return bool(settings.test_path) or settings.name in ("netflix", "yahoo")

@@ -22,13 +22,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mf_triton.errors import Interrupted, UserError, warn
+from mf_triton.errors import UserError, warn
 from mf_triton.experiment import children, overrides, sweep, torchrun
 from mf_triton.experiment.folder import continued, finished_metrics
 from mf_triton.experiment.signals import StoppedAfterFinishing, terminate
 from mf_triton.limits import check_limits
 from mf_triton.model.file import MODELS
-from mf_triton.runs import Run, shown, sweep_advice
+from mf_triton.runs import Run, shown
 from mf_triton.settings import RECIPES, VARIANTS, WARM_SPEED_UP, DatasetSettings, Settings
 from mf_triton.tracking import passwords
 from mf_triton.training.checkpoints import read_header
@@ -110,11 +110,10 @@ def _run_hydra(arguments: list[str]) -> None:
         overrides.check_sweep(sys.argv[1:])
         hydra.main(str(CONF), "config", version_base="1.3")(_job)()
     except BaseException as error:
-        stopped = isinstance(error, KeyboardInterrupt) and sweep.open_folder()
+        swept = sweep.open_folder()
         sweep.close(aborted="KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
-        message, status = error.args if isinstance(error, Interrupted) else ("Interrupted.", 130)
-        if stopped and "resume=" not in message:
-            raise Interrupted(f"{message} {sweep_advice(stopped)}", status) from None
+        if swept and isinstance(error, KeyboardInterrupt):
+            raise sweep.stopped(error, swept) from None
         if isinstance(error, _Refusal):
             raise error.args[0] from None
         if isinstance(error, HydraException | OmegaConfBaseException):
@@ -135,7 +134,7 @@ def _job(config: DictConfig) -> float:
 def _measure(config: DictConfig) -> float:
     """Run one job, and return its validation metric for a sweeper to optimise.
 
-    A metric that is better when higher is negated, unless the sweeper maximises. The result is NaN
+    It is negated if need be, so that the sweeper's direction leads to the best. The result is NaN
     if there is no validation metric, and infinitely bad if a sweep's job fails.
     """
     settings, context = cast(Settings, OmegaConf.to_object(config)), HydraConfig.get()
@@ -166,9 +165,7 @@ def _measure(config: DictConfig) -> float:
         run = children.as_child(run, context)
     except UserError as error:
         raise _Refusal(error) from error
-    wants_negated = MODELS[settings.train.recipe].sign < 0 and "maximize" in str(
-        context.sweeper.get("direction")
-    )
+    wants_negated = "maximize" in str(context.sweeper.get("direction"))
     earlier = children.earlier_result(run)
     if earlier is None:
         cost = _execute_child(children.record_start(run))

@@ -23,7 +23,7 @@ def as_child(run: Run, context: Any) -> Run:
     folder, settings = Path(context.sweep.dir).absolute(), run.settings
     sweep, values = read_json(folder / SWEEP_FILE), given(list(context.overrides.task))
     if sweep["tuning"]:
-        check_target(settings, sweep["keys"])
+        check_target(settings, sweep)
     if {"dataset.path", "dataset.test_path"} <= {*sweep["keys"]}:
         raise UserError(
             "A sweep would test every training file on every test file. For pairs of files, write "

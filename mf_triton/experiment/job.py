@@ -148,8 +148,9 @@ class Job:
         data: dict[str, Any] = dataset.sizes() | {"fingerprint": dataset.metadata.fingerprint}
         if dataset.features:
             data["features"] = {side: x.fingerprint() for side, x in dataset.features.items()}
-        if self._earlier:
-            warnings += warnings_about_earlier(self._earlier, dataset)
+        of_earlier = warnings_about_earlier(self._earlier, dataset) if self._earlier else []
+        warnings += of_earlier
+        self._saved.setdefault("caveats", dataset.metadata.leaks + of_earlier)
         if settings.resume:
             checkpoints.check_data(self._saved, settings, data)
         self.console.begin(self.run, dataset, warnings)
@@ -285,7 +286,7 @@ class Job:
                 trim_memory()
                 model = self.kind.with_held_out(model, self._dataset, self.run.folder)
         extra = {"trust": model.trust} | closing | extra
-        extra["run_id"] = self._saved["run_id"]
+        extra |= {key: self._saved[key] for key in ("run_id", "caveats")}
         metrics, files = write_results(self.run, self._folder, self._dataset, trainer, model, extra)
         if self._saved["trainer"] is None:
             (self.run.folder / checkpoints.FILE_NAME).unlink(missing_ok=True)

@@ -47,19 +47,16 @@ def quote_text(arguments: list[str]) -> list[str]:
     In a sweep, commas outside braces still separate the values, unless the whole text is an
     existing path.
     """
-    sweeping, mended = bool({"-m", "--multirun"} & set(arguments)), []
+    chosen, mended = given(arguments), []
+    is_preset = chosen.get("experiment") in (*STUDIES, "tune")
+    sweeping = is_preset or bool({"-m", "--multirun"} & set(arguments))
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        if (
-            equals
-            and key[:1] != "-"
-            and _TEXT.fullmatch(key)
-            and not _is_quoted(value)
-            and value != "null"
-        ):
+        if equals and key[:1] != "-" and _TEXT.fullmatch(key) and not _is_quoted(value):
             is_list = sweeping and value != "," and not Path(value).exists() and "hydra." not in key
             values = re.split(r",(?![^{]*\})", value) if is_list else [value]
-            argument = f"{key}={','.join(map(quoted, values))}"
+            texts = (x if x == "null" or _is_quoted(x) else quoted(x) for x in values)
+            argument = f"{key}={','.join(texts)}"
         mended.append(argument)
     return mended
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from mf_triton.data.dataset import Dataset
+from mf_triton.data.splits import is_random
 from mf_triton.errors import warn
 from mf_triton.experiment.folder import FIGURE_FILE, RunFolder
 from mf_triton.files import replacing, write_csv, write_text
@@ -92,6 +93,7 @@ def _metrics(run: Run, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:
         if device.type == "cuda"
         else None,
         "data": dataset.sizes(),
+        "split_is_random": is_random(settings.dataset),
         "columns": dataset.metadata.columns,
         "seconds": seconds,
         "training_seconds": training_seconds(seconds),

@@ -17,7 +17,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from mf_triton.errors import UserError, warn
+from mf_triton.errors import Interrupted, UserError, warn
 from mf_triton.experiment.children import record_finish, stamp_of
 from mf_triton.experiment.overrides import given, quoted
 from mf_triton.experiment.tuning import (
@@ -37,7 +37,7 @@ from mf_triton.reports.finding import (
     started_jobs,
 )
 from mf_triton.reports.grouping import by_score, group_runs
-from mf_triton.runs import OF_THE_MACHINE, Run, listed_name, shown
+from mf_triton.runs import OF_THE_MACHINE, Run, listed_name, shown, sweep_advice
 from mf_triton.settings import TrackingSettings
 from mf_triton.tracking.passwords import masked
 from mf_triton.tracking.tracker import Tracker
@@ -83,11 +83,13 @@ class SweepCallback(Callback):
             {"overrides": " ".join(_typed(config.hydra))},
             sweep.get("run_id"),
         )
+        if self._is_resumed:
+            self.tracker.end_dead_children()
         sweep["run_id"] = self.tracker.run_id or sweep.get("run_id")
         sweep["tracked"] = self.tracker.run_id is not None
         (self.folder / TUNED_FILE).unlink(missing_ok=True)
         if sweep["tuning"]:
-            prepare_study(config.hydra, sweep, self.folder)
+            prepare_study(config, sweep, self.folder)
         write_text(self.folder / SWEEP_FILE, json.dumps(sweep))
         _open.append(self)
 
@@ -169,11 +171,22 @@ def close(*, aborted: str | None = None, arguments: Sequence[str] = ()) -> None:
     if best := winner(sweep.folder):
         about = read_json(sweep.folder / SWEEP_FILE) | {"winner": best}
         write_text(sweep.folder / SWEEP_FILE, json.dumps(about))
-    failures = _report(sweep.folder, sweep.tracker, aborted)
+    try:
+        failures = _report(sweep.folder, sweep.tracker, aborted)
+    except KeyboardInterrupt as error:
+        sweep.tracker.end("KILLED")
+        raise stopped(error, sweep.folder) from None
     if best and not aborted:
         _say(announcement(best, arguments, sweep.base))
     if failures and not aborted:
         raise UserError(f"{failures} of the sweep's jobs failed, for the reasons above.")
+
+
+def stopped(error: KeyboardInterrupt, folder: Path) -> Interrupted:
+    """Return the error of a sweep that a signal stopped, which says how to resume it."""
+    message, status = error.args if isinstance(error, Interrupted) else ("Interrupted.", 130)
+    advice = "" if "resume=" in message else f" {sweep_advice(folder)}"
+    return Interrupted(message + advice, status)
 
 
 def open_folder() -> Path | None:

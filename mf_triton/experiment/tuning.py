@@ -15,7 +15,7 @@ from mf_triton.errors import UserError
 from mf_triton.experiment.overrides import given, quoted
 from mf_triton.reports.finding import started_jobs
 from mf_triton.runs import short_name
-from mf_triton.settings import Settings
+from mf_triton.settings import Settings, flatten
 
 TUNED_FILE = "optimization_results.yaml"
 # The starts of the keys that decide which rows are held out, or how they are judged.
@@ -26,32 +26,42 @@ def is_tuning(sweeper: DictConfig) -> bool:
     return "BasicSweeper" not in sweeper._target_
 
 
-def check_target(settings: Settings, searched: Sequence[str]) -> None:
+def _is_of_the_target(key: str) -> bool:
+    return key.startswith(_OF_THE_TARGET) and not key.endswith("_features")
+
+
+def check_target(settings: Settings, sweep: dict[str, Any]) -> None:
     """Raise unless all trials will be judged on one validation part, in one way."""
+    if unlike := sweep.get("unlike_study"):
+        raise UserError(
+            f"The stored study has trials with another {unlike[0]}, whose scores cannot be ranked "
+            "with these. Give hydra.sweeper.storage another file."
+        )
     if not settings.dataset.valid_fraction:
         raise UserError(
             "Tuning goes by the validation metric, and never looks at the test set. "
             "There is no validation part: set dataset.valid_fraction, say to 0.1."
         )
-    for key in searched:
-        if key.startswith(_OF_THE_TARGET) and not key.endswith("_features"):
+    for key in sweep["keys"]:
+        if _is_of_the_target(key):
             raise UserError(
                 f"Tuning would search {key} for the luckiest validation score. Give it one value, "
                 "and afterwards compare the best settings in a plain sweep, such as -m seed=0,1,2."
             )
 
 
-def prepare_study(hydra: DictConfig, sweep: dict[str, Any], folder: Path) -> None:
+def prepare_study(config: DictConfig, sweep: dict[str, Any], folder: Path) -> None:
     """Set the sweeper to draw the trials that `sweep` has yet to run, and note its place there.
 
     A study in memory is replayed from its seed, and its finished jobs answer at once. A stored one
     draws from another seed as it grows, or it would begin with the same trials each time.
     """
-    sweeper, stored = hydra.sweeper, 0
+    hydra, sweeper, stored = config.hydra, config.hydra.sweeper, 0
     with flag_override(hydra, "readonly", False):
         if sweeper.get("storage"):
             study = _stored_study(sweeper)
             stored = len(study.trials)
+            sweep["unlike_study"] = _unlike(study, config)
             if "first_trial" in sweep:
                 _continue(study, hydra, sweep, folder)
         sweep.setdefault("first_trial", stored)
@@ -70,6 +80,22 @@ def _stored_study(sweeper: DictConfig) -> Any:
     return optuna.create_study(
         sweeper.storage, study_name=sweeper.study_name, direction=direction, load_if_exists=True
     )
+
+
+def _unlike(study: Any, config: DictConfig) -> list[str]:
+    """Return the settings in which a stored study's trials were judged otherwise than these.
+
+    A new study is told its own.
+    """
+    chosen: Any = OmegaConf.to_container(
+        OmegaConf.masked_copy(config, ["seed", "dataset", "train"])
+    )
+    own = {k: x for k, x in flatten(chosen).items() if _is_of_the_target(k) and "cache_" not in k}
+    target = {"train": config.hydra.runtime.choices.train} | own
+    if not any(trial.state.name == "COMPLETE" for trial in study.trials) or not study.user_attrs:
+        study.set_user_attr("target", target)
+    earlier = study.user_attrs.get("target", {})
+    return [key for key, value in target.items() if earlier.get(key, value) != value]
 
 
 def _continue(study: Any, hydra: DictConfig, sweep: dict[str, Any], folder: Path) -> None:

@@ -26,7 +26,7 @@ from mf_triton.ops.checks import (
 from mf_triton.ops.contract import Backend, Shard, Span, Step
 from mf_triton.ops.grouping import offsets_of
 from mf_triton.ops.groups import Rows
-from mf_triton.ops.mixed import MixedTable, Stored, current, key_of, precision_for
+from mf_triton.ops.mixed import MixedTable, Stored, current, key_of, precision_for, untraced
 from mf_triton.ops.optimisers import SQUARES, Adagrad, Sgd
 from mf_triton.ops.split import Split
 from mf_triton.ops.tables import BIAS, Table
@@ -69,6 +69,7 @@ class Batch:
         return Shard(self._ratings, rows, loss)
 
 
+@untraced
 def prepare(users: Tensor, items: Tensor, values: Tensor | None = None) -> Batch:
     """Return a copy of some ratings, for any number of epochs on their device.
 
@@ -85,6 +86,7 @@ def prepare(users: Tensor, items: Tensor, values: Tensor | None = None) -> Batch
     return Batch(users, items, values)
 
 
+@untraced
 def sgd_(
     P: Tensor | MixedTable,
     Q: Tensor | MixedTable,
@@ -125,6 +127,7 @@ def sgd_(
         return backend.train(step, Span()).totals["loss"]
 
 
+@untraced
 def sampled_softmax_(
     P: Tensor | MixedTable,
     Q: Tensor | MixedTable,

@@ -1,8 +1,10 @@
 """`MixedTable`, and the kernels' view of it or of a plain tensor."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, Self
+from functools import wraps
+from typing import NamedTuple, ParamSpec, Self, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +25,9 @@ from mf_triton.ops.checks import (
 from mf_triton.ops.devices import kernels_on
 from mf_triton.ops.optimisers import RowStep
 from mf_triton.ops.tables import DTYPES, Table
+
+Given = ParamSpec("Given")
+R = TypeVar("R")
 
 NAMES = {format.name.lower(): format for format in DTYPES}
 ALIGNMENT = 16  # bytes; the kernels load whole vectors, and keep tags in an address's low bits
@@ -116,6 +121,17 @@ def current(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
+def untraced(function: Callable[Given, R]) -> Callable[Given, R]:
+    """Make `torch.compile` call a function as it is. Its own decorator is slow to import."""
+
+    @wraps(function)
+    def call(*arguments: Given.args, **options: Given.kwargs) -> R:
+        may_trace = "torch._dynamo" in sys.modules
+        return (torch.compiler.disable(function) if may_trace else function)(*arguments, **options)
+
+    return call
+
+
 def key_of(*seeds: int) -> int:
     """Return the 31 bits that a kernel draws its order and its noise from."""
     check_number("seed", seeds[0], 0, whole=True)
@@ -187,6 +203,7 @@ class MixedTable:
         check_indices("rows", rows, len(self))
         return self._stored.gather(rows.flatten().long()).view(*rows.shape, self.shape[1])
 
+    @untraced
     def add_(
         self, rows: Tensor, values: Tensor, *, stochastic: bool = True, seed: int | None = None
     ) -> Self:
@@ -210,6 +227,8 @@ class MixedTable:
             check_number("group", group, 0, len(self.ends) - 1, whole=True)
         table = self._stored.table()
         table.promote(chosen.tolist())
+        if not table.is_finite():
+            raise UserError("Some values are NaN, or too large for fp16, so nothing was promoted.")
         self._stored = Stored.of_table(table)
         return self
 

@@ -28,8 +28,13 @@ class Gap(NamedTuple):
 
 
 def ranked(groups: Groups, score: Score) -> list[str]:
-    """Return the groups' labels, from the best mean score to the worst."""
-    return sorted(groups, key=lambda x: score.sign * mean(map(score.final, groups[x])))
+    """Return the groups' labels, from the best to the worst.
+
+    Each goes by its gap to one that has most repeats, so that none gains by lacking a hard seed.
+    """
+    by_mean = sorted(groups, key=lambda x: score.sign * mean(map(score.final, groups[x])))
+    fullest = max((groups[label] for label in by_mean), key=len)
+    return sorted(by_mean, key=lambda x: score.sign * gap_between(groups[x], fullest, score).mean)
 
 
 def gap_between(runs: list[Metrics], others: list[Metrics], score: Score) -> Gap:

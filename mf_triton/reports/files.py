@@ -16,14 +16,14 @@ def earlier_report(page: Path, folder: Path) -> list[Path]:
     """Return the files of the existing report at `page`, or [] if that is not a report.
 
     The page embeds every figure, so an SVG in `folder` is the report's only if the page contains
-    it.
+    it, and a PDF only if its SVG is. Each file comes before any that vouches for it.
     """
     text = page.read_bytes() if page.is_file() else b""
     if TITLE.encode() not in text:
         return []
     drawn = [x for x in folder.glob("*.svg") if FIGURES.fullmatch(x.name)]
     drawn = [x for x in drawn if x.stat().st_size and x.read_bytes() in text]
-    files = [*drawn, *(x.with_suffix(".pdf") for x in drawn), *(folder / x for x in TABLES), page]
+    files = [*(x.with_suffix(".pdf") for x in drawn), *drawn, *(folder / x for x in TABLES), page]
     return [file for file in files if file.is_file()]
 
 

@@ -44,4 +44,8 @@ def _family(run: Metrics) -> object:
     names = tuple(re.sub(r"\d+", "", path) for path in _files(run))
     if "dataset.fold" in run["varied"]:
         return names, run["varied"].get("dataset.path"), run["sweep"].get("id")
-    return names, sum(run["data"].get(size, 0) for size in ROWS)
+    return names, rows_read(run)
+
+
+def rows_read(run: Metrics) -> int:
+    return sum(run["data"].get(size, 0) for size in ROWS)

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from mf_triton.reports.finding import Metrics
-from mf_triton.reports.folds import with_folds
+from mf_triton.reports.folds import rows_read, with_folds
 from mf_triton.runs import DIGITS, OF_THE_MACHINE, REPEATS, short_name
 from mf_triton.settings import RECIPES, DatasetSettings, Settings, flatten, method_label
 from mf_triton.training.methods.definitions import DEFINITIONS
@@ -49,7 +49,8 @@ def method_of(run: Metrics) -> str:
 def repeat_of(run: Metrics) -> tuple[int, int, int]:
     """Return what tells a run from the other repeats of its experiment: its seeds and its fold."""
     seed, of_data, fold = (settings_of(run)[key] for key in REPEATS)
-    return seed, seed if of_data is None else of_data, -1 if fold is None else fold
+    is_drawn_apart = of_data is not None and run.get("split_is_random", True)
+    return seed, of_data if is_drawn_apart else seed, -1 if fold is None else fold
 
 
 def recipe_of(run: Metrics) -> str:
@@ -152,6 +153,7 @@ class Score(NamedTuple):
     cut_off: int | None  # the length of the lists
     rule: str  # in words, which held-out rows count and in which units, if that is unusual
     data: tuple[tuple[str, Any], ...]  # the settings that choose the held-out rows
+    rows: int | None  # how many they were chosen from, since a file may change under its name
 
     @classmethod
     def of(cls, run: Metrics) -> "Score":
@@ -163,13 +165,16 @@ class Score(NamedTuple):
             "on the published scale": own["train.scale"] == "published" and is_rescaled,
             f"by {run.get('horizon')}, with new users and repeats": own["train.sequential"],
         }
-        others = _NOT_OF_THE_TEST + ("dataset.path",) * bool(own["dataset.test_path"])
+        part = next(held, "train")
+        has_own_file = part == "test" and bool(own["dataset.test_path"])
+        others = _NOT_OF_THE_TEST + ("dataset.path",) * has_own_file
+        rows = run["data"]["test"] if has_own_file else rows_read(run)
         data = (
             x for x in own.items() if x[0].startswith("dataset.") and not x[0].startswith(others)
         )
         cut_off = None if metric == "rmse" else own["train.top_n"]
         rule = ", ".join(words for words, holds in rules.items() if holds)
-        return cls(metric, next(held, "train"), cut_off, rule, tuple(data))
+        return cls(metric, part, cut_off, rule, tuple(data), None if "as_fold" in run else rows)
 
     @property
     def key(self) -> str:

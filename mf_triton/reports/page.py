@@ -78,22 +78,25 @@ def write_report(chosen: list[str], output: Path | None, against: Sequence[str] 
 def write_files(jobs: Jobs, page: Path, folder: Path, against: Sequence[str] = ()) -> list[Path]:
     """Write the page, and its figures and tables in `folder`, replacing any earlier report.
 
-    Returns the paths of all the files, the page first.
+    Returns the paths of all the files, the page first. It is also written first, since only the
+    page shows that the others are a report's, should the writing be stopped.
     """
-    groups, files, drawn = group_runs(jobs.finished), [page], []
+    groups, files, svgs, pdfs = group_runs(jobs.finished), [page], {}, {}
+    for name, figure in comparison.draw(groups, against):
+        svgs[name], pdfs[name] = as_svg(figure), as_pdf(figure)
+    text = _page(groups, jobs, [*svgs.values()], against)
     for stale in earlier_report(page, folder):
         stale.unlink()
-    for name, figure in comparison.draw(groups, against):
+    write_text(page, text)
+    for name in svgs:
         files += [folder / f"{name}.svg", folder / f"{name}.pdf"]
-        drawn.append(as_svg(figure))
-        write_text(files[-2], drawn[-1])
+        write_text(files[-2], svgs[name])
         with replacing(files[-1]) as temporary:
-            temporary.write_bytes(as_pdf(figure))
+            temporary.write_bytes(pdfs[name])
     files += [folder / name for name in TABLES]
     write_csv(files[-3], tables.each_job(groups, jobs))
     write_csv(files[-2], tables.summary_in_numbers(groups, against))
     write_text(files[-1], tables.summary_in_latex(groups, against))
-    write_text(page, _page(groups, jobs, drawn, against))
     return files
 
 

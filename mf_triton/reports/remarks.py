@@ -1,4 +1,4 @@
-"""What a ranking of runs would hide: their baselines, and methods that never acted."""
+"""What a ranking of runs would hide: leaks, their baselines, and methods that never acted."""
 
 from collections import defaultdict
 from statistics import mean
@@ -15,8 +15,8 @@ def remarks(groups: Groups, score: Score) -> list[str]:
     """Return the sentences that a reader of the verdict needs beside it."""
     if is_tuned(groups):
         best = ranked(groups, score)[0]
-        return _on_baselines({best: groups[best]}, score)
-    found = _on_baselines(groups, score)
+        return _caveats({best: groups[best]}) + _on_baselines({best: groups[best]}, score)
+    found = _caveats(groups) + _on_baselines(groups, score)
     idle = defaultdict[str, list[str]](list)
     for label, runs in groups.items():
         if len(words := {_idleness(run) for run in runs}) == 1:
@@ -33,6 +33,15 @@ def remarks(groups: Groups, score: Score) -> list[str]:
             "validation, add dataset.valid_fraction=0.1."
         )
     return found
+
+
+def _caveats(groups: Groups) -> list[str]:
+    """Repeat the warnings that make some groups' scores unfair, from one run of each."""
+    warned = defaultdict[str, list[str]](list)
+    for label, runs in groups.items():
+        for text in next((run["caveats"] for run in runs if run.get("caveats")), ()):
+            warned[text].append(label)
+    return [f"Beware of {listed(labels)}: {text}" for text, labels in warned.items()]
 
 
 def baseline_of(runs: list[Metrics], score: Score) -> tuple[str, float] | None:
@@ -61,7 +70,8 @@ def _on_baselines(groups: Groups, score: Score) -> list[str]:
         if score.sign * (mean(map(score.final, runs)) - (baseline_of(runs, score) or baseline)[1])
         >= 0
     ]
-    words = f"The strongest baseline is {baseline[0]}, with {score.name} {baseline[1]:.4f}."
+    which = "baseline" if score.metric == "rmse" else "strongest baseline"  # Ratings have only one.
+    words = f"The {which} is {baseline[0]}, with {score.name} {baseline[1]:.4f}."
     return [words + (f" It is not beaten by {listed(worse)}." if worse else "")]
 
 

@@ -29,7 +29,7 @@ def verdict(groups: Groups, score: Score) -> list[str]:
     else:
         opening = f"{best} {'is ahead' if unsure else 'wins'}, with {result}."
     if unsure:
-        more = "seed=0,1,2" if any(gaps[x].margin is None for x in unsure) else "more seeds"
+        more = "seed=0,1,2" if max(map(len, groups.values())) == 1 else "more seeds"
         opening += f" Against {listed(unsure)} that is undecided, and {more} would tell."
     lines = (f"{x} {_judged(gaps[x], score, value)} ({_cost(groups[x])})." for x in others)
     return [opening, *lines]

@@ -82,3 +82,8 @@ class RunClient:
 
     def end(self, status: str) -> None:
         self._client.set_terminated(self._run_id, status)
+
+    def end_running_children(self, status: str) -> None:
+        chosen = f"tags.mlflow.parentRunId = '{self._run_id}' and attributes.status = 'RUNNING'"
+        for run in self._client.search_runs([self._experiment], chosen):
+            self._client.set_terminated(run.info.run_id, status)

@@ -196,6 +196,11 @@ class Tracker:
             self._tag("failure", reason[:1000])
         self._attempt(self._client.end, status)
 
+    def end_dead_children(self) -> None:
+        """Mark as killed those of a reopened sweep's jobs that died without ending their runs."""
+        if self._is_reopened:
+            self._attempt(self._client.end_running_children, "KILLED")
+
     def _closing_step(self, progress: int) -> int:
         """Return the step of one-off figures: 0, where the UI draws bars and not lone dots.
 

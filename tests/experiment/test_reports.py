@@ -76,6 +76,20 @@ def test_the_verdict_says_who_wins_by_how_much_and_whether_that_is_noise(add, sc
     assert words.startswith(opening) and gap in words
 
 
+def test_a_run_gains_nothing_by_lacking_a_hard_seed(add):
+    for seed, score in enumerate([0.9, 0.95, 0.95]):
+        add("fp32", seed, score)
+    add("afp", 0, 0.91)
+    (words,) = verdicts()
+    assert words.startswith("fp32 is ahead") and "more seeds would tell" in words
+
+
+def test_runs_on_a_file_that_has_grown_are_ranked_apart(add, real):
+    add("fp32", 0, 0.9)
+    add("afp", 0, 0.8, more={"data": real["data"] | {"train": 2 * real["data"]["train"]}})
+    assert [words.partition(" has ")[0] for words in verdicts()] == ["fp32", "afp"]
+
+
 def test_a_page_opens_with_the_verdict_and_a_rerun_is_no_new_repeat(add):
     for _ in range(4):
         for seed, gap in enumerate([0.01, 0.02]):

@@ -15,7 +15,9 @@ import torch
 from mf_triton import MatrixFactorization
 from mf_triton.experiment.console import Console
 from mf_triton.experiment.job import Job
+from mf_triton.experiment.overrides import quote_text
 from mf_triton.machine import usable_cores
+from mf_triton.reports import page
 from mf_triton.runs import COLOURS, nth_colour
 from tests import logs
 from tests.helpers import SMALL, UNTRACKED, cli, metrics_in, outcome, write_ratings
@@ -89,6 +91,57 @@ def test_a_stored_study_goes_on_with_new_trials_and_keeps_its_winner(train, undr
     )
     assert f"{best['name']} wins, from an earlier sweep" in Path("more/report.html").read_text()
     assert f"Best: {best['name']}," in said
+    for other in ("train=paper", "seed=1"):
+        assert f"trials with another {other.partition('=')[0]}," in train(*tune, other, status=1)
+
+
+def test_the_best_trial_wins_under_either_direction(train, undrawn):
+    tune = *TUNE, *UNTRACKED, "hydra.sweeper.n_trials=2", "hydra.sweeper.direction=maximize"
+    said = train(*tune, "hydra.sweep.dir=s")
+    best = min((metrics_in(f"s/{n}") for n in range(2)), key=lambda x: x["valid_rmse"])
+    assert f"Best: {best['name']}," in said and "earlier sweep" not in said
+
+
+def test_leaks_stand_beside_the_verdict_and_unlike_validation_parts_are_ranked_apart(
+    train, undrawn
+):
+    header, *lines = Path("ratings.csv").read_text().splitlines(True)
+    Path("test.csv").write_text("".join([header, *lines[:300]]))
+    Path("rest.csv").write_text("".join([header, *lines[300:]]))
+    files = "dataset.path=ratings.csv,rest.csv", "dataset.test_path=test.csv"
+    said = train("-m", *UNTRACKED, *QUICK, *files, "hydra.sweep.dir=s")
+    assert "Beware of dataset.path=ratings.csv: 300 test pairs are also in training" in said
+    assert Path("s/report.html").read_text().count("Beware") == 1
+    train("-m", *UNTRACKED, *QUICK, *files, "dataset.valid_fraction=0.1", "hydra.sweep.dir=v")
+    assert Path("v/report.html").read_text().count("<h2>By validation RMSE") == 2
+
+
+def test_a_seed_of_a_split_that_draws_nothing_makes_no_repeats(train, undrawn):
+    split = "dataset.split=last", "dataset.seed=0,1"
+    train("-m", *UNTRACKED, *QUICK, *split, "hydra.sweep.dir=s")
+    assert [x["repeats"] for x in rows_of("s/summary.csv")] == ["1"]
+
+
+def test_null_in_a_swept_path_is_no_file(train, undrawn):
+    train("-m", *UNTRACKED, *QUICK, "dataset.cache_dir=null,kept", "hydra.sweep.dir=s")
+    assert metrics_in("s/0")["settings"]["dataset"]["cache_dir"] is None
+    train("resume=s")
+    assert Path("kept").is_dir() and not Path("null").exists()
+    assert quote_text(["experiment=methods", "warm_start=a,b"])[1] == "warm_start='a','b'"
+
+
+def test_a_sweep_that_is_stopped_in_its_report_or_has_a_dead_job_is_resumed(
+    train, store, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(page, "write_csv", lambda *_: signal.raise_signal(signal.SIGTERM))
+        said = train("-m", *SMALL, *QUICK, "hydra.sweep.dir=s", status=143)
+    parent, _ = store[1]()
+    assert said.endswith("resume=s\n") and parent.info.status == "KILLED"
+    assert Path("s/rmse.pdf").exists()
+    store[0].create_run(parent.info.experiment_id, tags={"mlflow.parentRunId": parent.info.run_id})
+    train("resume=s")
+    assert [x.info.status for x in store[1]()] == ["FINISHED", "FINISHED", "KILLED"]
 
 
 def test_a_stopped_sweep_is_finished_as_one(train, store, monkeypatch, undrawn):

@@ -178,6 +178,19 @@ def test_a_scaler_unscales_the_gradient_and_skips_an_overflow():
     assert torch.equal(after(scaled), after(plainly))
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_an_overflow_in_a_table_that_is_seldom_used_skips_one_step(set_to_none):
+    usual, seldom = model = torch.nn.ModuleList(nn.Embedding(20, 16, "fp16") for _ in range(2))
+    rows, scaler, before = nn.RowAdagrad([*model]), torch.amp.GradScaler("cpu"), usual.read()
+    for step in range(3):
+        model.zero_grad(set_to_none)
+        loss = usual(INDICES).sum() + (0 if step else torch.inf * seldom(INDICES).sum())
+        scaler.scale(loss).backward()
+        scaler.step(rows)
+        scaler.update()
+    assert scaler.get_scale() == 2**15 and (usual.read() < before)[INDICES].all()
+
+
 def test_autocast_and_casting_change_the_output_and_not_the_rows():
     model = model_of("fp16")
     before = model[0].read()

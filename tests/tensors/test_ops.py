@@ -236,3 +236,23 @@ def test_a_mistake_is_named_and_changes_nothing(words):
     with pytest.raises(UserError, match=words):
         MISTAKES[words](P, Q)
     assert torch.equal(P, rows_of("fp32", "cpu")) and torch.equal(P, Q)
+
+
+def test_a_promotion_that_would_overflow_changes_nothing():
+    table = ops.MixedTable(torch.full((2, 8), 1e5), "int8")
+    with pytest.raises(UserError, match="too large for fp16"):
+        table.promote([0])
+    assert table.formats == ["int8"] and table.read().allclose(torch.tensor(1e5))
+
+
+def test_compile_calls_the_operations_as_they_are():
+    def trained(P, Q):
+        table, indices = ops.MixedTable(P, "fp32"), torch.tensor([1, 2])
+        batch = ops.prepare(indices, indices)
+        ops.sgd_(table, Q, batch, lr=0.1)
+        ops.sampled_softmax_(table, Q, batch, lr=0.1)
+        return table.add_(indices, Q[:2], seed=0).read()
+
+    P, Q = torch.randn(2, 9, 16, generator=torch.Generator().manual_seed(0))
+    wanted = trained(P, Q.clone())
+    assert torch.equal(torch.compile(trained, backend="aot_eager")(P, Q.clone()), wanted)
