@@ -160,6 +160,7 @@ class Job:
             whole.cold_rows += self.kind.held_out_rows(dataset)
         trim_memory()
         self._orders = orders_of(whole.rows)
+        self._histograms = {x: np.bincount(rows.counts.cpu()) for x, rows in whole.rows.items()}
         self.tracker.start(self.run, self.device, self._saved["run_id"])
         source = settings.dataset.path or settings.dataset.name
         self.tracker.log_data(source, data["fingerprint"], dataset.sizes())
@@ -287,7 +288,9 @@ class Job:
                 model = self.kind.with_held_out(model, self._dataset, self.run.folder)
         extra = {"trust": model.trust} | closing | extra
         extra |= {key: self._saved[key] for key in ("run_id", "caveats")}
-        metrics, files = write_results(self.run, self._folder, self._dataset, trainer, model, extra)
+        metrics, files = write_results(
+            self.run, self._folder, self._dataset, trainer, model, self._histograms, extra
+        )
         if self._saved["trainer"] is None:
             (self.run.folder / checkpoints.FILE_NAME).unlink(missing_ok=True)
         lines = summary(self.run, self.kind, metrics)

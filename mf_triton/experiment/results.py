@@ -17,6 +17,7 @@ from mf_triton.machine import peak_memory, versions
 from mf_triton.model.base import Model
 from mf_triton.model.file import FILE_NAME, save_model
 from mf_triton.parameters import params_of
+from mf_triton.pieces import Arrays
 from mf_triton.reports.groups import draw_groups, group_table
 from mf_triton.runs import GROUPS_FILE, METRICS_FILE, METRICS_VERSION, Run, training_seconds
 from mf_triton.training.backends import device_name
@@ -30,12 +31,13 @@ def write_results(
     dataset: Dataset,
     trainer: Trainer,
     model: Model,
+    histograms: Arrays,
     extra: dict[str, Any],
 ) -> tuple[dict[str, Any], list[Path]]:
     """Write and publish the model, the metrics, the groups and any held-out data asked for.
 
     Returns the metrics and the published paths, with the model first and without the held-out data.
-    `extra` holds further entries for `metrics.json`.
+    `histograms` is that of `group_table`, and `extra` holds further entries for `metrics.json`.
     """
     names, staging = [FILE_NAME, METRICS_FILE, GROUPS_FILE], folder.staging
     save_model(staging / FILE_NAME, model, params_of(run.settings))
@@ -44,7 +46,7 @@ def write_results(
     metrics = _metrics(run, dataset, trainer) | extra
     if dataset.features:  # Features give the model more rows than were trained.
         metrics["factor_bytes"] = model.factor_bytes()
-    write_csv(staging / GROUPS_FILE, group_table(trainer, trainer.kind.row_counts(model)))
+    write_csv(staging / GROUPS_FILE, group_table(trainer, histograms))
     if any("group_bits/user/000" in record for record in trainer.history):
         try:
             drawn = draw_groups(trainer.history)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mf_triton.errors import UserError
+from mf_triton.pieces import Arrays
 from mf_triton.runs import GROUPS_FILE
 from mf_triton.training.methods.definitions import DEFINITIONS
 
@@ -17,14 +18,14 @@ if TYPE_CHECKING:
 HEADER = "side", "group", "rows", "least_ratings", "most_ratings", "precision", "promoted", "why"
 
 
-def group_table(trainer: "Trainer", counts: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+def group_table(trainer: "Trainer", histograms: Arrays) -> Iterator[tuple[Any, ...]]:
     """Yield the header of `groups.csv`, and then a row for each user group and item group.
 
-    `counts` maps each side to an integer array of each id's number of ratings, in any order.
+    `histograms` has, for each side, how many rows were trained on 0, 1, 2... ratings.
     """
     yield HEADER
     for side, table in trainer.tables.items():
-        ends, up_to = trainer.rows[side].ends, np.bincount(counts[side])[1:].cumsum()
+        ends, up_to = trainer.rows[side].ends, histograms[side][1:].cumsum()
         for n, (first, end) in enumerate(zip([0, *ends], ends, strict=False)):
             promotions = list(_promotions(trainer, side, n))
             epochs, reasons = (" and ".join(x[at] for x in promotions) for at in (0, 1))

@@ -171,10 +171,6 @@ class Kind(ABC, Generic[M]):
         """Return the most rows that `with_held_out` can add to the model."""
         return sum(map(dataset.new_held_out_ids, SIDES))
 
-    def row_counts(self, model: M) -> Arrays:
-        """Return, for each side, how many pairs each row of its table was trained on."""
-        return {side: model.counts(side) for side in SIDES}
-
     # Updating a model
 
     def check_update(self, model: M) -> None:

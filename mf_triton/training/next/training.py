@@ -85,8 +85,7 @@ class NextTraining(RankingTraining[NextModel]):
             pairs = training_pairs(events, items, self.settings.seed)
             sizes = np.diff(pairs.indptr)
             self._followed = np.flatnonzero(sizes[events.users :])  # the items that have a context
-            self._counts = {"user": sizes[sizes > 0], "item": np.bincount(pairs.indices)}
-            offsets, codes = offsets_of(self._counts["user"]), pairs.indices.astype(np.int32)
+            offsets, codes = offsets_of(sizes[sizes > 0]), pairs.indices.astype(np.int32)
             return replace(dataset, offsets=offsets, items=codes, values=pairs.data)
 
     def calibrate(
@@ -155,9 +154,6 @@ class NextTraining(RankingTraining[NextModel]):
             recency,
             definition=dataset.metadata.definition,
         )
-
-    def row_counts(self, model: NextModel) -> Arrays:
-        return self._counts
 
     def closing_metrics(
         self, model: NextModel, dataset: Dataset, loss: Loss, progress: Progress
