@@ -18,9 +18,10 @@ from mf_triton.data.splits import names_no_split
 from mf_triton.errors import Interrupted, UserError
 from mf_triton.experiment.console import Console, summary
 from mf_triton.experiment.folder import RunFolder, UnfinishedRunError
-from mf_triton.experiment.results import write_results
+from mf_triton.experiment.results import Outcome, write_results
 from mf_triton.experiment.signals import StoppedAfterFinishing, StopRequest
 from mf_triton.machine import capped_threads, reset_peak_memory, trim_memory
+from mf_triton.model.base import Model
 from mf_triton.model.matrices import Piece, Snapshot
 from mf_triton.pieces import Arrays, release
 from mf_triton.runs import PREVIOUS, Run, resume_command, shown, sweep_advice
@@ -90,6 +91,8 @@ class Job:
                 self.console.warn(text)
             if self.leads:
                 release(self._dataset.offsets)
+                if not self._shares_data:
+                    self._dataset.derived.clear()
             trainer = Trainer(
                 shard,
                 self.kind,
@@ -108,7 +111,16 @@ class Job:
                 trained = trainer.result(self._orders, self.run.folder)
                 closing |= {"distributed": self.exchange.summary()}
                 self.exchange.close()
-                metrics = self._finish(trainer, trained, closing, stop) if self.leads else {}
+                if not self.leads:
+                    return math.nan
+                model, outcome = self._conclude(trainer, trained, closing, stop)
+                del (
+                    trainer,
+                    trained,
+                )  # Adding the held-out rows then fits in the room that they had.
+                if not self._shares_data:
+                    self._dataset.derived.clear()
+                metrics = self._finish(model, outcome)
         except StoppedAfterFinishing:
             raise
         except (KeyboardInterrupt, SystemExit):
@@ -120,8 +132,8 @@ class Job:
         finally:
             self.console.close()
             self._folder.release()
-        measured = metrics.get(f"valid_{trainer.loss.metric}")
-        return math.nan if measured is None else trainer.loss.sign * measured
+        measured = metrics.get(f"valid_{metrics['metric']}")
+        return math.nan if measured is None else self.kind.model.sign * measured
 
     def _begin(self) -> TrainingShard:
         """Read the data, check it against any checkpoint, and open the tracked run.
@@ -139,7 +151,7 @@ class Job:
         self.tracker.prepare()
         request = Request.of(settings, **self.kind.model.reads)
         with self.timer("load"):
-            if self.run.number is not None and self.exchange.peers.is_alone:
+            if self._shares_data:
                 dataset = load_or_reuse(request)
             else:
                 dataset = load_dataset(request, self.exchange.peers, self.run.folder)
@@ -174,6 +186,11 @@ class Job:
         if not settings.resume:  # Even a run that is killed in its first epoch can be resumed.
             checkpoints.write_checkpoint(self.run.folder, self._saved, {})
         return whole
+
+    @property
+    def _shares_data(self) -> bool:
+        """Return whether a sweep's next job may use the data, and what is derived from it."""
+        return self.run.number is not None and self.exchange.peers.is_alone
 
     @property
     def _learns_held_out(self) -> bool:
@@ -251,17 +268,14 @@ class Job:
         self._saved["trainer"], tables = trainer.state_dict()
         self.exchange.checkpoint(self.run.folder, self._saved, tables)
 
-    def _finish(
+    def _conclude(
         self,
         trainer: Trainer,
         trained: dict[str, Snapshot],
         extra: dict[str, Any],
         stop: StopRequest,
-    ) -> dict[str, Any]:
-        """Build and evaluate the final model, write and track the results, and return the metrics.
-
-        Only rank 0 calls this. `extra` holds further entries for `metrics.json`.
-        """
+    ) -> tuple[Model, Outcome]:
+        """Build and evaluate the final model. `extra` holds further entries for `metrics.json`."""
 
         def progress(line: str) -> None:
             """Show a progress line, or write a checkpoint and stop if a signal has arrived."""
@@ -282,15 +296,19 @@ class Job:
         model = finished_model(self._dataset, trained, trainer, report_safeguard)
         with self.timer("evaluation"):
             closing = self.kind.closing_metrics(model, self._dataset, trainer.loss, report_lists)
+        outcome = Outcome.of(self.run, self._dataset, trainer, self._histograms)
+        outcome.metrics.update({"trust": model.trust} | closing | extra)
+        outcome.metrics.update({key: self._saved[key] for key in ("run_id", "caveats")})
+        return model, outcome
+
+    def _finish(self, model: Model, outcome: Outcome) -> dict[str, Any]:
+        """Give the model any held-out rows, write and track the results, and return the metrics."""
+        dataset = self._dataset
         if self._learns_held_out:
             with self.timer("held_out"):
                 trim_memory()
-                model = self.kind.with_held_out(model, self._dataset, self.run.folder)
-        extra = {"trust": model.trust} | closing | extra
-        extra |= {key: self._saved[key] for key in ("run_id", "caveats")}
-        metrics, files = write_results(
-            self.run, self._folder, self._dataset, trainer, model, self._histograms, extra
-        )
+                model = self.kind.with_held_out(model, dataset, self.run.folder)
+        metrics, files = write_results(self.run, self._folder, dataset, model, outcome, self.timer)
         if self._saved["trainer"] is None:
             (self.run.folder / checkpoints.FILE_NAME).unlink(missing_ok=True)
         lines = summary(self.run, self.kind, metrics)

@@ -34,6 +34,7 @@ class Timer:
     """
 
     def __init__(self, device: torch.device) -> None:
+        self.device = device
         self._on_gpu = device.type == "cuda"
         self._started = time.perf_counter()
         self._seconds = dict.fromkeys(PHASES, 0.0)
