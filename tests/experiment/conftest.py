@@ -53,5 +53,6 @@ def store(_empty_store):
 
 @pytest.fixture
 def undrawn(monkeypatch):
-    """Reports without their figures, which take most of a small sweep's time."""
+    """Reports and jobs without their figures, which take most of a small sweep's time."""
+    monkeypatch.setattr("mf_triton.experiment.results.draw_groups", lambda _: "<svg/>")
     monkeypatch.setattr(comparison, "draw", lambda *_: ())
