@@ -15,6 +15,8 @@ from mf_triton.model.base import Model
 from mf_triton.model.ids import TEXT, as_ids, find
 from mf_triton.settings import ReadSettings
 
+FIELDS = re.compile(r'[,;\t|]|^\{"')  # in a line of a table, or of JSON
+
 
 def ids_to_forget(given: Any, side: str, model: Model, encoding: str = "utf-8") -> pa.Array:
     """Return a side's ids from one id, a column, a table, or the `Path` of a list or a table."""
@@ -54,7 +56,8 @@ def _read(path: Path, side: str, model: Model, encoding: str) -> Any:
     if not any(are_known(lines)):
         if all(line.endswith((",", ";")) for line in lines):  # as a spreadsheet may leave them
             lines = [id for line in lines if (id := line.rstrip(",;"))]
-        if lines and all(re.search(r'[,;\t|]|^\{"', line) for line in lines):
+        is_headed_list = _named_sides(lines[:1], model) and not FIELDS.search(lines[0])
+        if not is_headed_list and any(map(FIELDS.search, lines)):
             return read_table(path, str(path), encoding, lambda id: are_known([id])[0])
     named = _named_sides(lines[:1], model)
     has_header = side in named or (named and not are_known(lines[:1])[0])

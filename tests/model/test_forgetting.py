@@ -155,6 +155,7 @@ def users_gone(model, text):
     "text",
     [
         "user_id,requested_at\n3,2026-01-01\n4,2026-01-02\n",
+        "Deletions\n# Exported today\nuser,reason\n3,asked\n4,asked\n",
         "reason;user\nasked;3\nasked;4\n",
         "item\tpayer\n7\t3\n8\t4\n",
         ",user_id\n0,3\n1,4\n",
@@ -170,6 +171,8 @@ def test_an_export_of_users_to_forget_is_read_by_its_column(numbered, text):
 
 def test_a_line_with_a_comma_is_one_id_if_the_model_knows_it(numbered):
     assert users_gone(numbered, "Lee, Ann\n") == ["Lee, Ann"]
+    with pytest.warns(DataWarning, match="not in the model"):
+        assert users_gone(numbered, "user\nLee, Bo\n") == []
 
 
 def test_ids_of_the_other_side_or_of_no_named_column_are_not_forgotten(numbered):
