@@ -15,12 +15,7 @@ from mf_triton.data.readers import read_events_in_order, read_roles, read_rows
 from mf_triton.data.readers.collector import LARGEST_RATING
 from mf_triton.data.readers.columns import PAIR, by_name
 from mf_triton.data.readers.tables import column_names, materialised
-from mf_triton.errors import (
-    TRY_RANKING,
-    NoRatingsError,
-    UserError,
-    warn,
-)
+from mf_triton.errors import TRY_RANKING, NoRatingsError, UserError, warn
 from mf_triton.model.ids import is_row, paired
 from mf_triton.settings import ReadSettings
 
@@ -65,8 +60,8 @@ def as_ratings(
         read = read_events_in_order if ordered else partial(read_rows, implicit=True)
         ratings = events_as_defined(partial(read, data), definition, options)
     else:
-        read = partial(read_rows, to_assemble=to_assemble)
-        ratings = ratings_as_defined(partial(read, data), definition, options)
+        read = partial(read_rows, data, to_assemble=to_assemble)
+        ratings = ratings_as_defined(read, definition, options)
     if implicit and not ratings.implicit:
         ratings = as_events(ratings, definition.get("positive_from"))
     if ratings.implicit and not implicit:
@@ -152,7 +147,8 @@ def _with_any_times(pairs: Any, ids: tuple[pa.Array, pa.Array], ratings: Any, ro
 
     Any time column of `pairs` is kept, since it tells which of two ratings of a pair is later.
     """
-    (users, items), names = ids, column_names(pairs) or []
+    users, items = ids
+    names = column_names(pairs) or []
     if (at := by_name(list(map(str, names)), ReadSettings()).get("time")) is None:
         return users, items, ratings
     return {"user": users, "item": items, role: ratings, "time": pairs[names[at]]}

@@ -12,8 +12,9 @@ from typing import Any
 
 from mf_triton.data.parts import parts_of
 from mf_triton.data.ratings import Ratings
-from mf_triton.data.readers.columns import PAIR, by_name
-from mf_triton.data.readers.dialect import Opening, detect, is_json, is_words, opening_lines
+from mf_triton.data.readers.columns import PAIR
+from mf_triton.data.readers.dialect import detect, is_json, opening_lines
+from mf_triton.data.readers.rating_dialect import names_pair
 from mf_triton.data.sources import Source, existing
 from mf_triton.errors import MissingColumnError, UnnamedColumnError, UserError
 from mf_triton.settings import ReadSettings
@@ -39,18 +40,12 @@ def fitted_to(data: Any, definition: Options, options: Options) -> Options:
         return rest
     head = opening_lines(source, options.get("encoding", ReadSettings.encoding))
     needed = max(map(int, numbers.values()), default=len(PAIR))
-    (opening, *_), header = detect(head, _names_pair, needed)
+    (opening, *_), header = detect(head, partial(names_pair, ReadSettings()), needed)
     if numbers:
         is_alike = header is None and opening.width >= needed
     else:  # A file of sequences may have a header, such as "user,items".
         is_alike = header is None or len(opening.names(header)) == len(PAIR)
     return rest | shape if is_alike and not is_json(head) else rest
-
-
-def _names_pair(opening: Opening, at: int) -> bool:
-    if at >= opening.first_numbers or not is_words(names := opening.names(at)):
-        return False
-    return by_name(names, ReadSettings()).keys() >= set(PAIR)
 
 
 def pairs_as_defined(read: Read, definition: Options, options: Options) -> Ratings:

@@ -24,10 +24,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from mf_triton.errors import UserError, warn
 from mf_triton.experiment import children, overrides, sweep, torchrun
+from mf_triton.experiment.costs import cost_of
 from mf_triton.experiment.folder import continued, finished_metrics
 from mf_triton.experiment.signals import StoppedAfterFinishing, terminate
 from mf_triton.limits import check_limits
-from mf_triton.model.file import MODELS
 from mf_triton.runs import Run, shown
 from mf_triton.settings import RECIPES, VARIANTS, WARM_SPEED_UP, DatasetSettings, Settings
 from mf_triton.tracking import passwords
@@ -170,7 +170,7 @@ def _measure(config: DictConfig) -> float:
     if earlier is None:
         cost = _execute_child(children.record_start(run))
     else:
-        cost = _cost_of(run, earlier) if earlier else math.inf
+        cost = cost_of(run, earlier) if earlier else math.inf
     return -cost if wants_negated else cost
 
 
@@ -188,11 +188,6 @@ def _execute_child(run: Run) -> float:
         return math.inf
     children.record_finish(run)
     return cost
-
-
-def _cost_of(run: Run, metrics: dict[str, Any]) -> float:
-    measured = metrics.get(f"valid_{metrics.get('metric')}")
-    return math.nan if measured is None else MODELS[run.settings.train.recipe].sign * measured
 
 
 def _with_files_of_fold(data: DatasetSettings, config: DictConfig) -> DatasetSettings:
@@ -224,7 +219,7 @@ def _execute(run: Run) -> float:
         print(
             f"The run in {shown(run.folder)} has finished, and is left as it is.", file=sys.stderr
         )
-        return _cost_of(run, metrics)
+        return cost_of(run, metrics)
     if run.settings.distributed.mode != "none" or torchrun.is_worker():
         from mf_triton.experiment.workers import run_distributed
 

@@ -17,6 +17,7 @@ from mf_triton.data.reuse import load_or_reuse
 from mf_triton.data.splits import names_no_split
 from mf_triton.errors import Interrupted, UserError
 from mf_triton.experiment.console import Console, summary
+from mf_triton.experiment.costs import cost_of
 from mf_triton.experiment.folder import RunFolder, UnfinishedRunError
 from mf_triton.experiment.results import Outcome, write_results
 from mf_triton.experiment.signals import StoppedAfterFinishing, StopRequest
@@ -114,10 +115,8 @@ class Job:
                 if not self.leads:
                     return math.nan
                 model, outcome = self._conclude(trainer, trained, closing, stop)
-                del (
-                    trainer,
-                    trained,
-                )  # Adding the held-out rows then fits in the room that they had.
+                # Adding the held-out rows then fits in the room that these had.
+                del trainer, trained
                 if not self._shares_data:
                     self._dataset.derived.clear()
                 metrics = self._finish(model, outcome)
@@ -132,8 +131,7 @@ class Job:
         finally:
             self.console.close()
             self._folder.release()
-        measured = metrics.get(f"valid_{metrics['metric']}")
-        return math.nan if measured is None else self.kind.model.sign * measured
+        return cost_of(self.run, metrics)
 
     def _begin(self) -> TrainingShard:
         """Read the data, check it against any checkpoint, and open the tracked run.

@@ -83,8 +83,7 @@ class SweepCallback(Callback):
             {"overrides": " ".join(_typed(config.hydra))},
             sweep.get("run_id"),
         )
-        if self._is_resumed:
-            self.tracker.end_dead_children()
+        self.tracker.end_dead_children()
         sweep["run_id"] = self.tracker.run_id or sweep.get("run_id")
         sweep["tracked"] = self.tracker.run_id is not None
         (self.folder / TUNED_FILE).unlink(missing_ok=True)

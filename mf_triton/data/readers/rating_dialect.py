@@ -1,6 +1,7 @@
 """Deciding how to read a text file of ratings or events, and refusing other layouts."""
 
 import re
+from functools import partial
 
 import pyarrow as pa
 
@@ -27,6 +28,7 @@ from mf_triton.data.readers.numbers import as_numbers
 from mf_triton.data.sources import Source
 from mf_triton.errors import TRY_RANKING, MissingColumnError, UserError, warn
 from mf_triton.model.ids import TEXT
+from mf_triton.settings import ReadSettings
 
 # A day and a month, in either order, or a month's name; with a year before or after, and any time.
 _DAY, _MONTH = r"(0?[1-9]|[12]\d|3[01])", r"(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]*"
@@ -47,13 +49,8 @@ def rating_dialect(head: list[str], source: Source, collector: Collector) -> Dia
     needed = 1 + max(places.get(role, 0) for role in collector.required if role != "time")
     rating = places["rating"] if "rating" in collector.roles else None
 
-    def names_pair(opening: Opening, at: int) -> bool:
-        if at >= opening.first_numbers:
-            return False
-        names = opening.names(at)
-        return is_words(names) and by_name(names, settings).keys() >= set(PAIR)
-
-    (best, *rivals), at = detect(head, names_pair, needed, rating, chosen_delimiter(settings))
+    is_header = partial(names_pair, settings)
+    (best, *rivals), at = detect(head, is_header, needed, rating, chosen_delimiter(settings))
     if at is None:
         _check_delimiter(best, rivals, places, source)
         if (at := best.first_row()) is None:
@@ -65,6 +62,14 @@ def rating_dialect(head: list[str], source: Source, collector: Collector) -> Dia
     return best.under_header(
         at, from_header(best.names(at), collector, f"{source}, line {at + 1},")
     )
+
+
+def names_pair(settings: ReadSettings, opening: Opening, at: int) -> bool:
+    """Return whether a row is a header that names the columns of both users and items."""
+    if at >= opening.first_numbers:
+        return False
+    names = opening.names(at)
+    return is_words(names) and by_name(names, settings).keys() >= set(PAIR)
 
 
 def matrix_market(head: list[str], source: Source, collector: Collector) -> tuple[Dialect, int]:
